@@ -1,0 +1,1 @@
+"""One SDPA-shaped function for every attention backend."""

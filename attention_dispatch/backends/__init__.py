@@ -1,0 +1,1 @@
+"""One adapter a file: why it declines a request, and how it runs one."""

@@ -1,0 +1,79 @@
+"""What every attention kernel takes: tensors, and masks sorted into tiles."""
+
+from typing import NamedTuple
+
+import torch
+
+from attention_dispatch.masks.band import OPEN, Band
+
+# One Hopper warpgroup multiplies 64 query rows by 128 keys at a time.
+TILE_ROWS = 64
+TILE_KEYS = 128
+
+# A tile's state is EMPTY, FULL, or `slot << SLOT_SHIFT` with MASKED, BIASED or both added.
+EMPTY = -1
+FULL = 0
+MASKED = 1  # `bits[slot]` says which of its scores count.
+BIASED = 2  # The bias is not all zero on the scores that count.
+SLOT_SHIFT = 2
+
+
+class TileMask(NamedTuple):
+    """A mask, tile by tile. It knows nothing of the band, nor of rows and keys past the lengths.
+
+    `states` is contiguous int32 (batch or 1, heads or 1, q_tiles or 1, k_tiles).
+    `bits` is contiguous int32 (slots, TILE_ROWS, TILE_KEYS // 32), with at least one slot. Within a tile,
+    row `r` sees key `c` when `bits[slot, r, c // 32] >> (c % 32) & 1`.
+    """
+
+    states: torch.Tensor
+    bits: torch.Tensor
+
+
+class TileLists(NamedTuple):
+    """The tiles that each block of work visits, in rising order: those that mask and band leave alive.
+
+    `counts` is contiguous int32 (batch or 1, heads or 1, blocks or 1).
+    `entries` is contiguous int32 (*counts.shape, capacity, 1 + group); only the first `count` are written.
+
+    By query, a block is `group` row tiles, and an entry is a key tile's index, then its state in each of
+    those row tiles (some may be EMPTY). By key, a block is one key tile, `group` is 1, and an entry is a row
+    tile's index and its state.
+    """
+
+    counts: torch.Tensor
+    entries: torch.Tensor
+
+
+class Problem(NamedTuple):
+    """Attention as the kernels see it; shapes are those of `Request`.
+
+    The last stride of query, key and value is 1. Their other strides and their addresses are multiples of
+    16 bytes, and a stride is 0 only where the size is 1. Head sizes are multiples of 8.
+
+    Kernels apply `band` and the lengths themselves, on top of `tiles`. `bias` is 4-D, with any strides and
+    sizes of 1 that broadcast; it comes with `tiles`, and is read only in BIASED tiles. `sinks` is float32
+    (heads,). `seed` is one int64 on the device, present with dropout.
+    """
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    scale: float
+    band: Band = OPEN
+    tiles: TileMask | None = None
+    bias: torch.Tensor | None = None
+    softcap: float | None = None
+    sinks: torch.Tensor | None = None
+    dropout_p: float = 0.0
+    seed: torch.Tensor | None = None
+
+
+class Gradients(NamedTuple):
+    """`row_terms` is float32 (batch, heads, q_len): `sum(out * grad_out) - grad_lse`, which sinks need."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    row_terms: torch.Tensor
+    bias: torch.Tensor | None = None

@@ -1,0 +1,1 @@
+"""Structured masks for `attn_mask`."""
