@@ -1,0 +1,43 @@
+"""The `attention-dispatch` command.
+
+A command is a module here with `add_arguments(parser)` and `main(args) -> int`. Only the chosen one is
+imported, so that `run` loads nothing into the user's script that it does not need.
+"""
+
+import argparse
+import importlib
+import shlex
+import sys
+from collections.abc import Sequence
+
+from attention_dispatch.errors import AttentionError
+
+# Command: (module, summary).
+COMMANDS = {
+    "list": ("listing", "show each provider with its version, or why it can't be used"),
+    "verify": ("verify", "check each usable provider against float64"),
+    "bench": ("bench", "time providers against SDPA"),
+    "run": ("run", "start an unchanged script with the dispatcher installed"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="attention-dispatch", description="One SDPA-shaped function for every attention backend."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"{__name__}.{module_name}")
+            module.add_arguments(command)
+            command.set_defaults(main=module.main, command_line=shlex.join([parser.prog, *words]))
+    args = parser.parse_args(words)
+    try:
+        return args.main(args)
+    except (AttentionError, OSError) as error:
+        if words[0] == "run":
+            raise  # The script's own failure, whose traceback its author needs.
+        print(f"{parser.prog} {words[0]}: error: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,50 @@
+"""Files that are never left half-written, and that say which format they hold."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from attention_dispatch.errors import InvalidArguments
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def write_atomically(path: str | os.PathLike[str], data: str | bytes) -> None:
+    """Afterwards `path` holds its old contents or all of `data`, even if the process is killed."""
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Beside the target, since a rename is only atomic within one file system.
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(data.encode() if isinstance(data, str) else data)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_versioned(path: str | os.PathLike[str], model: type[Model]) -> Model:
+    """Reads JSON into a model whose `format` and `version` fields have this release's values as defaults."""
+    kind, version = (model.model_fields[name].default for name in ("format", "version"))
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise InvalidArguments(f"can't read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InvalidArguments(f"{path} is not JSON ({error}); pass a file of format {kind!r}") from error
+    if not isinstance(content, dict) or content.get("format") != kind:
+        raise InvalidArguments(f"{path} holds something else; pass a file of format {kind!r}")
+    if content.get("version") != version:
+        raise InvalidArguments(
+            f"{path} has format version {content.get('version')!r}, and this release reads version {version}; "
+            "upgrade attention-dispatch, or write the file again"
+        )
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise InvalidArguments(f"{path} is damaged at {place}: {first['msg']}; write it again") from error
