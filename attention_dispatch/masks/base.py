@@ -1,0 +1,231 @@
+"""What a structured mask is, and how masks combine with each other and with tensors."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.masks.tensors import as_4d, common_size, index_grid, look_up, unexpanded
+
+# Layers above may put one function here that draws a mask as a PNG, for notebooks.
+painters: list[Callable[["Mask"], bytes | None]] = []
+
+
+class Mask:
+    """A rule for which keys each query sees. It never changes once built.
+
+    `batch` and `heads` are the sizes that it was built for; 1 suits any call. `q_len` and `k_len` are the
+    lengths that it needs, or None if it suits any.
+    """
+
+    def __init__(
+        self, batch: int = 1, heads: int = 1, q_len: int | None = None, k_len: int | None = None
+    ) -> None:
+        self.batch = batch
+        self.heads = heads
+        self.q_len = q_len
+        self.k_len = k_len
+        self.cache: dict[Any, Any] = {}
+
+    def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
+        """Whether each query sees each key. Indices are in range and broadcast, as does the result."""
+        raise NotImplementedError
+
+    def tensors(self) -> list[Tensor]:
+        """The tensors that the mask holds."""
+        return [value for value in self.__dict__.values() if isinstance(value, Tensor)]
+
+    def check_lengths(self, q_len: int, k_len: int) -> None:
+        for name, own, given in (("queries", self.q_len, q_len), ("keys", self.k_len, k_len)):
+            if own is not None and own != given:
+                raise InvalidArguments(
+                    f"the mask was built for {own} {name}, but the call has {given}; build it for {given}"
+                )
+
+    def check_batch(self, batch: int, heads: int) -> None:
+        for name, own, given in (("batch size", self.batch, batch), ("head count", self.heads, heads)):
+            if own != 1 and own != given:
+                raise InvalidArguments(
+                    f"the mask's {name} is {own}, but the call's is {given}; build it for {given}, or for 1"
+                )
+
+    def to_dense(self, q_len: int, k_len: int, *, device: torch.device | str | None = None) -> Tensor:
+        """A (batch or 1, heads or 1, q_len, k_len) tensor for SDPA: bool, or float if it holds a bias."""
+        if q_len < 0 or k_len < 0:
+            raise InvalidArguments(f"to_dense got lengths {q_len} and {k_len}; pass lengths of 0 or more")
+        self.check_lengths(q_len, k_len)
+        held = self.tensors()
+        if device is None and held:
+            device = held[0].device
+        keep = self.keeps(*index_grid(self.batch, self.heads, q_len, k_len, device), q_len, k_len)
+        return keep.expand(self.batch, self.heads, q_len, k_len).contiguous()
+
+    def __and__(self, other: "Mask | Tensor") -> "Mask":
+        if isinstance(other, Tensor) and other.is_floating_point() and not hasattr(other, "variant"):
+            return Biased.of(self, _copy_for_mask(other))
+        right = _operand(other, "&")
+        if isinstance(right, Biased):
+            return Biased.of(self & right.mask, right.bias)
+        if isinstance(self, Biased):
+            return Biased(self.mask & right, self.bias)
+        return AllOf(*AllOf.flatten(self), *AllOf.flatten(right))
+
+    def __or__(self, other: "Mask | Tensor") -> "Mask":
+        right = _operand(other, "|")
+        if isinstance(self, Biased) or isinstance(right, Biased):
+            raise InvalidArguments("| can't take a float bias; add it last, as in (a | b) & bias")
+        return AnyOf(*AnyOf.flatten(self), *AnyOf.flatten(right))
+
+    def __rand__(self, other: Tensor) -> "Mask":
+        return self & other
+
+    def __ror__(self, other: Tensor) -> "Mask":
+        return self | other
+
+    def __bool__(self) -> bool:
+        raise TypeError("a mask has no truth value; combine masks with & and |, not with 'and' and 'or'")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "cache": {}}
+
+    def _repr_png_(self) -> bytes | None:
+        return painters[-1](self) if painters else None
+
+
+class Combination(Mask):
+    symbol = ""
+
+    def __init__(self, *parts: Mask) -> None:
+        super().__init__(
+            common_size("batch sizes", [part.batch for part in parts]),
+            common_size("head counts", [part.heads for part in parts]),
+            _common_length("queries", [part.q_len for part in parts]),
+            _common_length("keys", [part.k_len for part in parts]),
+        )
+        self.parts = parts
+
+    @classmethod
+    def flatten(cls, mask: Mask) -> tuple[Mask, ...]:
+        return mask.parts if isinstance(mask, cls) else (mask,)
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for part in self.parts for tensor in part.tensors()]
+
+    def check_lengths(self, q_len: int, k_len: int) -> None:
+        for part in self.parts:
+            part.check_lengths(q_len, k_len)
+
+    def __repr__(self) -> str:
+        return "(" + f" {self.symbol} ".join(map(repr, self.parts)) + ")"
+
+
+class AllOf(Combination):
+    """Keeps what every one of `parts` keeps."""
+
+    symbol = "&"
+
+    def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
+        keep = self.parts[0].keeps(b, h, q_idx, k_idx, q_len, k_len)
+        for part in self.parts[1:]:
+            keep = keep & part.keeps(b, h, q_idx, k_idx, q_len, k_len)
+        return keep
+
+
+class AnyOf(Combination):
+    """Keeps what any of `parts` keeps."""
+
+    symbol = "|"
+
+    def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
+        keep = self.parts[0].keeps(b, h, q_idx, k_idx, q_len, k_len)
+        for part in self.parts[1:]:
+            keep = keep | part.keeps(b, h, q_idx, k_idx, q_len, k_len)
+        return keep
+
+
+class Dense(Mask):
+    """A 4-D bool tensor, `keep`, whose dimensions of size 1 broadcast."""
+
+    def __init__(self, keep: Tensor) -> None:
+        super().__init__(*_sizes(keep))
+        self.keep = keep
+
+    def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
+        return look_up(self.keep, b, h, q_idx, k_idx)
+
+    def __repr__(self) -> str:
+        return f"bool{tuple(self.keep.shape)}"
+
+
+class Biased(Mask):
+    """`mask`, with the 4-D `bias` added to the scores that it keeps. Only ever the outermost mask."""
+
+    def __init__(self, mask: Mask, bias: Tensor) -> None:
+        batch, heads, q_len, k_len = _sizes(bias)
+        super().__init__(
+            common_size("batch sizes", [mask.batch, batch]),
+            common_size("head counts", [mask.heads, heads]),
+            _common_length("queries", [mask.q_len, q_len]),
+            _common_length("keys", [mask.k_len, k_len]),
+        )
+        self.mask = mask
+        self.bias = bias
+
+    @staticmethod
+    def of(mask: Mask, bias: Tensor) -> "Biased":
+        biased = Biased(mask, bias)  # Checks the sizes before any sum.
+        return Biased(mask.mask, mask.bias + bias) if isinstance(mask, Biased) else biased
+
+    def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
+        return self.mask.keeps(b, h, q_idx, k_idx, q_len, k_len)
+
+    def tensors(self) -> list[Tensor]:
+        return [self.bias, *self.mask.tensors()]
+
+    def check_lengths(self, q_len: int, k_len: int) -> None:
+        super().check_lengths(q_len, k_len)
+        self.mask.check_lengths(q_len, k_len)
+
+    def to_dense(self, q_len: int, k_len: int, *, device: torch.device | str | None = None) -> Tensor:
+        keep = super().to_dense(q_len, k_len, device=device)
+        return torch.where(keep, self.bias.to(keep.device), -math.inf)
+
+    def __repr__(self) -> str:
+        return f"({self.mask!r} & bias{tuple(self.bias.shape)})"
+
+
+def _sizes(tensor: Tensor) -> tuple[int, int, int | None, int | None]:
+    batch, heads, q_len, k_len = tensor.shape
+    return batch, heads, None if q_len == 1 else q_len, None if k_len == 1 else k_len
+
+
+def _common_length(name: str, lengths: list[int | None]) -> int | None:
+    known = [length for length in lengths if length is not None]
+    for length in known[1:]:
+        if length != known[0]:
+            raise InvalidArguments(
+                f"can't combine masks built for {known[0]} and {length} {name}; build both for one length"
+            )
+    return known[0] if known else None
+
+
+def _copy_for_mask(tensor: Tensor) -> Tensor:
+    if tensor.dim() > 4:
+        raise InvalidArguments(
+            f"can't combine a mask with a tensor of shape {tuple(tensor.shape)}; "
+            "pass one that broadcasts to (batch, heads, q_len, k_len)"
+        )
+    return unexpanded(as_4d(tensor)).clone()
+
+
+def _operand(other: object, symbol: str) -> Mask:
+    if isinstance(other, Mask):
+        return other
+    if isinstance(other, Tensor) and other.dtype == torch.bool:
+        return Dense(_copy_for_mask(other))
+    got = type(other).__name__ if type(other) is not Tensor else f"a {other.dtype} tensor"
+    takes = "a mask, a bool tensor or a float bias" if symbol == "&" else "a mask or a bool tensor"
+    raise InvalidArguments(f"mask {symbol} got {got}; pass {takes}")
