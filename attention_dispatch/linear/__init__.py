@@ -1,0 +1,1 @@
+"""The causal linear attention family: one entry point, and its providers."""

@@ -1,0 +1,180 @@
+"""Linear attention a chunk at a time: matrix products inside each chunk, and the state between chunks.
+
+Unless the decay is known to be mild, every exponent is a sum of log decays, never a difference of two running
+sums. So nothing overflows or cancels, however strong the decay, and -inf simply clears the state.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+# Scores cost a chunk's length per token and states cost its inverse. Both sizes are powers of two.
+_CHUNK = 64
+_CPU_CHUNK = 32
+# Elements of `key` taken at once. A CPU wants them in its cache; a GPU wants few launches.
+_SPAN_ELEMENTS = 2**25
+_CPU_SPAN_ELEMENTS = 2**17
+
+
+class _Chunks(NamedTuple):
+    """Chunks with their decay applied. `readers` are the queries and, for the delta rule, the keys."""
+
+    scores: torch.Tensor  # (readers, chunks, rows, size, size): reader i on key j <= i, and zero above.
+    readers: torch.Tensor  # (readers, chunks, rows, size, key_dim), decayed from the chunk's start.
+    key: torch.Tensor  # (chunks, rows, size, key_dim), decayed to the chunk's end.
+    decay: torch.Tensor | None  # (chunks, rows, 1 or key_dim, 1): what is left of a state after the chunk.
+
+
+def chunk_by_chunk(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    log_decay: torch.Tensor | None,
+    beta: torch.Tensor | None,
+    state: torch.Tensor,
+    scale: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """What `token_by_token` gives. The inputs may be narrower than `state`, whose dtype the sums take."""
+    batch, heads, length, key_dim = key.shape
+    size, span_elements = (_CPU_CHUNK, _CPU_SPAN_ELEMENTS) if key.is_cpu else (_CHUNK, _SPAN_ELEMENTS)
+    while size >= 2 * length:
+        size //= 2
+    span = size * max(1, span_elements // (batch * heads * size * key_dim))
+    count = -(-length // span)
+    # split and unbind, not indexing: the backward of each index would fill a tensor of the whole length.
+    spans = [[None] * count if x is None else x.split(span, 2) for x in (query, key, value, log_decay, beta)]
+    state = state.flatten(0, 1)
+    outputs = []
+    for parts in zip(*spans, strict=True):
+        q, k, v, g, b = (None if x is None else _to_chunks(x, size, state.dtype) for x in parts)
+        assert q is not None and k is not None and v is not None
+        out, state = _span(q, k, v, g, b, state, scale)
+        outputs.append(out.to(value.dtype).transpose(0, 1))
+    out = torch.cat(outputs, 1).reshape(batch, heads, -1, value.shape[3])
+    return out[:, :, :length], state.unflatten(0, (batch, heads))
+
+
+def _to_chunks(x: torch.Tensor, size: int, dtype: torch.dtype) -> torch.Tensor:
+    """(batch, heads, length, dim) as (chunks, rows, size, dim). Tokens of zeros leave the state as it is."""
+    if x.shape[2] % size:
+        x = F.pad(x, (0, 0, 0, -x.shape[2] % size))
+    return x.unflatten(2, (-1, size)).permute(2, 0, 1, 3, 4).contiguous().to(dtype).flatten(1, 2)
+
+
+def _span(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    log_decay: torch.Tensor | None,
+    beta: torch.Tensor | None,
+    state: torch.Tensor,
+    scale: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    readers = query[None] if beta is None else torch.stack([query, key * beta])
+    if log_decay is None:
+        chunks = _Chunks((readers @ key.mT).tril(), readers, key, None)
+    elif _is_mild(log_decay):
+        chunks = _decay_by_division(readers, key, log_decay)
+    elif log_decay.shape[-1] == 1:
+        chunks = _decay_by_token(readers, key, log_decay)
+    else:
+        chunks = _decay_by_channel(readers, key, log_decay)
+
+    if beta is None:
+        writes = value
+        starts, state = _carry(chunks, writes, state)
+    else:
+        writes, starts, state = _carry_delta(chunks, value * beta, state)
+    within = chunks.scores[0].flatten(0, 1) @ writes.flatten(0, 1)
+    out = torch.baddbmm(
+        within, chunks.readers[0].flatten(0, 1), starts.flatten(0, 1), beta=scale, alpha=scale
+    )
+    return out.view_as(value), state
+
+
+def _is_mild(log_decay: torch.Tensor) -> bool:
+    """Whether log decays average under 1 in each chunk. Only an eager CPU can look without a stall."""
+    if not log_decay.is_cpu or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    return bool(log_decay.detach().abs().sum(-2).max() < log_decay.shape[-2])
+
+
+def _decay_by_division(readers: torch.Tensor, key: torch.Tensor, log_decay: torch.Tensor) -> _Chunks:
+    """The quick way, which strong decay would overflow."""
+    from_start = log_decay.cumsum(-2).exp()
+    readers, key, decay = readers * from_start, key / from_start, from_start[..., -1:, :]
+    return _Chunks((readers @ key.mT).tril(), readers, key * decay, decay.mT)
+
+
+def _exp(log_decay: torch.Tensor) -> torch.Tensor:
+    """exp, but zero far below rounding: products of such factors are subnormal, and stall a CPU."""
+    floor = torch.finfo(log_decay.dtype).eps ** 2
+    return F.threshold(log_decay.clamp_min(-80).exp(), floor, 0.0)
+
+
+def _decay_by_token(readers: torch.Tensor, key: torch.Tensor, log_decay: torch.Tensor) -> _Chunks:
+    size = key.shape[-2]
+    # Entry (i, j) sums the log decays of tokens j + 1 to i.
+    between = _exp(log_decay.expand(-1, -1, -1, size).tril(-1).cumsum(-2))
+    from_start = _exp(log_decay.cumsum(-2))
+    scores = (readers @ key.mT * between).tril()
+    return _Chunks(scores, readers * from_start, key * between[..., -1, :, None], from_start[..., -1:, :])
+
+
+def _decay_by_channel(readers: torch.Tensor, key: torch.Tensor, log_decay: torch.Tensor) -> _Chunks:
+    """Join runs of 1, 2, 4, ... tokens in pairs, until each run is a chunk.
+
+    Readers are kept decayed from their run's start, and keys to its end. Two neighbours meet at one point, so
+    the scores of the later on the earlier are a plain matrix product.
+    """
+    size = key.shape[-2]
+    scores = (readers * key).sum(-1)[..., None, None]
+    decay = _exp(log_decay)
+    readers = readers * decay
+    run = 1
+    while run < size:
+        readers, key = readers.unflatten(-2, (-1, 2, run)), key.unflatten(-2, (-1, 2, run))
+        across = readers.select(-3, 1) @ key.select(-3, 0).mT
+        earlier, later = scores.unflatten(-3, (-1, 2)).unbind(-3)
+        scores = torch.cat([F.pad(earlier, (0, run)), torch.cat([across, later], -1)], -2)
+
+        earlier, later = decay.unflatten(-2, (-1, 2, 1)).unbind(-3)
+        one = earlier.new_ones(()).expand_as(earlier)
+        readers = (readers * torch.stack([one, earlier], -3)).flatten(-4, -2)
+        key = (key * torch.stack([later, one], -3)).flatten(-4, -2)
+        log_decay = torch.add(*log_decay.unflatten(-2, (-1, 2)).unbind(-2))
+        decay = _exp(log_decay)
+        run *= 2
+    return _Chunks(scores.squeeze(-3), readers, key, decay.mT)
+
+
+def _carry(chunks: _Chunks, writes: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The state at the start of each chunk, and after the last."""
+    decays = None if chunks.decay is None else chunks.decay.unbind()
+    starts = []
+    for index, added in enumerate((chunks.key.mT @ writes).unbind()):
+        starts.append(state)
+        state = added + state if decays is None else torch.addcmul(added, decays[index], state)
+    return torch.stack(starts), state
+
+
+def _carry_delta(
+    chunks: _Chunks, targets: torch.Tensor, state: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """What each token writes, the state at the start of each chunk, and the state after the last.
+
+    A token writes its target less what its key reads, both from the state and from the earlier writes of
+    its chunk. That is a triangular system, whose inverse does not depend on the state.
+    """
+    overlaps = chunks.scores[1]
+    identity = torch.eye(overlaps.shape[-1], dtype=overlaps.dtype, device=overlaps.device)
+    inverses = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True)
+    decays = None if chunks.decay is None else chunks.decay.unbind()
+    steps = zip(*(x.unbind() for x in (inverses, targets, chunks.readers[1], chunks.key.mT)), strict=True)
+    writes, starts = [], []
+    for index, (inverse, target, reader, key_columns) in enumerate(steps):
+        starts.append(state)
+        writes.append(torch.bmm(inverse, torch.baddbmm(target, reader, state, alpha=-1)))
+        state = torch.baddbmm(state if decays is None else decays[index] * state, key_columns, writes[-1])
+    return torch.stack(writes), torch.stack(starts), state

@@ -1,0 +1,75 @@
+"""Linear attention in plain PyTorch, for any call on any device."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+
+import torch
+
+from attention_dispatch.linear.chunked import chunk_by_chunk
+from attention_dispatch.linear.recurrent import decay_per_token, token_by_token
+from attention_dispatch.linear.request import LinearRequest, LinearResult
+
+_Tokens = list[torch.Tensor | None]  # query, key, value, log_decay and beta, each 4-D.
+
+
+def version() -> str:
+    return torch.__version__
+
+
+def decline(request: LinearRequest) -> str | None:
+    return None
+
+
+def run(request: LinearRequest) -> LinearResult:
+    query, key, value = request.query, request.key, request.value
+    log_decay = None if request.log_decay is None else decay_per_token(request.log_decay, key)
+    tokens = [query, key, value, log_decay, None if request.beta is None else request.beta[..., None]]
+    state = request.initial_state
+    if state is None:
+        state = key.new_zeros(request.state_shape, dtype=request.state_dtype)
+    if key.numel() == 0 or value.numel() == 0:
+        nothing = sum(x.flatten()[:0].sum() for x in request.tensors.values())  # Keeps them in the graph.
+        return LinearResult(torch.zeros_like(value) + nothing, state.clone())
+
+    # Autocast would round the state to 16 bits at every chunk.
+    with contextlib.nullcontext() if key.is_meta else torch.autocast(key.device.type, enabled=False):
+        if request.offsets is None:
+            out, state = _attend(tokens, state, request.scale)
+        else:
+            out, state = _attend_packed(tokens, state, request.scale, request.offsets)
+    return LinearResult(out, state)
+
+
+def _attend(tokens: _Tokens, state: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    query, key, value, log_decay, beta = tokens
+    assert query is not None and key is not None and value is not None
+    attend = token_by_token if query.shape[2] == 1 else chunk_by_chunk
+    return attend(query, key, value, log_decay, beta, state, scale)
+
+
+def _attend_packed(
+    tokens: _Tokens, state: torch.Tensor, scale: float, offsets: tuple[int, ...]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Run documents of like length as one batch. Padding at most doubles the work, and batches are few."""
+    lengths = [end - start for start, end in itertools.pairwise(offsets)]
+    batches = defaultdict(list)
+    for document, length in enumerate(lengths):
+        batches[max(length - 1, 0).bit_length()].append(document)
+
+    outputs, states, sources, order = [], [], [], []
+    for documents in batches.values():
+        steps = torch.arange(max(1, *(lengths[document] for document in documents)))
+        source = torch.tensor([offsets[document] for document in documents])[:, None] + steps
+        is_token = steps < torch.tensor([lengths[document] for document in documents])[:, None]
+        index, is_padding = (source * is_token).to(state.device), ~is_token.to(state.device)[..., None]
+        padded = [
+            None if x is None else x[0][:, index].masked_fill(is_padding, 0).transpose(0, 1) for x in tokens
+        ]
+        out, last = _attend(padded, state[documents], scale)
+        outputs.append(out.transpose(0, 1).flatten(1, 2))
+        states.append(last)
+        sources.append(source.masked_fill(~is_token, offsets[-1]).flatten())
+        order += documents
+    positions = torch.cat(sources).argsort()[: offsets[-1]].to(state.device)
+    return torch.cat(outputs, 1)[None, :, positions], torch.cat(states)[torch.tensor(order).argsort()]

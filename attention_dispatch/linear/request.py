@@ -1,0 +1,159 @@
+"""One linear attention call in the form that its providers receive, and the checks that lead there."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from attention_dispatch.errors import InvalidArguments
+
+
+@dataclass(frozen=True)
+class LinearRequest:
+    """A checked call, with autocast applied.
+
+    `query` and `key` are (batch, heads, length, key_dim), and `value` is (batch, heads, length, value_dim).
+    `log_decay` is (heads,), (batch, heads, length) or the shape of `key`. `beta` is (batch, heads, length).
+    `initial_state` is (sequences, heads, key_dim, value_dim) in `state_dtype`. With `cu_seqlens` the batch
+    is 1, and `offsets` holds the same numbers on the host.
+    """
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    scale: float
+    log_decay: torch.Tensor | None = None
+    beta: torch.Tensor | None = None
+    initial_state: torch.Tensor | None = None
+    return_state: bool = False
+    cu_seqlens: torch.Tensor | None = None
+    offsets: tuple[int, ...] | None = None
+
+    @property
+    def state_shape(self) -> tuple[int, int, int, int]:
+        batch, heads, _, key_dim = self.key.shape
+        return batch if self.offsets is None else len(self.offsets) - 1, heads, key_dim, self.value.shape[3]
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.query.dtype, torch.float32)
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The floating-point inputs that were given, by argument name."""
+        names = ("query", "key", "value", "log_decay", "beta", "initial_state")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    @property
+    def needs_grad(self) -> bool:
+        return torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors.values())
+
+
+class LinearResult(NamedTuple):
+    """`out` has the shape and dtype of `value`. `state` may be None if it was not asked for."""
+
+    out: torch.Tensor
+    state: torch.Tensor | None
+
+
+def build_request(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    log_decay: torch.Tensor | None,
+    beta: torch.Tensor | None,
+    scale: float | None,
+    initial_state: torch.Tensor | None,
+    return_state: bool,
+    cu_seqlens: torch.Tensor | None,
+) -> LinearRequest:
+    """Check the arguments of `linear_attention`, and bring them to one form."""
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        _check_tensor(name, tensor, query)
+    for name, extra in (("log_decay", log_decay), ("beta", beta), ("initial_state", initial_state)):
+        if extra is not None:
+            _check_tensor(name, extra, query)
+    query, key, value = _autocast(query), _autocast(key), _autocast(value)
+    _check_qkv(query, key, value)
+    batch, heads, length, key_dim = key.shape
+
+    if log_decay is not None:
+        shapes = {1: (heads,), 3: (batch, heads, length), 4: (batch, heads, length, key_dim)}
+        layouts = "(heads,), (batch, heads, length) or (batch, heads, length, key dim)"
+        log_decay = _broadcast("log_decay", log_decay, shapes, layouts)
+    if beta is not None:
+        beta = _broadcast("beta", beta, {3: (batch, heads, length)}, "(batch, heads, length)")
+    offsets = None if cu_seqlens is None else _read_offsets(cu_seqlens, batch, length)
+    if initial_state is not None:
+        shape = (batch if offsets is None else len(offsets) - 1, heads, key_dim, value.shape[3])
+        layouts = "(sequences, heads, key dim, value dim)"
+        initial_state = _broadcast("initial_state", initial_state, {4: shape}, layouts)
+        initial_state = initial_state.to(torch.promote_types(query.dtype, torch.float32))
+    if scale is None:
+        scale = max(key_dim, 1) ** -0.5
+    elif not isinstance(scale, int | float) or not -math.inf < scale < math.inf:
+        raise InvalidArguments(f"scale={scale!r} is not a finite number; pass a float, or None")
+    return LinearRequest(
+        query, key, value, float(scale), log_decay, beta, initial_state, return_state, cu_seqlens, offsets
+    )
+
+
+def _check_tensor(name: str, tensor: torch.Tensor, query: torch.Tensor) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise InvalidArguments(f"{name} is a {type(tensor).__name__}; pass a tensor")
+    if not tensor.is_floating_point():
+        raise InvalidArguments(f"{name} is {tensor.dtype}; pass a floating-point tensor")
+    if tensor.device != query.device:
+        raise InvalidArguments(f"{name} is on {tensor.device}; move it to query's device, {query.device}")
+
+
+def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+    device_type = tensor.device.type
+    if device_type == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device_type):
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(device_type))
+
+
+def _check_qkv(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    if query.dim() != 4 or key.shape != query.shape or value.shape[:-1] != query.shape[:-1]:
+        raise InvalidArguments(
+            f"query is {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)}; pass "
+            "(batch, heads, length, dim) tensors that differ only in value's dim. Repeat shared heads with "
+            "repeat_interleave, and pass earlier tokens as initial_state"
+        )
+    if not query.dtype == key.dtype == value.dtype:
+        raise InvalidArguments(
+            f"query is {query.dtype}, key {key.dtype} and value {value.dtype}; cast them to one dtype"
+        )
+
+
+def _broadcast(
+    name: str, tensor: torch.Tensor, shapes: dict[int, tuple[int, ...]], layouts: str
+) -> torch.Tensor:
+    """`tensor`, expanded to the one of `shapes` that has its number of dimensions."""
+    shape = shapes.get(tensor.dim())
+    if shape is not None and tensor.shape == shape:
+        return tensor
+    if shape is None or any(size not in (1, full) for size, full in zip(tensor.shape, shape, strict=True)):
+        wanted = " or ".join(str(shape) for shape in shapes.values())
+        raise InvalidArguments(f"{name} is {tuple(tensor.shape)}; pass {layouts}, here {wanted}")
+    return tensor.expand(shape)
+
+
+def _read_offsets(cu_seqlens: torch.Tensor, batch: int, length: int) -> tuple[int, ...]:
+    is_index = isinstance(cu_seqlens, torch.Tensor) and cu_seqlens.dtype in (torch.int32, torch.int64)
+    if not is_index or cu_seqlens.dim() != 1 or len(cu_seqlens) < 2:
+        raise InvalidArguments(
+            f"cu_seqlens is {cu_seqlens!r}; pass a 1-D int32 or int64 tensor such as tensor([0, {length}])"
+        )
+    if batch != 1:
+        raise InvalidArguments(f"cu_seqlens needs a batch of 1, not {batch}; join the rows along the length")
+    offsets = tuple(cu_seqlens.tolist())  # Worth the wait: kernels read out of bounds on wrong offsets.
+    if offsets[0] != 0 or offsets[-1] != length or any(a > b for a, b in itertools.pairwise(offsets)):
+        raise InvalidArguments(
+            f"cu_seqlens is {cu_seqlens!r}; pass offsets that start at 0, never fall, and end at the "
+            f"length, {length}"
+        )
+    return offsets
