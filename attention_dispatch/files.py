@@ -39,7 +39,7 @@ def read_versioned(path: str | os.PathLike[str], model: type[Model]) -> Model:
         raise InvalidArguments(f"{path} holds something else; pass a file of format {kind!r}")
     if content.get("version") != version:
         raise InvalidArguments(
-            f"{path} has format version {content.get('version')!r}, and this release reads version {version}; "
+            f"{path} has format version {content.get('version')!r}, and this release reads {version}; "
             "upgrade attention-dispatch, or write the file again"
         )
     try:

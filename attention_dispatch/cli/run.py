@@ -4,10 +4,12 @@ import argparse
 import os
 import runpy
 import sys
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-from attention_dispatch import install, record
+from attention_dispatch import install
+from attention_dispatch.recording import Call, observing, summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +30,10 @@ def main(args: argparse.Namespace) -> int:
     sys.path[0] = os.getcwd() if args.is_module else str(Path(script).resolve().parent)
     with ExitStack() as stack:
         if args.report:
-            calls = stack.enter_context(record())
-            stack.callback(lambda: print(calls, file=sys.stderr))
+            # record()'s table, but from counts, which stay small over a long run, and from every thread.
+            counts: Counter[Call] = Counter()
+            stack.enter_context(observing(lambda call, _: counts.update([call]), all_threads=True))
+            stack.callback(lambda: print(summary(counts), file=sys.stderr))
         if args.is_module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
         else:

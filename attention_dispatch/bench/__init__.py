@@ -1,0 +1,1 @@
+"""Times providers against SDPA, for `attention-dispatch bench`."""

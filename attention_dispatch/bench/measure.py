@@ -1,0 +1,132 @@
+"""Measures the contenders of one trial. It knows nothing of the kind of attention."""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from attention_dispatch import record
+from attention_dispatch.bench.results import Measurement, Pass
+from attention_dispatch.bench.timing import time_alternately
+from attention_dispatch.errors import ProviderUnavailable, UnsupportedCall
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`attend` takes the trial's inputs and returns the output. It declines by raising `UnsupportedCall`.
+
+    `provider` is the one that must serve the call. The others' speed-ups are taken against each `baseline`.
+    """
+
+    name: str
+    attend: Callable[..., torch.Tensor]
+    provider: str | None = None
+    baseline: bool = False
+    decline: Callable[..., str | None] = lambda *inputs: None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A workload with its tensors made.
+
+    `error(result, grad_out)` judges the output, or where there is a `grad_out` the first input's gradient.
+    """
+
+    workload: str
+    description: str
+    shape: tuple[int, int, int, int]
+    inputs: Sequence[torch.Tensor]
+    grad_out: torch.Tensor
+    forward_flops: float
+    contenders: Sequence[Contender]
+    error: Callable[[torch.Tensor, torch.Tensor | None], float]
+
+
+# FlashAttention's convention: the backward's five products against the forward's two.
+_FLOPS_FACTOR = {"forward": 1.0, "forward+backward": 3.5}
+
+
+def measure(trial: Trial, passes: Pass, *, budget_s: float, rounds: int) -> list[Measurement]:
+    device = trial.grad_out.device
+    grad_out = None if passes == "forward" else trial.grad_out
+    steps, measurements = first_calls(trial, passes)
+    details: dict[str, dict[str, Any]] = {}
+    for name, step in steps.items():
+        result, peak_bytes = _with_peak_bytes(step, device)
+        details[name] = {"peak_mib": peak_bytes / 2**20, "error": trial.error(result, grad_out)}
+        del result
+
+    timings = time_alternately(steps, device, budget_s=budget_s, rounds=rounds)
+    baselines = [one.name for one in trial.contenders if one.baseline and one.name in timings]
+    for name, timing in timings.items():
+        measurements[name] |= details[name] | timing._asdict()
+        measurements[name]["tflops"] = trial.forward_flops * _FLOPS_FACTOR[passes] / timing.ms / 1e9
+        measurements[name]["speedups"] = {other: timings[other].ms / timing.ms for other in baselines}
+    shared = {"workload": trial.workload, "description": trial.description, "shape": trial.shape}
+    return [
+        Measurement.model_validate({**shared, "passes": passes, "contender": name, **fields})
+        for name, fields in measurements.items()
+    ]
+
+
+def first_calls(
+    trial: Trial, passes: Pass
+) -> tuple[dict[str, Callable[[], torch.Tensor]], dict[str, dict[str, Any]]]:
+    """Runs each contender once, which compiles it. Returns the steps that ran, and how each contender did."""
+    grad_out = None if passes == "forward" else trial.grad_out
+    inputs = [x.detach().requires_grad_(grad_out is not None) for x in trial.inputs]
+    steps: dict[str, Callable[[], torch.Tensor]] = {}
+    outcomes: dict[str, dict[str, Any]] = {}
+    for contender in trial.contenders:
+        step = partial(_step, contender.attend, inputs, grad_out)
+        try:
+            if reason := contender.decline(*inputs):
+                raise UnsupportedCall(reason)
+            with record() as calls:
+                step()
+            served = calls[0].provider if calls else None
+            if contender.provider not in (None, served):
+                raise UnsupportedCall(f"the call went to {served}")
+        except (UnsupportedCall, ProviderUnavailable) as error:
+            outcomes[contender.name] = {"status": "declined", "reason": str(error)}
+        except Exception as error:  # Out of memory, or a compiler's failure: the others can still be timed.
+            summary = str(error).strip().partition("\n")[0]
+            outcomes[contender.name] = {"status": "failed", "reason": f"{type(error).__name__}: {summary}"}
+        else:
+            outcomes[contender.name] = {"status": "timed", "provider": served}
+            steps[contender.name] = step
+        if trial.grad_out.is_cuda:
+            _raise_device_fault(contender.name, trial)
+    return steps, outcomes
+
+
+def _raise_device_fault(name: str, trial: Trial) -> None:
+    try:
+        torch.cuda.synchronize(trial.grad_out.device)
+    except RuntimeError as error:  # CUDA is unusable in this process from here on.
+        raise RuntimeError(f"{name} faulted on {trial.workload}; leave it out of --providers") from error
+
+
+def _step(
+    attend: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], grad_out: torch.Tensor | None
+) -> torch.Tensor:
+    out = attend(*inputs)
+    return out if grad_out is None else torch.autograd.grad(out, inputs, grad_out)[0]
+
+
+def _with_peak_bytes(step: Callable[[], torch.Tensor], device: torch.device) -> tuple[torch.Tensor, int]:
+    """The step's result, and the most tensor memory that it added, its results included."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        return step(), torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs every start and stop.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        result = step()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return result, max(itertools.accumulate(changes), default=0)

@@ -1,0 +1,72 @@
+"""The masks of the workloads, each as a predicate and as one of our structured masks."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from attention_dispatch import masks
+from attention_dispatch.masks.base import Mask
+
+Predicate = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Pattern(NamedTuple):
+    """`keeps(b, q_idx, k_idx)` gives the dense mask, flex's `mask_mod` and the reference's mask."""
+
+    keeps: Predicate
+    structured: Callable[[], Mask]
+
+
+def causal(batch: int, length: int, device: torch.device) -> Pattern:
+    return Pattern(lambda b, q_idx, k_idx: k_idx <= q_idx, masks.causal)
+
+
+def hole(batch: int, length: int, device: torch.device) -> Pattern:
+    """Flux's padded prompt: of 512 text tokens, 200 are real."""
+    index = torch.arange(length, device=device)
+    keep = (index < 200) | (index >= 512)
+    return Pattern(lambda b, q_idx, k_idx: keep[k_idx], lambda: masks.key_padding(keep.expand(batch, -1)))
+
+
+def padded(batch: int, length: int, device: torch.device) -> Pattern:
+    """Right padding, with lengths that rise evenly over the batch."""
+    lengths = (torch.arange(1, batch + 1, device=device) * length // batch).clamp_min(1)
+    keep = torch.arange(length, device=device) < lengths[:, None]
+    return Pattern(lambda b, q_idx, k_idx: keep[b, k_idx], lambda: masks.key_padding(keep))
+
+
+def causal_padded(batch: int, length: int, device: torch.device) -> Pattern:
+    """Causal, with left padding of none, an eighth, a quarter and half of the length in turn."""
+    starts = torch.tensor([(0, 1, 2, 4)[row % 4] * length // 8 for row in range(batch)], device=device)
+    keep = torch.arange(length, device=device) >= starts[:, None]
+    return Pattern(
+        lambda b, q_idx, k_idx: keep[b, k_idx] & (k_idx <= q_idx),
+        lambda: masks.key_padding(keep) & masks.causal(),
+    )
+
+
+def packed(batch: int, length: int, device: torch.device) -> Pattern:
+    """Eight equal causal documents."""
+    ids = torch.arange(length, device=device) * 8 // length
+    return Pattern(
+        lambda b, q_idx, k_idx: (ids[q_idx] == ids[k_idx]) & (k_idx <= q_idx),
+        lambda: masks.documents(ids.expand(batch, -1)) & masks.causal(),
+    )
+
+
+def window(batch: int, length: int, device: torch.device) -> Pattern:
+    """A causal window of 1,024 keys."""
+    return Pattern(
+        lambda b, q_idx, k_idx: (k_idx <= q_idx) & (k_idx > q_idx - 1024), lambda: masks.sliding_window(1023)
+    )
+
+
+PATTERNS = {
+    "causal": causal,
+    "hole": hole,
+    "padded": padded,
+    "causal-padded": causal_padded,
+    "packed": packed,
+    "window": window,
+}

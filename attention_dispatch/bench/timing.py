@@ -1,0 +1,83 @@
+"""Times several callables against each other."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+
+ROUNDS = 5
+# What triton's `do_bench` clears: several times the L2 cache of any present GPU.
+_FLUSH_BYTES = 256 * 2**20
+# More calls could fill the launch queue, and the wait for it would count as host time.
+_MOST_CALLS = 40
+
+
+class Timing(NamedTuple):
+    """`ms` is the median of `rounds_ms`. `host_us` is how long a GPU call keeps Python busy."""
+
+    ms: float
+    rounds_ms: list[float]
+    host_us: float | None
+
+
+def time_alternately(
+    contenders: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    *,
+    budget_s: float = 0.1,
+    rounds: int = ROUNDS,
+    calls: int | None = None,
+) -> dict[str, Timing]:
+    """Times callables that have each run once already, so that nothing is left to compile.
+
+    They take turns, since a GPU's clock drifts with its temperature. Each gets about `budget_s` in all, but
+    at least one call a round. `calls` fixes the calls a round instead, as collectives need on every rank.
+    """
+    flush = (
+        torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device) if device.type == "cuda" else None
+    )
+    counts = {}
+    for name, call in contenders.items():
+        start = time.perf_counter()
+        _turn(call, 1, flush)
+        fitting = int(budget_s / rounds / (time.perf_counter() - start))
+        counts[name] = calls or min(max(fitting, 1), _MOST_CALLS)
+
+    order = list(contenders)
+    turns: dict[str, list[tuple[float, float]]] = {name: [] for name in order}
+    for _ in range(rounds):
+        for name in order:
+            turns[name].append(_turn(contenders[name], counts[name], flush))
+        order = order[1:] + order[:1]
+
+    timings = {}
+    for name, results in turns.items():
+        rounds_ms = [ms for ms, _ in results]
+        host_us = None if flush is None else 1e3 * statistics.median(host_ms for _, host_ms in results)
+        timings[name] = Timing(statistics.median(rounds_ms), rounds_ms, host_us)
+    return timings
+
+
+def _turn(call: Callable[[], object], count: int, flush: torch.Tensor | None) -> tuple[float, float]:
+    """The median milliseconds of `count` calls: on the device, and on the host."""
+    if flush is None:
+        ms = statistics.median(_host_ms(call) for _ in range(count))
+        return ms, ms
+    stream = torch.cuda.current_stream(flush.device)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+    host_ms = []
+    for start, end in events:
+        flush.zero_()
+        start.record(stream)
+        host_ms.append(_host_ms(call))
+        end.record(stream)
+    stream.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events), statistics.median(host_ms)
+
+
+def _host_ms(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return 1e3 * (time.perf_counter() - start)

@@ -1,0 +1,192 @@
+"""`attention-dispatch bench`."""
+
+import argparse
+import importlib.util
+import re
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from attention_dispatch import attention_provider, available_providers
+from attention_dispatch.bench import runner, softmax, workloads
+from attention_dispatch.bench.patterns import PATTERNS
+from attention_dispatch.bench.results import Pass, Results
+from attention_dispatch.bench.timing import ROUNDS
+from attention_dispatch.chains import resolve
+from attention_dispatch.cli.arguments import at_least, output_file, seconds, split_commas, word
+from attention_dispatch.conformance.softmax import PLAIN_PYTORCH
+from attention_dispatch.environment import choose_device, describe
+from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.files import read_versioned
+from attention_dispatch.providers import provider_name
+from attention_dispatch.settings import parse_options
+
+_PASSES: dict[str, list[Pass]] = {
+    "forward": ["forward"],
+    "backward": ["forward+backward"],
+    "both": ["forward", "forward+backward"],
+}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_argument_group("what to measure")
+    what.add_argument(
+        "--providers",
+        nargs="+",
+        metavar="NAME[:OPTIONS]",
+        help="as in: triton fp8 fp8:qk=fp8,min_seq=0 (default: each usable one)",
+    )
+    what.add_argument(
+        "--workloads",
+        nargs="+",
+        metavar="NAME",
+        help=f"groups ({', '.join(workloads.GROUPS)}) or single ones ({', '.join(workloads.WORKLOADS)}); "
+        "default: main on a GPU, small on a CPU",
+    )
+    what.add_argument(
+        "--pass",
+        dest="passes",
+        type=word,
+        choices=_PASSES,
+        default="both",
+        help="backward times the forward and backward together (default: both)",
+    )
+    what.add_argument("--device", help="default: cuda if there is a GPU, else cpu")
+    what.add_argument(
+        "--dtype",
+        type=lambda text: _DTYPES.get(word(text), word(text)),
+        choices=_DTYPES.values(),
+        help="default: bfloat16 on a GPU, float32 on a CPU",
+    )
+
+    own = parser.add_argument_group("a shape of your own")
+    own.add_argument(
+        "--shape", type=_shape, action="append", metavar="BATCH,HEADS,LENGTH,DIM", help="repeatable"
+    )
+    own.add_argument("--kv-heads", type=at_least(1), metavar="N", help="fewer key heads than query heads")
+    own.add_argument("--k-len", type=at_least(1), metavar="N", help="a key length unlike the query's")
+    own.add_argument(
+        "--mask", type=word, choices=PATTERNS, help="the mask of the named workload of that kind"
+    )
+    own.add_argument("--structured", action="store_true", help="give providers the mask from `masks`")
+
+    how = parser.add_argument_group("how long to take")
+    how.add_argument(
+        "--budget", type=seconds, default=0.2, metavar="SECONDS", help="for each measurement (default: 0.2)"
+    )
+    how.add_argument(
+        "--rounds", type=at_least(ROUNDS), default=ROUNDS, metavar="N", help=f"default: {ROUNDS}"
+    )
+    how.add_argument("--warm-only", action="store_true", help="fill the compilers' caches, and time nothing")
+
+    files = parser.add_argument_group("files")
+    files.add_argument("--json", type=output_file, metavar="FILE", help="save the results, as they come")
+    files.add_argument("--plot", type=_plot_file, metavar="FILE", help="draw them as .png, .svg or .pdf")
+    files.add_argument(
+        "--from",
+        dest="stored",
+        type=Path,
+        metavar="FILE",
+        help="show stored results instead; --workloads, --providers and --pass select among them",
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    if not args.shape and (args.kv_heads or args.k_len or args.mask or args.structured):
+        raise InvalidArguments("--kv-heads, --k-len, --mask and --structured describe a --shape; pass one")
+    if args.warm_only and (args.json or args.plot or args.stored):
+        raise InvalidArguments("--warm-only has no results; leave out --json, --plot and --from")
+    if args.stored:
+        results = _stored(args)
+    else:
+        device = choose_device(args.device)
+        trials = _trials(args, device)
+        results = Results(command=args.command_line, environment=describe(device))
+        with attention_provider("native", fallback="error", checks=False):
+            if args.warm_only:
+                return 0 if runner.warm(trials, _PASSES[args.passes]) else 1
+            passes = _PASSES[args.passes]
+            runner.run(trials, passes, results, budget_s=args.budget, rounds=args.rounds, path=args.json)
+    print(results)
+    if args.plot:
+        from attention_dispatch.bench import plot  # Late: matplotlib is optional.
+
+        plot.save(results, args.plot)
+    return int(not args.stored and any(one.status == "failed" for one in results.measurements))
+
+
+def _trials(args: argparse.Namespace, device: torch.device) -> runner.Trials:
+    on_gpu = device.type == "cuda"
+    chosen = workloads.named(split_commas(args.workloads or []))
+    chosen += [_own_workload(shape, args) for shape in args.shape or []]
+    chosen = chosen or workloads.GROUPS["main" if on_gpu else "small"]
+    if args.providers:
+        entrants = _entrants(args.providers)
+        for entrant in entrants:
+            resolve(entrant.provider, entrant.options)  # Checks the name, the package and the options.
+    else:
+        # Plain PyTorch takes seconds a call on the GPU's workloads.
+        entrants = _entrants([x for x in available_providers() if not (on_gpu and x in PLAIN_PYTORCH)])
+    dtype = getattr(torch, args.dtype or ("bfloat16" if on_gpu else "float32"))
+    return {one.name: partial(softmax.prepare, one, entrants, device, dtype) for one in chosen}
+
+
+def _own_workload(shape: tuple[int, int, int, int], args: argparse.Namespace) -> workloads.Workload:
+    if args.kv_heads and shape[1] % args.kv_heads:
+        raise InvalidArguments(f"--kv-heads {args.kv_heads} must divide the {shape[1]} heads of --shape")
+    if args.structured and not args.mask:
+        raise InvalidArguments("--structured needs a --mask")
+    if args.mask and args.mask != "causal" and args.k_len not in (None, shape[2]):
+        raise InvalidArguments(f"--mask {args.mask} needs equal lengths; leave out --k-len")
+    name = "x".join(map(str, shape))
+    return workloads.Workload(name, shape, args.kv_heads, args.k_len, args.mask, args.structured)
+
+
+def _entrants(texts: list[str]) -> list[softmax.Entrant]:
+    entrants = {}
+    for text in texts:
+        names, _, options_text = text.partition(":")
+        try:
+            options = parse_options(options_text)
+        except ValueError as error:
+            raise InvalidArguments(f"--providers {text}: {error}") from error
+        suffix = ",".join(f"{key}={value}" for key, value in options.items())
+        for name in map(provider_name, split_commas([names])):
+            label = f"{name}:{suffix}" if suffix else name
+            entrants[label] = softmax.Entrant(label, name, options)
+    return list(entrants.values())
+
+
+def _stored(args: argparse.Namespace) -> Results:
+    if args.json or args.shape:
+        raise InvalidArguments("--from measures nothing; leave out --json and --shape")
+    results = read_versioned(args.stored, Results)
+    kept = [one for one in results.measurements if one.passes in _PASSES[args.passes]]
+    if args.workloads:
+        names = set(map(word, split_commas(args.workloads)))
+        names |= {one.name for group in names for one in workloads.GROUPS.get(group, [])}
+        kept = [one for one in kept if one.workload in names]
+    if args.providers:
+        labels = {entrant.label for entrant in _entrants(args.providers)}
+        kept = [one for one in kept if one.contender in labels or one.contender in one.speedups]
+    if not kept:
+        held = ", ".join(dict.fromkeys(one.workload for one in results.measurements))
+        raise InvalidArguments(f"nothing in {args.stored} matches; it holds {held or 'no measurements'}")
+    return results.model_copy(update={"measurements": kept})
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[,x ]\s*", text.lower().strip("()[] "))
+    if len(sizes) != 4 or not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not four positive sizes; pass one like 1,24,4608,128")
+    return tuple(map(int, sizes))
+
+
+def _plot_file(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"{text} must end in .png, .svg or .pdf")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise argparse.ArgumentTypeError("needs matplotlib; run: pip install 'attention-dispatch[plot]'")
+    return output_file(text)

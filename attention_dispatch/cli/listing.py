@@ -1,0 +1,35 @@
+"""`attention-dispatch list`."""
+
+import argparse
+
+import torch
+
+from attention_dispatch import explain, registry
+from attention_dispatch.environment import choose_device, describe
+from attention_dispatch.tables import table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def main(args: argparse.Namespace) -> int:
+    rows = []
+    for provider in map(registry.load, registry.names()):
+        if provider.problem:
+            fix = f"; run: {provider.install}" if provider.install else ""
+            status = f"unavailable: {' '.join(provider.problem.split())}{fix}"
+        else:
+            status = _status(provider.name)
+        rows.append([provider.name, "lossy" if provider.lossy else "exact", provider.version or "-", status])
+    print(describe(choose_device(None)), table(["provider", "kind", "version", "status"], rows), sep="\n\n")
+    return 0
+
+
+def _status(name: str) -> str:
+    """Whether a loaded provider takes an ordinary call on this machine's best device."""
+    query = torch.empty(1, 1, 8192, 128, dtype=torch.bfloat16, device=choose_device(None))
+    reasons = [
+        explain(query, query, query, is_causal=x, provider=name).declined.get(name) for x in (True, False)
+    ]
+    return f"loaded, but declines a plain call: {reasons[0]}" if all(reasons) else "usable"

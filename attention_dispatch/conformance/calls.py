@@ -1,0 +1,103 @@
+"""A case, and the call that it makes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+
+@dataclass
+class Call:
+    """Normal random inputs, which a case's edits then change.
+
+    `arguments` go to the provider. `keep`, `causal` and `meaning` say the same to the reference in its own
+    terms, without any of the package's masks.
+    """
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    generator: torch.Generator
+    arguments: dict[str, Any] = field(default_factory=dict)
+    keep: torch.Tensor | None = None
+    causal: bool = False
+    meaning: dict[str, Any] = field(default_factory=dict)
+    autocast: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.query.device
+
+    @property
+    def batch(self) -> int:
+        return self.query.shape[0]
+
+    @property
+    def q_len(self) -> int:
+        return self.query.shape[-2]
+
+    @property
+    def k_len(self) -> int:
+        return self.key.shape[-2]
+
+    def indices(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Query indices as a column, and key indices as a row."""
+        rows, keys = (torch.arange(length, device=self.device) for length in (self.q_len, self.k_len))
+        return rows[:, None], keys[None, :]
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device, dtype=self.value.dtype)
+
+    def map_qkv(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self.query, self.key, self.value = change(self.query), change(self.key), change(self.value)
+
+    def hide(self, keep: torch.Tensor, attn_mask: object) -> None:
+        """Passes `attn_mask`, which should keep what `keep` does."""
+        self.arguments["attn_mask"] = attn_mask
+        self.keep = keep
+
+
+Edit = Callable[[Call], None]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`shape` is the query's. `family` groups the cases whose kernels a compiling provider can share.
+
+    `gradients` compares them with the reference ("right"), does so for the stride-0 gradient of
+    `out.sum()` ("sum"), or only asks that they be "finite" where the problem is too ill-conditioned.
+    """
+
+    name: str
+    family: str
+    edits: tuple[Edit, ...] = ()
+    shape: tuple[int, int, int, int] = (2, 4, 333, 128)  # Two whole tiles of 128, and a part of one.
+    kv_heads: int | None = None
+    k_len: int | None = None
+    value_dim: int | None = None
+    dtype: torch.dtype = torch.bfloat16
+    gradients: Literal["right", "sum", "finite"] | None = None
+    lse: bool = False
+    lossy_bound: float = 0.05
+    procedure: Literal["once", "dropout", "halves", "long_sum", "fresh_masks", "memory"] = "once"
+    huge: bool = False
+
+    @property
+    def variant(self) -> tuple[object, ...]:
+        return self.family, self.dtype, self.shape[3], self.gradients is not None, self.huge
+
+    def build(self, device: torch.device) -> Call:
+        batch, heads, q_len, head_dim = self.shape
+        keys = (batch, self.kv_heads or heads, self.k_len or q_len)
+        generator = torch.Generator(device).manual_seed(0)
+        query, key, value = (
+            torch.randn(shape, generator=generator, device=device, dtype=self.dtype)
+            for shape in (self.shape, (*keys, head_dim), (*keys, self.value_dim or head_dim))
+        )
+        call = Call(query, key, value, generator)
+        if self.kv_heads:
+            call.arguments["enable_gqa"] = True
+        for edit in self.edits:
+            edit(call)
+        return call

@@ -1,0 +1,148 @@
+"""The cases of softmax attention.
+
+Each dtype, head size and family costs a compiling provider seconds, and more with a backward. So most cases
+share bfloat16 and head size 128, which every GPU backend takes.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from attention_dispatch.conformance import edits as e
+from attention_dispatch.conformance import mask_edits as m
+from attention_dispatch.conformance.calls import Case
+
+_DIM_64 = (2, 4, 333, 64)
+_DIM_32 = (2, 4, 64, 32)
+
+_PLAIN = [
+    Case("plain", "plain"),
+    Case("scale", "plain", (e.scale(0.3),)),
+    Case("gqa", "plain", kv_heads=2),
+    Case("cross", "plain", k_len=77),
+    Case("decode", "plain", shape=(2, 4, 1, 128), k_len=333, kv_heads=1),
+    Case("one-key", "plain", k_len=1),
+    Case("lse", "lse", lse=True),
+    Case("lse-halves", "keys", lse=True, procedure="halves"),
+    Case("float16", "plain", shape=_DIM_64, dtype=torch.float16),
+    Case("float32", "plain", shape=_DIM_64, dtype=torch.float32),
+    Case("float64", "plain", shape=_DIM_64, dtype=torch.float64),
+    Case("autocast-mixed", "plain", (e.mixed_under_autocast,)),
+    *(Case(f"dim-{dim}", "plain", shape=(2, 4, 150, dim)) for dim in (40, 64, 72, 80, 96, 160, 256)),
+    Case("value-dim", "value-dim", value_dim=64),
+]
+
+_LAYOUTS = [
+    Case("transposed", "layout", (e.transposed,)),
+    Case("fused", "layout", (e.fused,)),
+    Case("last-stride-2", "layout", (e.last_stride_2,)),
+    Case("unaligned", "layout", (e.unaligned,)),
+    Case("cache-slice", "layout", (e.cache_slice,)),
+    Case("broadcast-keys", "layout", (e.shared_keys,)),
+    Case("expanded-keys", "layout", (e.expanded_keys,)),
+    Case("three-dims", "layout", (e.no_batch,)),
+    Case("five-dims", "layout", (e.two_batch_dims,)),
+]
+
+_VALUES = [
+    Case("sharp-queries", "plain", (e.sharp_queries,)),
+    Case("offset-values", "plain", (e.offset_values,), lossy_bound=0.01),
+    Case("dominant-key", "plain", (e.dominant_key,), lossy_bound=0.08),
+    Case("zero-value-channel", "plain", (e.zero_value_channel,)),
+    Case("zero-query-block", "plain", (e.zero_query_block,)),
+    Case("long-sum", "plain", (e.offset_values,), (1, 1, 64, 128), lossy_bound=0.01, procedure="long_sum"),
+]
+
+_CAUSAL = [
+    Case("causal", "causal", (m.is_causal,)),
+    Case("causal-scale", "causal", (m.is_causal, e.scale(0.3))),
+    Case("causal-gqa", "causal", (m.is_causal,), kv_heads=2),
+    Case("causal-whole-tiles", "causal", (m.is_causal,), shape=(1, 4, 512, 128)),
+    Case("causal-transposed", "causal", (m.is_causal, e.transposed)),
+    Case("causal-fused", "causal", (m.is_causal, e.fused)),
+    Case("causal-last-stride-2", "causal", (m.is_causal, e.last_stride_2)),
+    Case("causal-unaligned", "causal", (m.is_causal, e.unaligned)),
+    Case("causal-float16", "causal", (m.is_causal,), shape=_DIM_64, dtype=torch.float16),
+    Case("causal-lse", "lse", (m.is_causal,), lse=True),
+    Case("causal-2x5", "causal", (m.is_causal,), shape=(2, 4, 2, 128), k_len=5),
+    Case("causal-5x2", "causal", (m.is_causal,), shape=(2, 4, 5, 128), k_len=2),
+    Case("causal-more-keys", "causal", (m.is_causal,), k_len=400),
+    Case("causal-fewer-keys", "causal", (m.is_causal,), k_len=77),
+    Case("bottom-right-more-keys", "band", (m.causal_bottom_right,), k_len=400),
+    Case("bottom-right-fewer-keys", "band", (m.causal_bottom_right,), k_len=77, lse=True),
+    Case("causalbias-upper-left", "causal", (m.causal_bias_upper_left,), k_len=400),
+    Case("causalbias-lower-right", "band", (m.causal_bias_lower_right,), k_len=400),
+    Case("window-3", "band", (m.window(3),), shape=(2, 4, 16, 128)),
+    Case("window-causal", "band", (m.window(100),)),
+    Case("window-both-sides", "band", (m.window(100, 20),)),
+    Case("window-bottom-right", "band", (m.window(100, bottom_right=True),), k_len=400),
+]
+
+_TENSOR_MASKS = [
+    Case("keys-right-padded", "keys", (m.key_mask((44, None)),), shape=_DIM_32),
+    Case("keys-left-padded", "keys", (m.key_mask((0, 20)),), shape=_DIM_32),
+    Case("keys-with-holes", "keys", (m.key_mask((10, 20), (40, 45)),), shape=_DIM_32),
+    Case("keys-not-queries", "keys", (m.key_mask((11, None)),), shape=(1, 4, 256, 32), k_len=16),
+    Case("keys-gqa", "keys", (m.key_mask((0, 140), (300, None)),), kv_heads=2),
+    Case("keys-all-hidden", "keys", (m.key_mask((0, None)),), lse=True),
+    Case("keys-and-causal", "keys", (m.key_mask((0, 140)), m.is_causal)),
+    Case("keys-as-float", "key-bias", (m.key_mask((0, 140)), m.as_float(-math.inf))),
+    Case("keys-hidden-and-loud", "keys", (m.loud_hidden_keys,), shape=(2, 4, 150, 64), k_len=270),
+    Case("key-bias", "key-bias", (m.key_bias,)),
+    Case("dense", "dense", (m.random_mask(None, None, None, None),)),
+    Case("dense-two-dims", "dense", (m.random_mask(None, None),)),
+    Case("dense-documents", "dense", (m.documents, m.as_dense)),
+    Case("dense-empty-row", "dense", (m.empty_row,)),
+    Case("dense-over-queries", "dense", (m.random_mask(None, 1, None, 1),), (2, 4, 150, 64), k_len=270),
+    Case("dense-fresh-masks", "dense", (m.documents,), procedure="fresh_masks"),
+    Case("float-inf", "bias", (m.empty_row, m.as_float(-math.inf))),
+    Case("float-min-first-tile", "bias", (m.first_tile_hidden, m.as_float(None)), shape=(2, 12, 441, 64)),
+    Case("bias", "bias", (m.bias,)),
+]
+
+_STRUCTURED_MASKS = [
+    Case("key-padding", "keys", (m.key_padding,)),
+    Case("documents", "runs", (m.documents,)),
+    Case("documents-causal", "runs", (m.documents, m.is_causal)),
+    Case("documents-scattered", "runs", (m.scattered_documents,)),
+    Case("packed-causal", "runs", (m.packed, m.is_causal), shape=(1, 4, 333, 128)),
+    Case("prefix-lm", "structure", (m.prefix_lm,)),
+    Case("block-sparse", "structure", (m.block_sparse,)),
+    Case("window-or-first-keys", "structure", (m.window_or_first_keys,)),
+    Case("window-and-bias", "bias", (m.window_and_bias,)),
+    Case("blockmask", "structure", (m.block_mask,)),
+]
+
+_ARGUMENTS = [
+    # On normal inputs a cap of 20 changes too little to be missed if it were dropped.
+    Case("softcap", "softcap", (e.sharp_queries, e.softcap(20.0))),
+    Case("softcap-tight", "softcap", (m.is_causal, e.sharp_queries, e.softcap(2.0))),
+    Case("sinks", "sinks", (m.is_causal, e.sinks), lse=True),
+    Case("score-mod", "score-mod", (e.score_mod,)),
+    Case("dropout", "dropout", (e.dropout(0.5),), k_len=128, procedure="dropout"),
+    # Not a half, where confusing p with 1 - p would go unseen.
+    Case("dropout-causal", "dropout", (m.is_causal, e.dropout(0.25)), (2, 4, 128, 128), procedure="dropout"),
+]
+
+_FORWARD = [*_PLAIN, *_LAYOUTS, *_VALUES, *_CAUSAL, *_TENSOR_MASKS, *_STRUCTURED_MASKS, *_ARGUMENTS]
+# These run a second time with a backward: providers that have none must still be tried without.
+_TRAINED = """
+    plain gqa cross lse float32 dim-72 transposed last-stride-2 broadcast-keys
+    causal causal-scale causal-gqa causal-float16 causal-fewer-keys bottom-right-fewer-keys window-causal
+    keys-gqa dense-empty-row bias documents-causal softcap-tight sinks dropout-causal
+""".split()  # noqa: SIM905
+_BY_NAME = {case.name: case for case in _FORWARD}
+_BACKWARD = [
+    *(replace(_BY_NAME[name], name=f"grad-{name}", gradients="right") for name in _TRAINED),
+    Case("grad-of-sum", "causal", (m.is_causal,), gradients="sum"),
+    Case("grad-opposed", "dense", (e.opposed, m.all_true), shape=(1, 1, 704, 64), gradients="finite"),
+]
+
+_HUGE = [
+    Case("huge-gqa-memory", "keys", (m.key_mask((8000, None)),), (1, 32, 8192, 128), 8, procedure="memory"),
+    Case("huge-offsets", "causal", (m.is_causal, e.fused), shape=(1, 56, 100_000, 128)),
+    Case("huge-batch", "causal", (m.is_causal,), shape=(65_600, 1, 16, 128)),
+]
+
+CASES = (*_FORWARD, *_BACKWARD, *(replace(case, huge=True) for case in _HUGE))

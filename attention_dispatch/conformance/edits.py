@@ -1,0 +1,123 @@
+"""What cases do to a plain call: its layout, its values and its arguments. Masks are in `mask_edits`."""
+
+import torch
+
+from attention_dispatch.conformance.calls import Call, Edit
+
+
+def transposed(call: Call) -> None:
+    """Stored as (batch, length, heads, dim), as most models have it."""
+    call.map_qkv(lambda x: x.transpose(1, 2).contiguous().transpose(1, 2))
+
+
+def fused(call: Call) -> None:
+    """Views of one projection's output."""
+    qkv_bl3hd = torch.stack([x.transpose(1, 2) for x in (call.query, call.key, call.value)], 2)
+    call.query, call.key, call.value = (x.transpose(1, 2) for x in qkv_bl3hd.unbind(2))
+
+
+def last_stride_2(call: Call) -> None:
+    call.map_qkv(lambda x: torch.stack([x, -x], -1)[..., 0])
+
+
+def unaligned(call: Call) -> None:
+    call.map_qkv(lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape))
+
+
+def cache_slice(call: Call) -> None:
+    """Keys and values as the filled part of a cache. A read past the end meets NaN."""
+    call.key, call.value = (
+        torch.cat([x, torch.full_like(x, torch.nan)], 2)[:, :, : x.shape[2]] for x in (call.key, call.value)
+    )
+
+
+def shared_keys(call: Call) -> None:
+    call.key, call.value = call.key[:1], call.value[:1]
+
+
+def expanded_keys(call: Call) -> None:
+    call.key, call.value = (x[:1, :1].expand_as(x) for x in (call.key, call.value))
+
+
+def no_batch(call: Call) -> None:
+    call.map_qkv(lambda x: x[0])
+
+
+def two_batch_dims(call: Call) -> None:
+    call.map_qkv(lambda x: x.unflatten(1, (2, -1)))
+
+
+def mixed_under_autocast(call: Call) -> None:
+    call.query, call.key, call.autocast = call.query.float(), call.key.float(), True
+
+
+def sharp_queries(call: Call) -> None:
+    call.query = call.query * 3
+
+
+def offset_values(call: Call) -> None:
+    """Zero-mean values would hide the bias of a sum that truncates."""
+    call.value = call.value + 1
+
+
+def dominant_key(call: Call) -> None:
+    """The first key scores about 7 for every query, and so takes most of the weight."""
+    call.query[..., 0] = 4
+    call.key[..., 0] = 0
+    call.key[..., 0, 0] = 7 * call.query.shape[-1] ** 0.5 / 4
+
+
+def zero_value_channel(call: Call) -> None:
+    call.value[..., 3] = 0
+
+
+def zero_query_block(call: Call) -> None:
+    call.query[:, :, :256] = 0
+
+
+def opposed(call: Call) -> None:
+    """Every score lies far below zero, where exp(-lse) overflows."""
+    call.query, call.key = 4 + 0.1 * call.query, -4 + 0.1 * call.key
+
+
+def scale(value: float) -> Edit:
+    def edit(call: Call) -> None:
+        call.arguments["scale"] = call.meaning["scale"] = value
+
+    return edit
+
+
+def softcap(value: float) -> Edit:
+    def edit(call: Call) -> None:
+        call.arguments["softcap"] = call.meaning["softcap"] = value
+
+    return edit
+
+
+def sinks(call: Call) -> None:
+    # Near the rows' log-sum-exp, so that they take a share of the weight that can't be missed.
+    call.arguments["sinks"] = call.meaning["sinks"] = 5 + call.normal(call.query.shape[1]).float()
+
+
+def _by_distance(
+    score: torch.Tensor, b: torch.Tensor, h: torch.Tensor, q_idx: torch.Tensor, k_idx: torch.Tensor
+) -> torch.Tensor:
+    return score - (q_idx - k_idx).abs() * (1 + h + b) / 64
+
+
+def score_mod(call: Call) -> None:
+    b = torch.arange(call.batch, device=call.device).view(-1, 1, 1, 1)
+    h = torch.arange(call.query.shape[1], device=call.device).view(-1, 1, 1)
+    call.arguments["score_mod"] = _by_distance
+    call.meaning["edit_scores"] = lambda scores: _by_distance(scores, b, h, *call.indices())
+
+
+def dropout(p: float) -> Edit:
+    """With the identity for values, the output is the matrix of weights, and shows which were dropped."""
+
+    def edit(call: Call) -> None:
+        call.query = call.query / 4  # No weight is so small that it rounds to zero.
+        call.value = torch.eye(call.k_len).to(call.value).expand_as(call.value).contiguous()
+        call.arguments["dropout_p"] = p
+
+    return edit

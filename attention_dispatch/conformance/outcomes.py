@@ -1,0 +1,73 @@
+"""What the suite found, as a file and as a table."""
+
+from collections import Counter
+from typing import Literal
+
+from pydantic import BaseModel
+
+from attention_dispatch.environment import Environment
+from attention_dispatch.tables import table
+
+Status = Literal["right", "declined", "wrong", "torch_fault", "skipped", "unavailable"]
+
+
+class Wrong(Exception):
+    """A provider's result breaks the contract."""
+
+
+class Skipped(Exception):
+    """A case can't be run here, through no fault of the provider."""
+
+
+class Outcome(BaseModel):
+    """One provider on one case. `errors` holds what was measured against float64."""
+
+    provider: str
+    case: str
+    status: Status
+    reason: str | None = None
+    errors: dict[str, float] = {}
+    seconds: float = 0.0
+
+
+class Report(BaseModel):
+    """`unfinished` counts the cases still to come, in the file of a run that was cut short."""
+
+    format: Literal["attention-dispatch-verify"] = "attention-dispatch-verify"
+    version: Literal[1] = 1
+    command: str | None = None
+    environment: Environment
+    unfinished: int = 0
+    unavailable: dict[str, str] = {}
+    outcomes: list[Outcome] = []
+
+    @property
+    def passed(self) -> bool:
+        """No result is wrong. torch's own faults under `native` don't count."""
+        return all(outcome.status != "wrong" for outcome in self.outcomes)
+
+    def add(self, outcome: Outcome) -> None:
+        if outcome.status == "unavailable":
+            self.unavailable[outcome.provider] = outcome.reason or ""
+        else:
+            self.outcomes.append(outcome)
+
+    def __str__(self) -> str:
+        counts: dict[str, Counter[str]] = {}
+        for outcome in self.outcomes:
+            counts.setdefault(outcome.provider, Counter())[outcome.status] += 1
+        columns = ("right", "declined", "wrong", "torch_fault", "skipped")
+        rows = [[name, *(str(count[column]) for column in columns)] for name, count in counts.items()]
+        header = ["provider", "right", "declined", "wrong", "torch's fault", "skipped"]
+        parts = [str(self.environment), table(header, rows)]
+        for status, title in (("torch_fault", "torch's own faults (`native` is SDPA)"), ("wrong", "WRONG")):
+            lines = [f"  {x.provider}, {x.case}: {x.reason}" for x in self.outcomes if x.status == status]
+            if lines:
+                parts.append("\n".join([f"{title}:", *lines]))
+        if self.unavailable:
+            parts.append(
+                f"Not usable here (`attention-dispatch list` says why): {', '.join(self.unavailable)}"
+            )
+        return "\n\n".join(parts)
+
+    __repr__ = __str__  # For notebooks, and for pytest's `assert report.passed`.

@@ -1,0 +1,106 @@
+"""Chooses providers and cases, and gathers their outcomes."""
+
+import fnmatch
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from attention_dispatch import registry
+from attention_dispatch.conformance import suites, workers
+from attention_dispatch.conformance.outcomes import Outcome, Report
+from attention_dispatch.environment import choose_device, describe
+from attention_dispatch.errors import InvalidArguments, ProviderUnavailable
+
+
+def verify(
+    providers: str | Sequence[str] | None = None,
+    *,
+    cases: str | Sequence[str] = "*",
+    device: str | torch.device | None = None,
+    jobs: int = 0,
+    timeout: float = 300.0,
+    progress: Callable[[Report], None] | None = None,
+) -> Report:
+    """Checks providers against float64. `assert verify("mine").passed` is a plugin's whole test.
+
+    Args:
+        providers: Their names; by default, each usable one. A named one that can't be loaded raises.
+        cases: Names, with `*` as a wildcard. One that starts with `!` leaves cases out.
+        device: By default the GPU, if there is one.
+        jobs: Worker processes, which contain crashes and hangs. With 0 the cases run in this process, which
+            is the only one that knows a provider added by `register_provider`.
+        timeout: The seconds that a worker may spend on one case, compiling included.
+        progress: Called after each case with the report so far.
+    """
+    chosen_device = choose_device(device)
+    names = _provider_names(providers)
+    shards = _shards(names, [cases] if isinstance(cases, str) else cases, chosen_device)
+    pending = {(shard.provider, case) for shard in shards for case in shard.cases}
+    report = Report(environment=describe(chosen_device))
+    outcomes = workers.run(shards, chosen_device, jobs, timeout) if jobs else _run_here(shards, chosen_device)
+    for outcome in outcomes:
+        if outcome.status == "unavailable":
+            if providers is not None:
+                raise ProviderUnavailable(f"{outcome.provider!r} can't be loaded: {outcome.reason}")
+            pending = {pair for pair in pending if pair[0] != outcome.provider}
+        pending.discard((outcome.provider, outcome.case))
+        report.add(outcome)
+        report.unfinished = len(pending)
+        if progress:
+            progress(report)
+    report.outcomes.sort(key=lambda outcome: (names.index(outcome.provider), outcome.case))
+    report.unavailable = {name: report.unavailable[name] for name in names if name in report.unavailable}
+    return report
+
+
+def _provider_names(providers: str | Sequence[str] | None) -> list[str]:
+    others = [name for suite in suites.SUITES for name in suite.PROVIDERS]
+    if providers is None:
+        return [*registry.names(), *others]
+    given = [
+        name.strip().lower() for name in (providers.split(",") if isinstance(providers, str) else providers)
+    ]
+    if not given:
+        raise InvalidArguments("providers is empty; name some, or pass None for each usable one")
+    return list(dict.fromkeys(name if name in others else registry.canonical(name) for name in given))
+
+
+def _shards(providers: list[str], patterns: Sequence[str], device: torch.device) -> list[workers.Shard]:
+    runnable = {
+        provider: [case for case in suites.suite_of(provider).CASES if device.type == "cuda" or not case.huge]
+        for provider in providers
+    }
+    wanted = _matching({case.name for cases in runnable.values() for case in cases}, patterns)
+    by_provider = []
+    for provider, cases in runnable.items():
+        variants: dict[object, workers.Shard] = {}
+        for case in cases:
+            if case.name in wanted:
+                variants.setdefault(case.variant, workers.Shard(provider, [], case.huge)).cases.append(
+                    case.name
+                )
+        # The slowest cases are listed last. They start first, so that the workers end together.
+        by_provider.append(list(variants.values())[::-1])
+    return [shard for turn in itertools.zip_longest(*by_provider) for shard in turn if shard]
+
+
+def _matching(names: set[str], patterns: Sequence[str]) -> set[str]:
+    kept: set[str] = set()
+    dropped: set[str] = set()
+    for pattern in (pattern.strip().lower().replace("_", "-") for pattern in patterns):
+        found = fnmatch.filter(names, pattern.removeprefix("!"))
+        if not found and not pattern.startswith("!"):
+            raise InvalidArguments(
+                f"no case on this device matches {pattern!r}; use {', '.join(sorted(names))}"
+            )
+        (dropped if pattern.startswith("!") else kept).update(found)
+    if not (wanted := (kept or names) - dropped):
+        raise InvalidArguments(f"cases={list(patterns)} leaves out every case")
+    return wanted
+
+
+def _run_here(shards: list[workers.Shard], device: torch.device) -> Iterator[Outcome]:
+    for shard in shards:
+        for case in shard.cases:
+            yield suites.run_case(shard.provider, case, device)

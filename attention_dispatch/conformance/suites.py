@@ -1,0 +1,54 @@
+"""Finds the cases for a provider, and runs one of them to an outcome.
+
+A suite is a module with `CASES` and `check(provider, case, device) -> errors`. A case has a `name`,
+shares its `variant` with those that need the same compiled kernels, and is `huge` if it needs a large GPU.
+"""
+
+import time
+from types import ModuleType
+
+import torch
+
+from attention_dispatch.conformance import softmax
+from attention_dispatch.conformance.outcomes import Outcome, Skipped, Status, Wrong
+from attention_dispatch.errors import ProviderUnavailable, UnsupportedCall
+
+# Other kinds of attention. Each lists its `PROVIDERS`, with a prefix as in "linear:native".
+SUITES: tuple[ModuleType, ...] = ()
+
+
+def suite_of(provider: str) -> ModuleType:
+    return next((suite for suite in SUITES if provider in suite.PROVIDERS), softmax)
+
+
+def run_case(provider: str, case_name: str, device: torch.device) -> Outcome:
+    suite = suite_of(provider)
+    case = next(case for case in suite.CASES if case.name == case_name)
+    start = time.perf_counter()
+    try:
+        outcome = Outcome(
+            provider=provider, case=case_name, status="right", errors=suite.check(provider, case, device)
+        )
+    except Wrong as error:
+        outcome = wrong(provider, case_name, str(error))
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError) and case.huge:
+            error = Skipped("too little free GPU memory")
+        if status := _HARMLESS.get(type(error)):
+            outcome = Outcome(provider=provider, case=case_name, status=status, reason=str(error))
+        else:
+            message = " ".join(str(error).split())
+            outcome = wrong(provider, case_name, f"raised {type(error).__name__}: {message[:400]}")
+    return outcome.model_copy(update={"seconds": round(time.perf_counter() - start, 3)})
+
+
+def wrong(provider: str, case_name: str, reason: str) -> Outcome:
+    status: Status = "torch_fault" if provider == "native" else "wrong"
+    return Outcome(provider=provider, case=case_name, status=status, reason=reason)
+
+
+_HARMLESS: dict[type, Status] = {
+    UnsupportedCall: "declined",
+    ProviderUnavailable: "unavailable",
+    Skipped: "skipped",
+}

@@ -1,0 +1,138 @@
+"""Runs cases in other processes, so that a crash or a hang costs one case and compilers work side by side."""
+
+import multiprocessing
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+
+import torch
+
+from attention_dispatch.conformance import suites
+from attention_dispatch.conformance.outcomes import Outcome
+
+# A huge case takes up to about 15 GiB.
+_MOST_HUGE_AT_ONCE = 3
+# After this many, a provider's other cases are skipped: each could cost the whole timeout.
+_MOST_HANGS = 2
+
+
+@dataclass
+class Shard:
+    """The cases of one provider that share compiled kernels, and so are best run by one process."""
+
+    provider: str
+    cases: list[str]
+    huge: bool
+
+
+def _serve(connection: Connection, device: torch.device, threads: int) -> None:
+    torch.set_num_threads(threads)
+    # The workers already fill the cores, and a pool of compile processes for each would not fit.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):  # The parent has gone, or reports Ctrl-C.
+        while True:
+            provider, case = connection.recv()
+            connection.send(suites.run_case(provider, case, device))
+
+
+class _Worker:
+    def __init__(self, device: torch.device, threads: int) -> None:
+        # A fork of a server that has imported torch starts in milliseconds, and holds no CUDA state.
+        context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+        context.set_forkserver_preload([__name__])
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, device, threads))  # type: ignore[attr-defined]
+        self.process.start()
+        theirs.close()
+        self.providers: set[str] = set()
+        self.started = 0.0
+
+    def begin(self, shard: Shard) -> None:
+        self.providers.add(shard.provider)
+        self.started = time.monotonic()
+        with suppress(BrokenPipeError):  # Its death is reported when its answer is read.
+            self.connection.send((shard.provider, shard.cases[0]))
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.connection.close()
+
+
+def run(shards: list[Shard], device: torch.device, jobs: int, timeout_s: float) -> Iterator[Outcome]:
+    """Yields each outcome as it comes."""
+    threads = max(torch.get_num_threads() // jobs, 1)
+    waiting = list(shards)
+    idle: list[_Worker] = []
+    busy: dict[_Worker, Shard] = {}
+    hangs: Counter[str] = Counter()
+    try:
+        while waiting or busy:
+            while len(busy) < jobs and (shard := _take(waiting, busy, idle[-1] if idle else None)):
+                worker = idle.pop() if idle else _Worker(device, threads)
+                busy[worker] = shard
+                worker.begin(shard)
+            deadline = min(worker.started for worker in busy) + timeout_s
+            wait([worker.connection for worker in busy], max(deadline - time.monotonic(), 0))
+
+            for worker, shard in list(busy.items()):
+                answered = worker.connection.poll()
+                if not answered and time.monotonic() < worker.started + timeout_s:
+                    continue
+                provider, case = shard.provider, shard.cases.pop(0)
+                if answered:
+                    outcome = _receive(worker, provider, case)
+                else:
+                    outcome = suites.wrong(provider, case, f"gave no answer in {timeout_s:g} s")
+                    hangs[provider] += 1
+                yield outcome
+
+                del busy[worker]
+                # A fault may have left the process, or its CUDA context, unusable.
+                is_sound = outcome.status not in ("wrong", "torch_fault")
+                if outcome.status == "unavailable" or hangs[provider] >= _MOST_HANGS:
+                    dropped = [shard, *(other for other in waiting if other.provider == provider)]
+                    waiting = [other for other in waiting if other.provider != provider]
+                    if hangs[provider]:
+                        yield from _skip(dropped)
+                    shard.cases.clear()
+                if not is_sound:
+                    worker.stop()
+                    waiting[:0] = [shard] if shard.cases else []
+                elif shard.cases:
+                    busy[worker] = shard
+                    worker.begin(shard)
+                else:
+                    idle.append(worker)
+    finally:
+        for worker in (*idle, *busy):
+            worker.stop()
+
+
+def _take(waiting: list[Shard], busy: dict[_Worker, Shard], worker: _Worker | None) -> Shard | None:
+    """The next shard; for choice, one whose library this worker has imported already."""
+    room_for_huge = sum(shard.huge for shard in busy.values()) < _MOST_HUGE_AT_ONCE
+    ready = [shard for shard in waiting if room_for_huge or not shard.huge]
+    familiar = [shard for shard in ready if worker and shard.provider in worker.providers]
+    shard = next(iter(familiar or ready), None)
+    if shard is not None:
+        waiting.remove(shard)
+    return shard
+
+
+def _receive(worker: _Worker, provider: str, case: str) -> Outcome:
+    try:
+        return worker.connection.recv()
+    except (EOFError, OSError):
+        worker.process.join(5)
+        return suites.wrong(provider, case, f"crashed its process, with exit code {worker.process.exitcode}")
+
+
+def _skip(shards: list[Shard]) -> Iterator[Outcome]:
+    for shard in shards:
+        for case in shard.cases:
+            yield Outcome(provider=shard.provider, case=case, status="skipped", reason="earlier cases hung")
