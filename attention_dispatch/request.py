@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
+from attention_dispatch.tracing import constant
 
 if TYPE_CHECKING:
     from attention_dispatch.masks.base import Mask
@@ -80,34 +82,51 @@ class Request:
     @property
     def capability(self) -> tuple[int, int]:
         """The NVIDIA compute capability, and (0, 0) on any other device."""
-        if not self.query.is_cuda or torch.version.hip:
-            return (0, 0)
-        return torch.cuda.get_device_capability(self.device)
+        return _capability(self.query.device.index) if self.query.is_cuda else (0, 0)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.query.numel() == 0 or self.value.numel() == 0
 
     @property
     def needs_grad(self) -> bool:
-        inputs = (self.query, self.key, self.value, self.bias, self.sinks)
-        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+        return torch.is_grad_enabled() and (
+            self.query.requires_grad
+            or self.key.requires_grad
+            or self.value.requires_grad
+            or (self.bias is not None and self.bias.requires_grad)
+            or (self.sinks is not None and self.sinks.requires_grad)
+        )
 
     @property
     def features(self) -> frozenset[str]:
         """What the call asks beyond plain attention. An adapter declines any that it does not list."""
-        asked = {
-            "causal": self.band == CAUSAL,
-            "band": self.band not in (OPEN, CAUSAL),
-            "structure": self.structure is not None,
-            "keep": self.keep is not None,
-            "bias": self.bias is not None,
-            "bias_grad": self.bias is not None and self.bias.requires_grad and torch.is_grad_enabled(),
-            "dropout": self.dropout_p > 0,
-            "softcap": self.softcap is not None,
-            "sinks": self.sinks is not None,
-            "score_mod": self.score_mod is not None,
-            "lse": self.return_lse,
-            "gqa": self.heads != self.kv_heads,
-            "grad": self.needs_grad,
-        }
-        return frozenset(name for name, wanted in asked.items() if wanted)
+        asked = []
+        if self.band != OPEN:
+            asked.append("causal" if self.band == CAUSAL else "band")
+        if self.structure is not None:
+            asked.append("structure")
+        if self.keep is not None:
+            asked.append("keep")
+        if self.bias is not None:
+            asked.append("bias")
+            if self.bias.requires_grad and torch.is_grad_enabled():
+                asked.append("bias_grad")
+        if self.dropout_p > 0:
+            asked.append("dropout")
+        if self.softcap is not None:
+            asked.append("softcap")
+        if self.sinks is not None:
+            asked.append("sinks")
+        if self.score_mod is not None:
+            asked.append("score_mod")
+        if self.return_lse:
+            asked.append("lse")
+        if self.query.shape[1] != self.key.shape[1]:
+            asked.append("gqa")
+        if self.needs_grad:
+            asked.append("grad")
+        return frozenset(asked)
 
 
 class Result(NamedTuple):
@@ -115,3 +134,37 @@ class Result(NamedTuple):
 
     out: torch.Tensor
     lse: torch.Tensor | None = None
+
+
+def make_request(fields: dict[str, Any]) -> Request:
+    """`Request(**fields)`, less the microseconds that a frozen dataclass takes to set every field."""
+    if torch.compiler.is_dynamo_compiling():
+        return Request(**fields)
+    request = object.__new__(Request)
+    request.__dict__.update(fields)
+    return request
+
+
+def is_transformed(request: Request) -> bool:
+    """Whether the call is under torch.func or forward-mode differentiation, which need plain torch ops."""
+    if _in_torch_func():
+        return True
+    if forward_ad._current_level < 0:
+        return False
+    inputs = (*request.qkv, request.bias, request.sinks)
+    return any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in inputs)
+
+
+@constant
+def _in_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+_capabilities: dict[int, tuple[int, int]] = {}
+
+
+@constant
+def _capability(index: int) -> tuple[int, int]:
+    if index not in _capabilities:
+        _capabilities[index] = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(index)
+    return _capabilities[index]

@@ -1,0 +1,139 @@
+"""The entry point, and `explain`, which says what it would do."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from attention_dispatch import execution, recording
+from attention_dispatch.arguments import Arguments
+from attention_dispatch.backends.auto import DIRECT
+from attention_dispatch.chains import resolve
+from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.scope import current
+from attention_dispatch.selection import shortcut
+from attention_dispatch.state import Choice, state
+from attention_dispatch.tables import table
+from attention_dispatch.tracing import constant
+
+
+def attention_dispatch(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    attention_kwargs: Mapping[str, Any] | None = None,
+    *,
+    provider: str | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    score_mod: Callable[..., torch.Tensor] | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`F.scaled_dot_product_attention`, on the chosen provider. The first eight arguments are SDPA's.
+
+    Args:
+        attn_mask: A tensor, one of `masks`, a `CausalBias` or a `BlockMask`. With `is_causal`, both apply.
+        attention_kwargs: The provider's options for this call.
+        provider: A name or chain, which wins over any block, default or variable.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        sinks: One logit per query head, which joins the softmax's denominator.
+        score_mod: `score_mod(score, b, h, q_idx, kv_idx)`, as in FlexAttention.
+        return_lse: Return `(out, lse)`, with each row's natural log-sum-exp.
+    """
+    if is_dynamo_compiling():
+        _note_dispatch()
+        watched = False
+    else:
+        state.dispatched = True
+        watched = bool(recording.active)
+    choice = current()
+    if provider is not None or attention_kwargs is not None:
+        choice = _for_this_call(choice, provider, attention_kwargs)
+    interceptor = state.interceptor
+
+    # Small calls are bound by host time, so those that a torch kernel takes as they are go straight to it.
+    sdpa_form = softcap is None and sinks is None and score_mod is None and not return_lse
+    if sdpa_form and interceptor is None and not (watched or choice.checks):
+        chain = choice.chain
+        if chain is None:
+            chain = state.environment_chain
+        direct = shortcut(chain, query, key, value, attn_mask, dropout_p, is_causal, scale)
+        if direct is not None:
+            return DIRECT[direct](
+                query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+            )
+
+    arguments = Arguments(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, softcap, sinks, score_mod, return_lse
+    )  # fmt: skip
+    if interceptor is not None:
+        return interceptor(arguments, choice)
+    return execution.run(arguments, choice)
+
+
+# torch's own context_parallel finds the attribute of F that it must wrap by this name.
+attention_dispatch.__name__ = "scaled_dot_product_attention"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`provider` would run the call. `declined` maps each named provider passed over to its reason."""
+
+    provider: str
+    declined: dict[str, str]
+
+    def __str__(self) -> str:
+        rows = [(name, f"declines: {reason}") for name, reason in self.declined.items()]
+        return table(("provider", "verdict"), [*rows, (self.provider, "runs")])
+
+
+def explain(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    attention_kwargs: Mapping[str, Any] | None = None,
+    *,
+    provider: str | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    score_mod: Callable[..., torch.Tensor] | None = None,
+    return_lse: bool = False,
+) -> Explanation:
+    """Say which provider would serve this call, and why others would not. It runs no attention.
+
+    Where every named provider declines, it names the choice of `auto`, whatever `fallback` is.
+    """
+    _note_dispatch()
+    arguments = Arguments(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, softcap, sinks, score_mod, return_lse
+    )  # fmt: skip
+    selection, _, _ = execution.plan(arguments, _for_this_call(current(), provider, attention_kwargs))
+    return Explanation(selection.step.name, dict(selection.declined))
+
+
+def _for_this_call(choice: Choice, provider: str | None, options: Mapping[str, Any] | None) -> Choice:
+    if options is not None and not isinstance(options, Mapping):
+        raise InvalidArguments(f"attention_kwargs={options!r} is not a dict of the provider's options")
+    if provider is None:
+        if not options:
+            return choice
+        chain = execution.chain_of(choice)
+        provider, options = chain.provider, {**dict(chain.options), **options}
+    return Choice(resolve(provider, options), choice.fallback, choice.checks)
+
+
+@constant
+def _note_dispatch() -> None:
+    state.dispatched = True

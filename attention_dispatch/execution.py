@@ -1,0 +1,105 @@
+"""Running one call on this process: normalise, choose, run."""
+
+from typing import Any
+
+import torch
+
+from attention_dispatch import checks, recording
+from attention_dispatch.arguments import Arguments
+from attention_dispatch.backends import auto
+from attention_dispatch.chains import Chain, Step, default_step
+from attention_dispatch.errors import AttentionError, UnsupportedCall
+from attention_dispatch.fallback import fall_back
+from attention_dispatch.normalise import Leading, autocast_dtype, normalise
+from attention_dispatch.request import Request, Result
+from attention_dispatch.selection import Selection, sdpa_only_kind, select, select_sdpa, shortcut
+from attention_dispatch.state import Choice, state
+
+
+def plan(arguments: Arguments, choice: Choice) -> tuple[Selection, Request | None, Leading | None]:
+    """Who serves the call. With no request, that provider takes the arguments as they are."""
+    query, key, value, attn_mask, dropout_p, is_causal, scale, _, softcap, sinks, mod, lse = arguments
+    chain = chain_of(choice)
+    sdpa_form = softcap is None and sinks is None and mod is None and not lse
+    kind = sdpa_only_kind(arguments)
+    if kind is not None:
+        if not sdpa_form:
+            raise UnsupportedCall(f"only SDPA takes {kind}, and it has no softcap, sinks, score_mod or LSE")
+        return select_sdpa(kind, chain), None, None
+    if sdpa_form:
+        direct = shortcut(chain, query, key, value, attn_mask, dropout_p, is_causal, scale)
+        if direct is not None:
+            passed_over = () if chain.steps[0].problem is None else _unusable_before_first(chain)
+            return Selection(default_step(direct), passed_over), None, None
+    request, leading = normalise(arguments)
+    if request.is_empty:
+        return Selection(default_step("native_math")), request, leading
+    return select(request, chain), request, leading
+
+
+def run(arguments: Arguments, choice: Choice) -> Any:
+    """What `attention_dispatch` returns for these arguments. No interceptor is asked."""
+    checked = _checked(arguments) if choice.checks else False
+    selection, request, leading = plan(arguments, choice)
+    _announce(selection, choice, arguments[:3], arguments)
+    if request is None:
+        direct = auto.DIRECT[selection.step.name]
+        out, lse = direct(*arguments[:6], scale=arguments.scale, enable_gqa=arguments.enable_gqa), None
+    else:
+        out, lse = run_step(selection.step, request)
+    if checked:
+        checks.check_output(out, selection.step.name)
+    if leading is not None:
+        out = out.reshape(*leading, *out.shape[2:])
+        lse = None if lse is None else lse.reshape(*leading, lse.shape[2])
+    return (out, lse) if arguments.return_lse else out
+
+
+def choose(request: Request, choice: Choice) -> Step:
+    """Pick the provider for a request that is already built, falling back and recording as usual."""
+    selection = select(request, chain_of(choice))
+    _announce(selection, choice, request.qkv, None)
+    return selection.step
+
+
+def chain_of(choice: Choice) -> Chain:
+    chain = choice.chain
+    return state.environment_chain if chain is None else chain
+
+
+def _unusable_before_first(chain: Chain) -> tuple[tuple[str, str], ...]:
+    before = chain.steps[: [step.name for step in chain.steps].index(chain.first)]
+    return tuple((step.name, str(step.problem)) for step in before)
+
+
+def _checked(arguments: Arguments) -> bool:
+    if sdpa_only_kind(arguments) is not None:
+        return False
+    request, _ = normalise(arguments)
+    if not checks.can_read_values(request):
+        return False
+    checks.check_inputs(request)
+    return True
+
+
+def _announce(selection: Selection, choice: Choice, qkv: Any, arguments: Arguments | None) -> None:
+    step, declined, fell_back = selection
+    if fell_back and not selection.is_silent:
+        fall_back(choice.fallback, declined)
+    if not torch.compiler.is_dynamo_compiling() and recording.active:
+        recording.notify(step.name, qkv, declined, fell_back, arguments)
+
+
+def run_step(step: Step, request: Request) -> Result:
+    """Run a provider that has accepted this request. It needs no block, so any thread may call it."""
+    name, adapter, options, _, _ = step
+    if torch._C._is_any_autocast_enabled() and autocast_dtype(request.query) is not None:
+        # The inputs are cast already, and adapters choose their own precision from here on.
+        with torch.autocast(request.query.device.type, enabled=False):
+            result = adapter.run(request, options)
+    else:
+        result = adapter.run(request, options)
+    if not isinstance(result, tuple) or (request.return_lse and result[1] is None):
+        wanted = "Result(out, lse), or decline return_lse" if request.return_lse else "Result(out)"
+        raise AttentionError(f"the adapter of provider {name!r} must return {wanted}")
+    return result

@@ -1,0 +1,125 @@
+"""Watching eager calls: `record`, and the observers that it and the tuner are built on."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from attention_dispatch.tables import table
+
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call, without its tensors. In a shape, None is the ragged dimension of a nested tensor.
+
+    `declined` maps each named provider that was passed over to its reason. `fallback` joins those reasons
+    when none was left, so that `auto` served the call.
+    """
+
+    provider: str
+    query_shape: Shape
+    key_shape: Shape
+    value_shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    fallback: str | None = None
+    declined: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+
+class Calls(list[Call]):
+    """The calls in order. It prints as a table by shape, provider and fallback reason."""
+
+    def __str__(self) -> str:
+        return summary(collections.Counter(self))
+
+
+def summary(counts: Mapping[Call, int]) -> str:
+    """A table of calls, the most frequent first."""
+    if not counts:
+        return "No attention call reached the dispatcher."
+    rows: collections.Counter[tuple[str, ...]] = collections.Counter()
+    for call, count in counts.items():
+        dtype = str(call.dtype).removeprefix("torch.")
+        rows[str(call.query_shape), str(call.key_shape), dtype, call.provider, call.fallback or ""] += count
+    header = ("calls", "query", "key", "dtype", "provider", "fallback")
+    return table(header, [(str(count), *row) for row, count in rows.most_common()])
+
+
+# Takes the `Call` and the call's real `Arguments`, which are None where it has no such form.
+Observer = Callable[[Call, Any], None]
+
+observers: ContextVar[tuple[Observer, ...]] = ContextVar("attention_dispatch.observers", default=())
+# Every open observer, and whether it watches all threads. While this is empty, calls skip the reporting.
+active: dict[Observer, bool] = {}
+_notifying: ContextVar[bool] = ContextVar("attention_dispatch.notifying", default=False)
+
+
+@contextmanager
+def record() -> Iterator[Calls]:
+    """List each eager attention call of this thread or task, recomputes included."""
+    calls = Calls()
+    with observing(lambda call, arguments: calls.append(call)):
+        yield calls
+
+
+@contextmanager
+def observing(observer: Observer, *, all_threads: bool = False) -> Iterator[None]:
+    """Show `observer` each eager call just before it runs. Calls that it makes itself are not shown."""
+    active[observer] = all_threads
+    observers.set((*observers.get(), observer))
+    try:
+        yield
+    finally:
+        observers.set(tuple(other for other in observers.get() if other is not observer))
+        del active[observer]
+
+
+@contextmanager
+def carried(earlier: tuple[Observer, ...]) -> Iterator[None]:
+    """Let the observers of another time or thread watch this block too."""
+    token = observers.set((*observers.get(), *earlier))
+    try:
+        yield
+    finally:
+        observers.reset(token)
+
+
+def notify(
+    provider: str,
+    qkv: Iterable[torch.Tensor],
+    declined: Iterable[tuple[str, str]] = (),
+    fell_back: bool = False,
+    arguments: Any = None,
+) -> None:
+    """Report a call that is about to run."""
+    if torch.compiler.is_compiling() or not active or _notifying.get():
+        return
+    query, key, value = qkv
+    if not isinstance(query, torch.Tensor):  # A torch.fx proxy.
+        return
+    reasons = dict(declined)
+    fallback = "; ".join(f"{name}: {reason}" for name, reason in reasons.items()) if fell_back else None
+    call = Call(
+        provider, _shape(query), _shape(key), _shape(value), query.dtype, query.device, fallback, reasons
+    )
+    own = observers.get()
+    token = _notifying.set(True)
+    try:
+        for observer, all_threads in active.copy().items():
+            if all_threads or observer in own:
+                observer(call, arguments)
+    finally:
+        _notifying.reset(token)
+
+
+def _shape(tensor: torch.Tensor) -> Shape:
+    if not tensor.is_nested:
+        return tuple(tensor.shape)
+    parts = [part.shape for part in tensor.detach().unbind()]
+    return (len(parts), *(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*parts, strict=True)))

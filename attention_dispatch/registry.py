@@ -1,0 +1,121 @@
+"""Every provider by name: built in, registered, or found through an entry point. Loaded on first use."""
+
+import functools
+import pkgutil
+import re
+from typing import Any, NamedTuple
+
+from attention_dispatch.errors import InvalidArguments, UnknownProvider
+from attention_dispatch.providers import ADAPTER_PATHS, AttentionProvider, provider_name, suggest
+
+ENTRY_POINT_GROUP = "attention_dispatch.providers"
+
+
+class Provider(NamedTuple):
+    """`problem` says why it can't be used here. `adapter` is None only if its own import failed."""
+
+    name: str
+    adapter: Any
+    version: str | None = None
+    problem: str | None = None
+
+    @property
+    def install(self) -> str | None:
+        return getattr(self.adapter, "INSTALL", None)
+
+    @property
+    def lossy(self) -> bool:
+        return getattr(self.adapter, "LOSSY", False)
+
+
+_BUILT_IN = {member.value: path for member, path in ADAPTER_PATHS.items()}
+_registered: dict[str, Any] = {}
+_loaded: dict[str, Provider] = {}
+
+# Caches of loaded providers, held by the layers above, that `forget` empties.
+dependent_caches: list[dict[Any, Any]] = []
+
+
+def register_provider(name: str, adapter: Any, *, replace: bool = False) -> None:
+    """Add a provider under a new name.
+
+    `adapter` is a module or object with `decline(request, options)` and `run(request, options)`, or its
+    import path, `"package.module"` or `"package.module:attribute"`, which is imported on first use.
+    `replace=True` overwrites an earlier plugin of that name.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", provider_name(name)):
+        raise InvalidArguments(f"{name!r} can't name a provider; use a letter, then letters, digits and '_'")
+    name = provider_name(name)
+    if name in _BUILT_IN:
+        raise InvalidArguments(f"{name!r} is a built-in provider; choose another name")
+    if not replace and _registered.get(name, adapter) != adapter:
+        raise InvalidArguments(f"{name!r} is already registered; choose another name, or pass replace=True")
+    if not isinstance(adapter, str):
+        _check_adapter(adapter)
+    _registered[name] = adapter
+    forget(name)
+
+
+def available_providers() -> list[AttentionProvider | str]:
+    """The providers whose packages are usable here: enum members, then the names of plugins."""
+    usable = [name for name in names() if load(name).problem is None]
+    return [AttentionProvider(name) if name in _BUILT_IN else name for name in usable]
+
+
+def names() -> list[str]:
+    """Every provider's canonical name, usable or not."""
+    return list({**_BUILT_IN, **_entry_points(), **_registered})
+
+
+def canonical(name: str) -> str:
+    """The canonical name for a member, name or alias. Raises `UnknownProvider`."""
+    if not isinstance(name, str):
+        raise UnknownProvider(f"provider={name!r} is not a name; pass a string or an AttentionProvider")
+    spelled = provider_name(name)
+    if spelled in _BUILT_IN or spelled in _registered or spelled in _entry_points():
+        return spelled
+    raise UnknownProvider(f"unknown attention provider {name!r}; {suggest(spelled, names())}")
+
+
+def load(name: str) -> Provider:
+    """Import a provider's adapter and library, once. A failure is reported in `problem`, never raised."""
+    name = canonical(name)
+    if name not in _loaded:
+        _loaded[name] = _import(name)
+    return _loaded[name]
+
+
+def forget(name: str | None = None) -> None:
+    """Load one provider, or all, afresh on next use."""
+    for stale in [name] if name else list(_loaded):
+        _loaded.pop(stale, None)
+    for cache in dependent_caches:
+        cache.clear()
+
+
+def _import(name: str) -> Provider:
+    adapter = None
+    try:
+        source = _BUILT_IN.get(name) or (_registered[name] if name in _registered else _entry_points()[name])
+        found = source
+        if isinstance(source, str):  # Without a colon, resolve_name would swallow the import's own error.
+            found = pkgutil.resolve_name(source if ":" in source else f"{source}:")
+        if name != "auto":
+            _check_adapter(found)
+        adapter = found
+        return Provider(name, adapter, str(adapter.version()) if hasattr(adapter, "version") else None)
+    except Exception as error:  # A broken wheel may raise anything.
+        return Provider(name, adapter, problem=f"{type(error).__name__}: {error}")
+
+
+def _check_adapter(adapter: Any) -> None:
+    for method in ("decline", "run"):
+        if not callable(getattr(adapter, method, None)):
+            raise InvalidArguments(f"adapter {adapter!r} has no {method}(request, options); define it")
+
+
+@functools.cache
+def _entry_points() -> dict[str, str]:
+    from importlib.metadata import entry_points  # Late: only plugins and mistyped names need the scan.
+
+    return {provider_name(point.name): point.value for point in entry_points(group=ENTRY_POINT_GROUP)}

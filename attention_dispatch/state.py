@@ -1,0 +1,77 @@
+"""Where the present choice is kept: per thread or task, then per process, then in the environment."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cached_property
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from attention_dispatch.chains import Chain, resolve
+
+
+class Choice(NamedTuple):
+    """A `chain` of None stands for ATTN_PROVIDER. `outer` is the block that this one is nested in."""
+
+    chain: Chain | None
+    fallback: str
+    checks: bool
+    outer: "Choice | None" = None
+
+
+# Takes a call's `Arguments` and its `Choice`, and returns what `attention_dispatch` should.
+Interceptor = Callable[[Any, Choice], Any]
+
+_block: ContextVar[Choice | None] = ContextVar("attention_dispatch.block", default=None)
+_interceptor: ContextVar[Interceptor | None] = ContextVar("attention_dispatch.interceptor", default=None)
+
+
+class _State(ModuleType):
+    """torch.compile can't trace a ContextVar, but it reads a module's attributes for real and guards on them.
+
+    So this is a module. Its cached properties are also how a first, compiled call reads the environment.
+    """
+
+    dispatched = False
+
+    @property
+    def block(self) -> Choice | None:
+        return _block.get()
+
+    @block.setter
+    def block(self, choice: Choice | None) -> None:
+        _block.set(choice)
+
+    @property
+    def interceptor(self) -> Interceptor | None:
+        return _interceptor.get()
+
+    @interceptor.setter
+    def interceptor(self, interceptor: Interceptor | None) -> None:
+        _interceptor.set(interceptor)
+
+    @cached_property
+    def settings(self) -> Any:
+        from attention_dispatch.settings import environment  # Late: pydantic is slow to import.
+
+        return environment()
+
+    @cached_property
+    def default(self) -> Choice:
+        """What holds outside every block. `set_default_provider` assigns to it."""
+        return Choice(None, self.settings.fallback, self.settings.checks)
+
+    @cached_property
+    def environment_chain(self) -> Chain:
+        return resolve(self.settings.provider, self.settings.options)
+
+    @cached_property
+    def tuning(self) -> Any:
+        """The table that `auto` asks before its rules, or None."""
+        if self.settings.tuning_file is None:
+            return None
+        from attention_dispatch.tuned import load
+
+        return load(self.settings.tuning_file)
+
+
+state = _State("attention_dispatch_state")
