@@ -1,0 +1,94 @@
+"""How warps hand tiles to one another: rings of shared-memory buffers, and turns on the tensor cores."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+# Renamed in triton 3.7.
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+class Ring(NamedTuple):
+    """Step `n` uses buffer `n % stages`. The producer fills it once it is free; consumers wait until ready."""
+
+    buffers: gl.shared_memory_descriptor
+    ready: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    bars = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(bars.index(stage), count=ARRIVALS)
+    return bars
+
+
+@gluon.jit
+def buffers_for(desc: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Room for `COUNT` blocks of a (1, 1, rows, columns) descriptor."""
+    return gl.allocate_shared_memory(
+        desc.dtype, [COUNT, 1, 1, desc.block_shape[2], desc.block_shape[3]], desc.layout
+    )
+
+
+@gluon.jit
+def matrix(buffers: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
+    return buffers.index(index).reshape([buffers.shape[3], buffers.shape[4]])
+
+
+@gluon.jit
+def make_ring(desc: tma.tensor_descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Ring:
+    return Ring(buffers_for(desc, STAGES), barriers(STAGES, 1), barriers(STAGES, CONSUMERS))
+
+
+@gluon.jit
+def position(ring: Ring, step: gl.tensor) -> gl.tuple:
+    """The stage of a step, and the phase of its barriers."""
+    STAGES: gl.constexpr = ring.ready.shape[0]
+    step = gl.to_tensor(step).to(gl.uint32)
+    return (step % STAGES).to(gl.int32), (step // STAGES & 1).to(gl.int32)
+
+
+@gluon.jit
+def fill(ring: Ring, step: gl.tensor, desc: tma.tensor_descriptor, coordinates: gl.tuple) -> None:
+    stage, phase = position(ring, step)
+    mbarrier.wait(ring.free.index(stage), phase ^ 1)
+    mbarrier.expect(ring.ready.index(stage), desc.block_type.nbytes)
+    tma.async_copy_global_to_shared(desc, coordinates, ring.ready.index(stage), ring.buffers.index(stage))
+
+
+@gluon.jit
+def wait_ready(ring: Ring, step: gl.tensor, pred: gl.tensor = True) -> None:
+    stage, phase = position(ring, step)
+    mbarrier.wait(ring.ready.index(stage), phase, pred)
+
+
+@gluon.jit
+def tile_of(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
+    return matrix(ring.buffers, position(ring, step)[0])
+
+
+@gluon.jit
+def release(ring: Ring, step: gl.tensor) -> None:
+    mbarrier.arrive(ring.free.index(position(ring, step)[0]))
+
+
+@gluon.constexpr_function
+def _named_barrier(action: str, group: int) -> str:
+    # Triton numbers its own barriers from 0, one for each partition and two more.
+    return f"bar.{action} {8 + group}, 256; // $0"
+
+
+@gluon.jit
+def take_turn(GROUP: gl.constexpr) -> None:
+    """Warpgroups issue their products in turn, so that one's softmax runs under another's products."""
+    gl.inline_asm_elementwise(_named_barrier("sync", GROUP), "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def pass_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
+    NEXT: gl.constexpr = (GROUP + 1) % GROUPS
+    gl.inline_asm_elementwise(_named_barrier("arrive", NEXT), "=r", [], gl.int32, is_pure=False, pack=1)

@@ -1,0 +1,19 @@
+"""Memory layout of the tensors that kernels write."""
+
+import torch
+
+
+def empty_like_rows(like: torch.Tensor, width: int) -> torch.Tensor:
+    """A dense tensor with rows of `width`, whose first three dimensions are sized and ordered as in `like`.
+
+    Models transpose the output back and view it, which is free only if it has the query's order.
+    """
+    batch, heads, length, _ = like.shape
+    if like.stride(1) < like.stride(2):
+        if like.stride(0) < like.stride(2) and like.stride(0) != 0:
+            strides = (heads * width, width, batch * heads * width, 1)
+        else:
+            strides = (length * heads * width, width, heads * width, 1)
+    else:
+        strides = (heads * length * width, length * width, width, 1)
+    return like.new_empty_strided((batch, heads, length, width), strides)
