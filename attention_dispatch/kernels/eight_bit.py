@@ -1,0 +1,27 @@
+"""The constants of 8-bit attention, which the kernels and their PyTorch twin share."""
+
+import torch
+
+from attention_dispatch.masks.band import Band
+
+DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+INT8_MAX = 127.0
+FP8_MAX = 448.0
+TINY = 2.0**-100  # The least magnitude that sets a scale; its inverse must stay finite.
+MEAN_SAMPLES = 32
+
+# An e4m3 code is close to 8 * log2(value) + 56, so a probability's code needs no exponential. Decoded values
+# average 4.06% above the true curve. Code 118 lies exactly that far above it, so measuring from there keeps
+# the log-sum-exp unbiased for peaked and flat rows alike.
+TOP_CODE = 118
+TOP_VALUE = 224.0
+
+# A tile's probabilities are measured from its own top, or one dominant key would flush a long tail to zero.
+# This many octaves under the row's top they stop mattering, and following them could overflow the sums.
+ANCHOR_SLACK = 24.0
+
+
+def keys_in_band(band: Band, q_len: int, k_len: int) -> tuple[int, int]:
+    """The range of keys that some query may see. No other key may set a scale or the mean."""
+    lower, upper = band.bounds(q_len, k_len)
+    return max(lower, 0), min(q_len + upper, k_len)
