@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from attention_dispatch import attention_provider, available_providers
-from attention_dispatch.bench import runner, softmax, workloads
+from attention_dispatch.bench import linear, runner, softmax, workloads
 from attention_dispatch.bench.patterns import PATTERNS
 from attention_dispatch.bench.results import Pass, Results
 from attention_dispatch.bench.timing import ROUNDS
@@ -44,6 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"groups ({', '.join(workloads.GROUPS)}) or single ones ({', '.join(workloads.WORKLOADS)}); "
         "default: main on a GPU, small on a CPU",
+    )
+    what.add_argument(
+        "--linear",
+        nargs="*",
+        metavar="VARIANT",
+        help=f"linear attention instead, against the token loop: {', '.join(linear.VARIANTS)} (default: all)",
     )
     what.add_argument(
         "--pass",
@@ -119,6 +125,12 @@ def main(args: argparse.Namespace) -> int:
 
 def _trials(args: argparse.Namespace, device: torch.device) -> runner.Trials:
     on_gpu = device.type == "cuda"
+    dtype = getattr(torch, args.dtype or ("bfloat16" if on_gpu else "float32"))
+    if args.linear is not None:
+        if args.workloads or args.kv_heads or args.k_len or args.mask:
+            raise InvalidArguments("--linear takes only a --shape; leave out the other workload flags")
+        variants = [word(name) for name in split_commas(args.linear)]
+        return linear.trials(variants, args.shape or [], split_commas(args.providers or []), device, dtype)
     chosen = workloads.named(split_commas(args.workloads or []))
     chosen += [_own_workload(shape, args) for shape in args.shape or []]
     chosen = chosen or workloads.GROUPS["main" if on_gpu else "small"]
@@ -129,7 +141,6 @@ def _trials(args: argparse.Namespace, device: torch.device) -> runner.Trials:
     else:
         # Plain PyTorch takes seconds a call on the GPU's workloads.
         entrants = _entrants([x for x in available_providers() if not (on_gpu and x in PLAIN_PYTORCH)])
-    dtype = getattr(torch, args.dtype or ("bfloat16" if on_gpu else "float32"))
     return {one.name: partial(softmax.prepare, one, entrants, device, dtype) for one in chosen}
 
 
@@ -142,21 +153,6 @@ def _own_workload(shape: tuple[int, int, int, int], args: argparse.Namespace) ->
         raise InvalidArguments(f"--mask {args.mask} needs equal lengths; leave out --k-len")
     name = "x".join(map(str, shape))
     return workloads.Workload(name, shape, args.kv_heads, args.k_len, args.mask, args.structured)
-
-
-def _entrants(texts: list[str]) -> list[softmax.Entrant]:
-    entrants = {}
-    for text in texts:
-        names, _, options_text = text.partition(":")
-        try:
-            options = parse_options(options_text)
-        except ValueError as error:
-            raise InvalidArguments(f"--providers {text}: {error}") from error
-        suffix = ",".join(f"{key}={value}" for key, value in options.items())
-        for name in map(provider_name, split_commas([names])):
-            label = f"{name}:{suffix}" if suffix else name
-            entrants[label] = softmax.Entrant(label, name, options)
-    return list(entrants.values())
 
 
 def _stored(args: argparse.Namespace) -> Results:

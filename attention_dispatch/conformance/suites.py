@@ -9,12 +9,12 @@ from types import ModuleType
 
 import torch
 
-from attention_dispatch.conformance import softmax
+from attention_dispatch.conformance import linear, softmax
 from attention_dispatch.conformance.outcomes import Outcome, Skipped, Status, Wrong
 from attention_dispatch.errors import ProviderUnavailable, UnsupportedCall
 
 # Other kinds of attention. Each lists its `PROVIDERS`, with a prefix as in "linear:native".
-SUITES: tuple[ModuleType, ...] = ()
+SUITES: tuple[ModuleType, ...] = (linear,)
 
 
 def suite_of(provider: str) -> ModuleType:

@@ -1,5 +1,6 @@
 """flash-linear-attention's kernels: chunked for training and prompts, recurrent for decoding."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from attention_dispatch.linear.request import LinearRequest, LinearResult
-
-INSTALL = "pip install fla-core"
 
 _MAX_KEY_DIM = 256
 _RECURRENT_LENGTH = 64  # Up to one chunk, a single launch beats the chunked form's several.
@@ -19,12 +18,6 @@ _MIN_KEY_DIM, _MIN_VALUE_DIM, _DIM_STEP = 64, 32, 16
 _MIN_LOG_DECAY = -30.0
 
 _Call = tuple[Callable[..., Any], dict[str, torch.Tensor | None]]  # A kernel and its gate arguments.
-
-
-def version() -> str:
-    import fla.ops
-
-    return fla.__version__
 
 
 def decline(request: LinearRequest) -> str | None:
@@ -39,13 +32,15 @@ def decline(request: LinearRequest) -> str | None:
         return f"the key dim is {query.shape[3]}; use up to {_MAX_KEY_DIM}, or provider 'native'"
     if query.numel() == 0 or value.numel() == 0:
         return "the call is empty; use provider 'native'"
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "can't run under torch.func or forward-mode differentiation; use provider 'native'"
     return None
 
 
 def run(request: LinearRequest) -> LinearResult:
     sequences, _, key_dim, value_dim = request.state_shape
     offsets, state = request.offsets, request.initial_state
-    longest = request.key.shape[2] if offsets is None else max(map(int.__sub__, offsets[1:], offsets))
+    longest = request.key.shape[2] if offsets is None else max(map(operator.sub, offsets[1:], offsets))
     q_blhd, k_blhd, v_blhd = (x.transpose(1, 2) for x in (request.query, request.key, request.value))
     beta_blh = None if request.beta is None else request.beta.transpose(1, 2)
 

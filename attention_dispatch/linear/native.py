@@ -1,6 +1,5 @@
 """Linear attention in plain PyTorch, for any call on any device."""
 
-import contextlib
 import itertools
 from collections import defaultdict
 
@@ -11,10 +10,6 @@ from attention_dispatch.linear.recurrent import decay_per_token, token_by_token
 from attention_dispatch.linear.request import LinearRequest, LinearResult
 
 _Tokens = list[torch.Tensor | None]  # query, key, value, log_decay and beta, each 4-D.
-
-
-def version() -> str:
-    return torch.__version__
 
 
 def decline(request: LinearRequest) -> str | None:
@@ -32,13 +27,9 @@ def run(request: LinearRequest) -> LinearResult:
         nothing = sum(x.flatten()[:0].sum() for x in request.tensors.values())  # Keeps them in the graph.
         return LinearResult(torch.zeros_like(value) + nothing, state.clone())
 
-    # Autocast would round the state to 16 bits at every chunk.
-    with contextlib.nullcontext() if key.is_meta else torch.autocast(key.device.type, enabled=False):
-        if request.offsets is None:
-            out, state = _attend(tokens, state, request.scale)
-        else:
-            out, state = _attend_packed(tokens, state, request.scale, request.offsets)
-    return LinearResult(out, state)
+    if request.offsets is None:
+        return LinearResult(*_attend(tokens, state, request.scale))
+    return LinearResult(*_attend_packed(tokens, state, request.scale, request.offsets))
 
 
 def _attend(tokens: _Tokens, state: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:

@@ -22,16 +22,14 @@ def token_by_token(
     """The output and the last state, summed in the state's dtype. `log_decay` and `beta` are 4-D too."""
     out_dtype = value.dtype
     query, key, value = (x.to(state.dtype) for x in (query, key, value))
-    decay = None if log_decay is None else log_decay.to(state.dtype).exp().mT
-    beta = None if beta is None else beta.to(state.dtype)
-    key_columns = key.mT
+    decays = None if log_decay is None else log_decay.to(state.dtype).exp()[..., None].unbind(2)
+    betas = None if beta is None else beta.to(state.dtype).split(1, 2)
     outputs = []
-    for token in range(query.shape[2]):
-        write = value.narrow(2, token, 1)
-        if decay is not None:
-            state = state * decay.narrow(3, token, 1)
-        if beta is not None:
-            write = beta.narrow(2, token, 1) * (write - key.narrow(2, token, 1) @ state)
-        state = torch.addcmul(state, key_columns.narrow(3, token, 1), write)
-        outputs.append(query.narrow(2, token, 1) @ state)
+    for token, (q, k, write) in enumerate(zip(*(x.split(1, 2) for x in (query, key, value)), strict=True)):
+        if decays is not None:
+            state = state * decays[token]
+        if betas is not None:
+            write = betas[token] * (write - k @ state)
+        state = torch.addcmul(state, k.mT, write)
+        outputs.append(q @ state)
     return (torch.cat(outputs, 2) * scale).to(out_dtype), state

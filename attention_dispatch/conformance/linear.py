@@ -1,0 +1,180 @@
+"""The conformance suite of `linear_attention`: every variant against the recurrence in float64."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from attention_dispatch.chains import resolve
+from attention_dispatch.conformance.outcomes import Wrong
+from attention_dispatch.conformance.reference import relative_error
+from attention_dispatch.errors import UnsupportedCall
+from attention_dispatch.linear.dispatch import ADAPTERS, linear_attention, select
+from attention_dispatch.linear.recurrent import decay_per_token, token_by_token
+from attention_dispatch.linear.request import build_request
+from attention_dispatch.recording import record
+
+PROVIDERS = tuple(f"linear:{name}" for name in ADAPTERS)
+
+# The number of dimensions of `log_decay`, and whether there is a `beta`.
+VARIANTS = {
+    "plain": (0, False),
+    "retention": (1, False),
+    "simple-gla": (3, False),
+    "gla": (4, False),
+    "delta": (0, True),
+    "gated-delta": (3, True),
+    "channel-gated-delta": (4, True),
+}
+_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.02}
+_HEADS, _DIM = 2, 64
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Case(NamedTuple):
+    """`offsets` packs documents. `cuts` runs the sequence in parts, through its state."""
+
+    name: str
+    variant: str
+    length: int
+    offsets: tuple[int, ...] | None = None
+    cuts: tuple[int, ...] = ()
+    grad: bool = True
+    decay_rate: float = 0.05
+    huge: bool = False
+
+
+CASES = [
+    case
+    for variant, (decay_dims, _) in VARIANTS.items()
+    for case in (
+        *(Case(f"linear-{variant}-{length}", variant, length) for length in (1, 63, 1000)),
+        Case(f"linear-{variant}-two-parts", variant, 200, cuts=(77,)),
+        Case(f"linear-{variant}-decode", variant, 103, cuts=(100, 101, 102), grad=False),
+        Case(f"linear-{variant}-packed", variant, 200, offsets=(0, 1, 64, 64, 200)),
+        *(
+            [Case(f"linear-{variant}-strong-decay", variant, 200, grad=False, decay_rate=20)]
+            if decay_dims
+            else []
+        ),
+    )
+]
+
+
+def make_inputs(
+    variant: str,
+    shape: tuple[int, int, int, int],
+    device: torch.device,
+    dtype: torch.dtype,
+    decay_rate: float,
+) -> Tensors:
+    """Random arguments of `linear_attention`. Keys have length 1, or the delta rule would diverge."""
+    generator = torch.Generator(device).manual_seed(0)
+    query, key, value = (torch.randn(shape, generator=generator, device=device) for _ in range(3))
+    inputs = {"query": query.to(dtype), "key": F.normalize(key, dim=-1).to(dtype), "value": value.to(dtype)}
+    decay_dims, has_beta = VARIANTS[variant]
+    if decay_dims:
+        sizes = shape[1:2] if decay_dims == 1 else shape[:decay_dims]
+        inputs["log_decay"] = -2 * decay_rate * torch.rand(sizes, generator=generator, device=device)
+    if has_beta:
+        inputs["beta"] = torch.rand(shape[:3], generator=generator, device=device).to(dtype)
+    return inputs
+
+
+def token_loop(inputs: Tensors, state: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """The recurrence on the arguments of `linear_attention`, in the dtype of `state`."""
+    log_decay = decay_per_token(inputs["log_decay"], inputs["key"]) if "log_decay" in inputs else None
+    beta = inputs["beta"][..., None] if "beta" in inputs else None
+    return token_by_token(inputs["query"], inputs["key"], inputs["value"], log_decay, beta, state, scale)
+
+
+def check(provider: str, case: Case, device: torch.device) -> dict[str, float]:
+    name = provider.removeprefix("linear:")
+    resolve(name)  # Raises if its package is missing.
+    dtype = torch.float32 if name == "native" else torch.bfloat16
+    batch = 1 if case.offsets else 2
+    inputs = make_inputs(case.variant, (batch, _HEADS, case.length, _DIM), device, dtype, case.decay_rate)
+    _, declined, _ = select(
+        build_request(inputs["query"], inputs["key"], inputs["value"], None, None, None, None, True, None),
+        name,
+    )
+    if declined:
+        raise UnsupportedCall(declined[0][1])
+    sequences = len(case.offsets) - 1 if case.offsets else batch
+    inputs["initial_state"] = _noise((sequences, _HEADS, _DIM, _DIM), seed=1).to(device)
+
+    given = {label: x.clone().requires_grad_(case.grad) for label, x in inputs.items()}
+    with record() as calls:
+        actual = _with_gradients(*_attend(given, case, name), given)
+    if others := {call.provider for call in calls} - {name}:
+        raise Wrong(f"the call went to {', '.join(others)}")
+    if changed := [label for label, x in inputs.items() if not torch.equal(x, given[label])]:
+        raise Wrong(f"overwrote {', '.join(changed)}")
+    if (actual["out"].dtype, actual["state"].dtype) != (dtype, torch.float32):
+        raise Wrong(f"out is {actual['out'].dtype} and the state {actual['state'].dtype}")
+
+    exact = {label: x.double().cpu().requires_grad_(case.grad) for label, x in inputs.items()}
+    errors = {}
+    for label, expected in _with_gradients(*_expected(exact, case), exact).items():
+        result = actual.get(label)
+        if result is None or result.shape != expected.shape:
+            raise Wrong(f"{label} is missing, or is not {tuple(expected.shape)}")
+        errors[label] = relative_error(result.cpu(), expected)
+        if not errors[label] < _TOLERANCES[dtype]:
+            raise Wrong(f"{label} has an error of {errors[label]:.2g}, over {_TOLERANCES[dtype]}")
+    return errors
+
+
+_SCALE = 0.3  # Not the default, so that dropping it shows.
+
+
+def _attend(inputs: Tensors, case: Case, provider: str) -> tuple[torch.Tensor, torch.Tensor]:
+    state, outputs = inputs["initial_state"], []
+    cu_seqlens = torch.tensor(case.offsets, device=state.device) if case.offsets else None
+    for start, end in itertools.pairwise((0, *case.cuts, case.length)):
+        out, state = linear_attention(
+            **_between(inputs, start, end),  # type: ignore[arg-type]
+            scale=_SCALE,
+            initial_state=state,
+            return_state=True,
+            cu_seqlens=cu_seqlens,
+            provider=provider,
+        )
+        outputs.append(out)
+    return torch.cat(outputs, 2), state
+
+
+def _expected(inputs: Tensors, case: Case) -> tuple[torch.Tensor, torch.Tensor]:
+    if not case.offsets:
+        return token_loop(inputs, inputs["initial_state"], _SCALE)
+    outputs, states = [], []
+    for state, (start, end) in zip(
+        inputs["initial_state"].split(1), itertools.pairwise(case.offsets), strict=True
+    ):
+        if end > start:
+            out, state = token_loop(_between(inputs, start, end), state, _SCALE)
+            outputs.append(out)
+        states.append(state)
+    return torch.cat(outputs, 2), torch.cat(states)
+
+
+def _between(inputs: Tensors, start: int, end: int) -> Tensors:
+    return {
+        name: x if x.dim() == 1 else x[:, :, start:end]
+        for name, x in inputs.items()
+        if name != "initial_state"
+    }
+
+
+def _with_gradients(out: torch.Tensor, state: torch.Tensor, inputs: Tensors) -> Tensors:
+    if out.requires_grad:
+        torch.add(*((x * _noise(x.shape, seed=2).to(x)).sum() for x in (out, state))).backward()
+    gradients = {f"grad_{name}": x.grad for name, x in inputs.items() if x.grad is not None}
+    return {"out": out.detach(), "state": state.detach(), **gradients}
+
+
+def _noise(shape: tuple[int, ...], seed: int) -> torch.Tensor:
+    """Normal values that every dtype holds exactly."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16().float()

@@ -1,0 +1,112 @@
+"""The entry point of linear attention: check, choose, run."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from attention_dispatch import recording
+from attention_dispatch.chains import default_step, resolve
+from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.fallback import fall_back
+from attention_dispatch.linear import fla, native
+from attention_dispatch.linear.request import LinearRequest, build_request
+from attention_dispatch.scope import current
+from attention_dispatch.state import state
+
+# The registry's providers that have a linear form, in the order that `auto` tries them.
+ADAPTERS: dict[str, ModuleType] = {"fla": fla, "native": native}
+
+
+def linear_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    log_decay: torch.Tensor | None = None,
+    beta: torch.Tensor | None = None,
+    scale: float | None = None,
+    initial_state: torch.Tensor | None = None,
+    return_state: bool = False,
+    cu_seqlens: torch.Tensor | None = None,
+    provider: str | None = None,
+) -> Any:
+    """Causal linear attention on (batch, heads, length, dim) tensors.
+
+    At each token a head's state `S` decays by `exp(log_decay)`, takes `outer(k, v)`, and gives
+    `scale * q @ S`.
+
+    Args:
+        log_decay: At most 0, and (heads,), (batch, heads, length) or (batch, heads, length, key dim).
+        beta: (batch, heads, length). The write becomes the delta rule's `beta * outer(k, v - k @ S)`.
+        scale: By default `key_dim ** -0.5`.
+        initial_state: (sequences, heads, key dim, value dim); by default zeros.
+        return_state: Return `(out, state)`, with the last state in float32 or wider.
+        cu_seqlens: The offsets of packed documents in a batch of 1. Each has a state of its own.
+        provider: A name or chain; by default ATTN_LINEAR_PROVIDER, or `auto`. Blocks do not choose it.
+    """
+    request = build_request(
+        query, key, value, log_decay, beta, scale, initial_state, return_state, cu_seqlens
+    )
+    choice = current()
+    name, declined, fell_back = select(
+        request, state.settings.linear_provider if provider is None else provider
+    )
+    if fell_back:
+        fall_back(choice.fallback, declined)
+    checked = choice.checks and _can_read_values(request.query)
+    if checked:
+        _check_inputs(request)
+    if not torch.compiler.is_dynamo_compiling() and recording.active:
+        recording.notify(name, (request.query, request.key, request.value), declined, fell_back)
+
+    if torch._C._is_any_autocast_enabled() and not request.query.is_meta:
+        with torch.autocast(request.query.device.type, enabled=False):  # It would round the state to 16 bits.
+            out, last_state = ADAPTERS[name].run(request)
+    else:
+        out, last_state = ADAPTERS[name].run(request)
+    if checked and not out.isfinite().all():
+        raise InvalidArguments(
+            f"provider {name!r} turned finite inputs into NaN or infinity; use a wider dtype, and with beta "
+            "normalise the keys"
+        )
+    return (out, last_state) if return_state else out
+
+
+def select(request: LinearRequest, provider: str) -> tuple[str, list[tuple[str, str]], bool]:
+    """Who serves the request, the named providers passed over with their reasons, and whether that was all."""
+    declined: list[tuple[str, str]] = []
+    for step in resolve(provider).steps:
+        if step.name == "auto":
+            return _choose_for_auto(request), declined, False
+        if step.name in ADAPTERS:
+            reason = step.problem or ADAPTERS[step.name].decline(request)
+        else:
+            reason = f"it has no linear attention; use provider 'auto', {' or '.join(map(repr, ADAPTERS))}"
+        if reason is None:
+            return step.name, declined, False
+        declined.append((step.name, reason))
+    return _choose_for_auto(request), declined, True
+
+
+def _choose_for_auto(request: LinearRequest) -> str:
+    for name, adapter in ADAPTERS.items():
+        # In this order, so that a call which fla would decline never pays for importing it.
+        if adapter.decline(request) is None and default_step(name).problem is None:
+            return name
+    return "native"
+
+
+def _can_read_values(query: torch.Tensor) -> bool:
+    if torch.compiler.is_compiling() or query.is_meta or torch._C._are_functorch_transforms_active():
+        return False
+    return not (query.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _check_inputs(request: LinearRequest) -> None:
+    for name, tensor in request.tensors.items():
+        if name == "log_decay":
+            if not (tensor <= 0).all():
+                raise InvalidArguments("log_decay holds NaN or a value above 0; pass the decay's logarithm")
+        elif not tensor.isfinite().all():
+            raise InvalidArguments(f"{name} holds NaN or infinity; look at the layer that made it")
