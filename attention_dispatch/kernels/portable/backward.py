@@ -1,0 +1,98 @@
+"""The exact backward. Every gradient has one writer and a fixed order of sums, so it is deterministic."""
+
+import math
+
+import torch
+
+from attention_dispatch.kernels.launch import launch
+from attention_dispatch.kernels.layout import empty_like_rows
+from attention_dispatch.kernels.portable import tiling
+from attention_dispatch.kernels.portable.call import call_of, config_of
+from attention_dispatch.kernels.portable.grad_bias import matrix_gradient
+from attention_dispatch.kernels.portable.grad_key_value import grad_key_value_kernel
+from attention_dispatch.kernels.portable.grad_query import grad_query_kernel
+from attention_dispatch.kernels.portable.grad_scores import ROW_PADDING, Saved
+from attention_dispatch.kernels.portable.tiling import blocks_in
+from attention_dispatch.kernels.portable.views import view
+from attention_dispatch.kernels.portable.walk import key_lists, row_lists
+from attention_dispatch.kernels.problem import Gradients, Problem
+
+
+def serves(problem: Problem, *, bias_grad: bool = False, deterministic: bool = False) -> bool:
+    return tiling.covers(problem)
+
+
+def backward(
+    problem: Problem,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    grad_out: torch.Tensor,
+    grad_lse: torch.Tensor | None,
+    *,
+    bias_grad: bool = False,
+    deterministic: bool = False,
+) -> Gradients:
+    inputs = (problem.query, problem.key, problem.value)
+    batch, heads, q_len, _ = problem.query.shape
+    _, kv_heads, k_len, _ = problem.key.shape
+    grad_query, grad_key, grad_value = (empty_like_rows(x, x.shape[3]) for x in inputs)
+    padded_len = q_len + -q_len % ROW_PADDING.value
+    lse_base2, row_terms = (lse.new_empty(batch, heads, padded_len) for _ in range(2))
+    bias = problem.bias if bias_grad else None
+    bias_is_one_row = bias is not None and bias.shape[2] == 1 < bias.shape[3]
+    key_terms = lse.new_empty(batch, heads, k_len) if bias_is_one_row else None
+    saved = Saved(*map(view, (*inputs, grad_out, lse_base2, row_terms)))
+    call = call_of(problem)
+    tilings = tiling.choose(problem)
+
+    tiles = tilings.grad_query
+    launch(
+        grad_query_kernel,
+        (batch * heads * blocks_in(q_len, tiles.rows),),
+        saved,
+        view(out),
+        view(lse),
+        None if grad_lse is None else view(grad_lse),
+        view(grad_query),
+        call,
+        key_lists(problem, tiles),
+        CONFIG=config_of(problem, tiles),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    tiles = tilings.grad_key_value
+    launch(
+        grad_key_value_kernel,
+        (batch * kv_heads * blocks_in(k_len, tiles.keys),),
+        saved,
+        view(grad_key),
+        view(grad_value),
+        None if key_terms is None else view(key_terms),
+        call,
+        row_lists(problem),
+        CONFIG=config_of(problem, tiles),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+
+    row_terms = row_terms[:, :, :q_len].contiguous()
+    if bias is None:
+        return Gradients(grad_query, grad_key, grad_value, row_terms)
+    if key_terms is not None:
+        grad_bias = key_terms.unsqueeze(2)
+    elif bias.shape[3] == 1:
+        grad_bias = _grad_of_row_shift(lse, grad_lse, row_terms, problem.sinks).unsqueeze(3)
+    else:
+        grad_bias = matrix_gradient(problem, saved, call, tilings.grad_bias)
+    grad_bias = grad_bias.sum_to_size(bias.shape).to(bias.dtype)
+    return Gradients(grad_query, grad_key, grad_value, row_terms, grad_bias)
+
+
+def _grad_of_row_shift(
+    lse: torch.Tensor, grad_lse: torch.Tensor | None, row_terms: torch.Tensor, sinks: torch.Tensor | None
+) -> torch.Tensor:
+    """Raising all of a row's scores alike only raises its log-sum-exp, and takes weight from its sink."""
+    grad = torch.zeros_like(lse) if grad_lse is None else grad_lse
+    if sinks is not None:
+        grad = grad + torch.exp(sinks[:, None] - lse) * row_terms
+    return grad.masked_fill(lse == -math.inf, 0)

@@ -1,0 +1,116 @@
+"""A `Problem` as kernel arguments: `Config` is compiled in, and `Call` is read at run time."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from attention_dispatch.kernels.portable.dropout import Dropout, dropout_of
+from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in, padded
+from attention_dispatch.kernels.portable.views import View, pack, unpack, view
+from attention_dispatch.kernels.problem import Problem
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
+INFINITY = tl.constexpr(math.inf)
+
+
+class Config(NamedTuple):
+    """A kernel works on `rows` queries by `keys` keys at a time."""
+
+    rows: int
+    keys: int
+    head_dim: int
+    padded_head_dim: int
+    value_dim: int
+    padded_value_dim: int
+    precision: str
+    bias_by_row: bool
+    bias_by_key: bool
+    late_scale: bool  # Scores stay unscaled until the exponential, where the product costs nothing.
+
+
+def config_of(problem: Problem, tiling: Tiling) -> Config:
+    head_dim, value_dim, bias = problem.query.shape[3], problem.value.shape[3], problem.bias
+    # Three TF32 products have the accuracy of one in float32, and still run on the tensor cores.
+    split = problem.query.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    return Config(
+        tiling.rows,
+        tiling.keys,
+        head_dim,
+        padded(head_dim),
+        value_dim,
+        padded(value_dim),
+        precision="tf32x3" if split else "tf32",
+        bias_by_row=bias is not None and bias.shape[2] > 1,
+        bias_by_key=bias is not None and bias.shape[3] > 1,
+        # Only a positive scale, and one that survives as a float32, keeps a hidden score at -inf.
+        late_scale=problem.scale > 1e-30 and problem.softcap is None and bias is None,
+    )
+
+
+class Sizes(NamedTuple):
+    """`group` query heads share a key head. `lower` and `upper` are the band's bounds."""
+
+    batch: Any
+    heads: Any
+    group: Any
+    q_len: Any
+    k_len: Any
+    lower: Any
+    upper: Any
+
+
+class Call(NamedTuple):
+    """All that turns products into weights. What is None is compiled out."""
+
+    sizes: Sizes
+    scale: float
+    softcap: float | None
+    bits: torch.Tensor | None
+    bias: View | None
+    dropout: Dropout | None
+
+
+def call_of(problem: Problem) -> Call:
+    batch, heads, q_len, _ = problem.query.shape
+    _, kv_heads, k_len, _ = problem.key.shape
+    sizes = (batch, heads, heads // kv_heads, q_len, k_len, *problem.band.bounds(q_len, k_len))
+    return Call(
+        Sizes(*map(pack, sizes)),
+        float(problem.scale),
+        None if problem.softcap is None else float(problem.softcap),
+        None if problem.tiles is None else problem.tiles.bits,
+        None if problem.bias is None else view(_readable_bias(problem.bias)),
+        dropout_of(problem),
+    )
+
+
+def _readable_bias(bias: torch.Tensor) -> torch.Tensor:
+    """`bias`, or a copy, whose rows are contiguous and, in a matrix, can be read 8 elements at a time."""
+    rows, keys = bias.shape[2:]
+    if keys == 1 or (rows == 1 and bias.stride(3) == 1):
+        return bias
+    strides = [stride for stride, size in zip(bias.stride()[:3], bias.shape, strict=False) if size > 1]
+    if bias.stride(3) == 1 and bias.data_ptr() % 16 == 0 and math.gcd(keys, *strides) % 8 == 0:
+        return bias
+    distinct = bias[tuple(slice(None if stride else 1) for stride in bias.stride()[:3])]
+    copy = bias.new_empty(*distinct.shape[:3], blocks_in(keys, 8) * 8)  # The padding is always masked.
+    copy[..., :keys] = distinct.detach()
+    return copy
+
+
+@triton.jit
+def sizes_of(call: Call) -> Sizes:
+    packed = call.sizes
+    return Sizes(
+        unpack(packed.batch).to(tl.int32),
+        unpack(packed.heads).to(tl.int32),
+        unpack(packed.group).to(tl.int32),
+        unpack(packed.q_len).to(tl.int32),
+        unpack(packed.k_len).to(tl.int32),
+        unpack(packed.lower).to(tl.int32),
+        unpack(packed.upper).to(tl.int32),
+    )

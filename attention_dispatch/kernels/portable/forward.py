@@ -1,0 +1,86 @@
+"""The exact forward: each program owns a block of query rows and walks the keys that they see."""
+
+import torch
+import triton
+import triton.language as tl
+
+from attention_dispatch.kernels.launch import launch
+from attention_dispatch.kernels.layout import empty_like_rows
+from attention_dispatch.kernels.portable import tiling
+from attention_dispatch.kernels.portable.call import Call, call_of, config_of, sizes_of
+from attention_dispatch.kernels.portable.dropout import kept
+from attention_dispatch.kernels.portable.scores import place_of, scores_of
+from attention_dispatch.kernels.portable.softmax import advance, begin, finish
+from attention_dispatch.kernels.portable.tiling import blocks_in
+from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, store_rows, view, zeros
+from attention_dispatch.kernels.portable.walk import Lists, key_lists, key_stop, own_block, walk_keys
+from attention_dispatch.kernels.problem import Problem
+
+
+def serves(problem: Problem) -> bool:
+    return tiling.covers(problem)
+
+
+def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+    query = problem.query
+    batch, heads, q_len, _ = query.shape
+    out = empty_like_rows(query, problem.value.shape[3])
+    lse = query.new_empty(batch, heads, q_len, dtype=torch.float32)  # Always: one compile serves both.
+    tiles = tiling.choose(problem).forward
+    launch(
+        _forward,
+        (batch * heads * blocks_in(q_len, tiles.rows),),
+        *map(view, (query, problem.key, problem.value, out, lse)),
+        problem.sinks,
+        call_of(problem),
+        key_lists(problem, tiles),
+        CONFIG=config_of(problem, tiles),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    return out, lse if want_lse else None
+
+
+@triton.jit
+def _forward(
+    query: View,
+    key: View,
+    value: View,
+    out: View,
+    lse: View,
+    sinks: tl.tensor | None,
+    call: Call,
+    lists: Lists | None,
+    CONFIG: tl.constexpr,
+) -> None:
+    sizes = sizes_of(call)
+    batch, head, first_row = own_block(sizes.heads, sizes.q_len, CONFIG.rows, LAST_FIRST=True)
+    queries = matrix(query, batch, head, sizes.q_len)
+    keys = matrix(key, batch, head // sizes.group, sizes.k_len)
+    values = matrix(value, batch, head // sizes.group, sizes.k_len)
+    q = load_rows(queries, first_row, CONFIG.rows, CONFIG.head_dim, CONFIG.padded_head_dim)
+
+    top, total = begin(CONFIG.rows)
+    mixed = zeros(CONFIG.rows, CONFIG.padded_value_dim)
+    walk = walk_keys(lists, sizes, batch, head, first_row, CONFIG)
+    stop = key_stop(walk, 0, CONFIG)
+    for step in range(walk.steps):
+        k = load_rows(keys, stop.first, CONFIG.keys, CONFIG.head_dim, CONFIG.padded_head_dim)
+        v = load_rows(values, stop.first, CONFIG.keys, CONFIG.value_dim, CONFIG.padded_value_dim)
+        place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
+        products = tl.dot(q, tl.trans(k), input_precision=CONFIG.precision)
+        scores, _ = scores_of(products, call, sizes, place, CONFIG)
+        weights, shrink, top, total = advance(scores, top, total, call, CONFIG)
+        if call.dropout is not None:
+            keep = kept(call.dropout, batch, head, first_row, stop.first, CONFIG.rows, CONFIG.keys)
+            weights = tl.where(keep, weights, 0.0)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None], input_precision=CONFIG.precision)
+        stop = key_stop(walk, step + 1, CONFIG)
+
+    normaliser, row_lse = finish(top, total, sinks, head)
+    if call.dropout is not None:
+        normaliser *= call.dropout.gain
+    outs = matrix(out, batch, head, sizes.q_len)
+    store_rows(outs, first_row, mixed * normaliser[:, None], CONFIG.value_dim)
+    rows = first_row + tl.arange(0, CONFIG.rows)
+    tl.store(locate(lse, batch, head, rows), row_lse, rows < sizes.q_len)

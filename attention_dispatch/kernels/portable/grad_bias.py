@@ -1,0 +1,98 @@
+"""The gradient of a bias that varies by row and by key, and may be shared by batches or heads.
+
+Each program owns a block of the bias, and sums over the batches and heads that share it. That repeats two
+products, but needs no atomic addition and no tensor of the scores' size.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from attention_dispatch.kernels.launch import launch
+from attention_dispatch.kernels.portable.call import Call, config_of, sizes_of
+from attention_dispatch.kernels.portable.grad_scores import Saved, differentiate, load_by_row
+from attention_dispatch.kernels.portable.scores import EMPTY, place_of
+from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in
+from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, view, zeros
+from attention_dispatch.kernels.portable.walk import TILE_KEYS, TILE_ROWS, Stop
+from attention_dispatch.kernels.problem import Problem
+
+# A small bias under a large batch (Swin's) is summed in parts, until about this many programs share the
+# work. The parts take at most 8 MiB.
+BUSY_GRID = 512
+SHARERS_PER_PART = 8
+
+
+def matrix_gradient(problem: Problem, saved: Saved, call: Call, tiles: Tiling) -> torch.Tensor:
+    bias, mask = problem.bias, problem.tiles
+    assert bias is not None and mask is not None
+    bias_batch, bias_heads, q_len, k_len = bias.shape
+    blocks = bias_batch * bias_heads * blocks_in(q_len, tiles.rows) * blocks_in(k_len, tiles.keys)
+    sharers = problem.query.shape[:2].numel() // (bias_batch * bias_heads)
+    parts = max(1, min(BUSY_GRID // blocks, sharers // SHARERS_PER_PART))
+    sums = bias.new_empty(parts, *bias.shape, dtype=bias.dtype if parts == 1 else torch.float32)
+    launch(
+        _grad_bias,
+        (blocks, parts),
+        saved,
+        view(mask.states),
+        sums,
+        bias_batch,
+        bias_heads,
+        call,
+        CONFIG=config_of(problem, tiles),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    return sums[0] if parts == 1 else sums.sum(0).to(bias.dtype)
+
+
+@triton.jit(do_not_specialize=["bias_batch", "bias_heads"])
+def _grad_bias(
+    saved: Saved,
+    states: View,
+    sums: tl.tensor,
+    bias_batch: tl.tensor,
+    bias_heads: tl.tensor,
+    call: Call,
+    CONFIG: tl.constexpr,
+) -> None:
+    sizes = sizes_of(call)
+    row_blocks, key_blocks = tl.cdiv(sizes.q_len, CONFIG.rows), tl.cdiv(sizes.k_len, CONFIG.keys)
+    first_key = tl.program_id(0) % key_blocks * CONFIG.keys
+    first_row = tl.program_id(0) // key_blocks % row_blocks * CONFIG.rows
+    plane = tl.program_id(0) // key_blocks // row_blocks
+
+    sharing_heads = sizes.heads // bias_heads
+    diagonal = first_key - first_row
+    in_band = (diagonal - CONFIG.rows < sizes.upper) & (diagonal + CONFIG.keys > sizes.lower)
+    sharers = tl.where(in_band, sizes.batch // bias_batch * sharing_heads, 0)
+    summed = zeros(CONFIG.rows, CONFIG.keys)
+    for sharer in range(tl.program_id(1), sharers, tl.num_programs(1)):
+        # In each sum, one term is zero: a dimension is either the bias's own or shared.
+        batch = plane // bias_heads + sharer // sharing_heads
+        head = plane % bias_heads + sharer % sharing_heads
+        state = tl.load(locate(states, batch, head, first_row // TILE_ROWS) + first_key // TILE_KEYS)
+        # An empty tile reads nothing.
+        q_len, k_len = tl.where(state == EMPTY, 0, sizes.q_len), tl.where(state == EMPTY, 0, sizes.k_len)
+        queries = matrix(saved.query, batch, head, q_len)
+        grad_outs = matrix(saved.grad_out, batch, head, q_len)
+        keys = matrix(saved.key, batch, head // sizes.group, k_len)
+        values = matrix(saved.value, batch, head // sizes.group, k_len)
+        q = load_rows(queries, first_row, CONFIG.rows, CONFIG.head_dim, CONFIG.padded_head_dim)
+        k = load_rows(keys, first_key, CONFIG.keys, CONFIG.head_dim, CONFIG.padded_head_dim)
+        grad_o = load_rows(grad_outs, first_row, CONFIG.rows, CONFIG.value_dim, CONFIG.padded_value_dim)
+        v = load_rows(values, first_key, CONFIG.keys, CONFIG.value_dim, CONFIG.padded_value_dim)
+        lse_base2 = load_by_row(saved.lse_base2, sizes, batch, head, first_row, CONFIG.rows)
+        row_terms = load_by_row(saved.row_terms, sizes, batch, head, first_row, CONFIG.rows)
+        place = place_of(batch, head, first_row, first_key, Stop(first_key, state, state), CONFIG)
+        products = tl.dot(q, tl.trans(k), input_precision=CONFIG.precision)
+        grad_weights = tl.dot(grad_o, tl.trans(v), input_precision=CONFIG.precision)
+        block = differentiate(products, grad_weights, lse_base2, row_terms, call, sizes, place, CONFIG)
+        summed += block.grad_scores
+
+    rows = first_row + tl.arange(0, CONFIG.rows)[:, None]
+    columns = first_key + tl.arange(0, CONFIG.keys)[None, :]
+    target_plane = (tl.program_id(1) * bias_batch * bias_heads + plane).to(tl.int64)
+    addresses = sums + (target_plane * sizes.q_len + rows) * sizes.k_len + columns
+    tl.store(addresses, summed.to(sums.dtype.element_ty), (rows < sizes.q_len) & (columns < sizes.k_len))

@@ -1,0 +1,59 @@
+"""The query's gradient: each program owns a block of query rows and walks the keys that they see."""
+
+import triton
+import triton.language as tl
+
+from attention_dispatch.kernels.portable.call import Call, sizes_of
+from attention_dispatch.kernels.portable.grad_scores import ROW_PADDING, Saved, differentiate
+from attention_dispatch.kernels.portable.scores import place_of
+from attention_dispatch.kernels.portable.softmax import lse_for_replay
+from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, store_rows, zeros
+from attention_dispatch.kernels.portable.walk import Lists, key_stop, own_block, walk_keys
+
+
+@triton.jit
+def grad_query_kernel(
+    saved: Saved,
+    out: View,
+    lse: View,
+    grad_lse: View | None,
+    grad_query: View,
+    call: Call,
+    lists: Lists | None,
+    CONFIG: tl.constexpr,
+) -> None:
+    sizes = sizes_of(call)
+    batch, head, first_row = own_block(sizes.heads, sizes.q_len, CONFIG.rows, LAST_FIRST=True)
+    queries = matrix(saved.query, batch, head, sizes.q_len)
+    outs = matrix(out, batch, head, sizes.q_len)
+    grad_outs = matrix(saved.grad_out, batch, head, sizes.q_len)
+    keys = matrix(saved.key, batch, head // sizes.group, sizes.k_len)
+    values = matrix(saved.value, batch, head // sizes.group, sizes.k_len)
+    q = load_rows(queries, first_row, CONFIG.rows, CONFIG.head_dim, CONFIG.padded_head_dim)
+    o = load_rows(outs, first_row, CONFIG.rows, CONFIG.value_dim, CONFIG.padded_value_dim)
+    grad_o = load_rows(grad_outs, first_row, CONFIG.rows, CONFIG.value_dim, CONFIG.padded_value_dim)
+
+    rows = first_row + tl.arange(0, CONFIG.rows)
+    inside = rows < sizes.q_len
+    lse_base2 = lse_for_replay(tl.load(locate(lse, batch, head, rows), inside, other=0.0))
+    row_terms = tl.sum(o.to(tl.float32) * grad_o.to(tl.float32), 1)
+    if grad_lse is not None:
+        row_terms -= tl.load(locate(grad_lse, batch, head, rows), inside, other=0.0)
+    stored = rows < tl.cdiv(sizes.q_len, ROW_PADDING) * ROW_PADDING
+    tl.store(locate(saved.lse_base2, batch, head, rows), lse_base2, stored)
+    tl.store(locate(saved.row_terms, batch, head, rows), row_terms, stored)
+
+    grad_q = zeros(CONFIG.rows, CONFIG.padded_head_dim)
+    walk = walk_keys(lists, sizes, batch, head, first_row, CONFIG)
+    stop = key_stop(walk, 0, CONFIG)
+    for step in range(walk.steps):
+        k = load_rows(keys, stop.first, CONFIG.keys, CONFIG.head_dim, CONFIG.padded_head_dim)
+        v = load_rows(values, stop.first, CONFIG.keys, CONFIG.value_dim, CONFIG.padded_value_dim)
+        place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
+        products = tl.dot(q, tl.trans(k), input_precision=CONFIG.precision)
+        grad_weights = tl.dot(grad_o, tl.trans(v), input_precision=CONFIG.precision)
+        block = differentiate(products, grad_weights, lse_base2, row_terms, call, sizes, place, CONFIG)
+        grad_q = tl.dot(block.grad_products.to(k.dtype), k, grad_q, input_precision=CONFIG.precision)
+        stop = key_stop(walk, step + 1, CONFIG)
+
+    store_rows(matrix(grad_query, batch, head, sizes.q_len), first_row, grad_q * call.scale, CONFIG.head_dim)

@@ -1,0 +1,55 @@
+"""Kernel tests that run in Triton's interpreter, or on the GPU where there is one.
+
+Triton reads TRITON_INTERPRET when it is imported, and other tests need its compiler. So without a GPU this
+folder is collected only under that variable, and tests/test_interpreted.py runs it in a process of its own.
+"""
+
+import dataclasses
+import importlib.util
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+if not importlib.util.find_spec("triton") or not (INTERPRETED or torch.cuda.is_available()):
+    collect_ignore_glob = ["*.py"]
+
+
+@pytest.fixture(scope="session")
+def device():
+    return "cpu" if INTERPRETED else "cuda"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def mended_interpreter():
+    if not INTERPRETED:
+        yield
+        return
+    from triton.runtime import interpreter
+
+    patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+
+    def patch_tensor_for_new_numpy(tensor, scope):
+        # Triton 3.6 calls int() on an array of one element, which numpy 2.4 refuses.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def call_without_patching_again(self, *args, **kwargs):
+        # The launch has patched the language. Triton repeats that, for milliseconds, in each nested call.
+        return self.rewrite()(*args, **kwargs)
+
+    def patch_whole_language(fn):
+        return patch_language(mock.Mock(__globals__={"tl": interpreter.tl, "core": interpreter.tl.core}))
+
+    # The interpreter works out whether each sum overflows, and then asserts nothing unless it is debugging.
+    builder = interpreter.interpreter_builder
+    with (
+        mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor_for_new_numpy),
+        mock.patch.object(interpreter, "_patch_lang", patch_whole_language),
+        mock.patch.object(interpreter.InterpretedFunction, "__call__", call_without_patching_again),
+    ):
+        yield
