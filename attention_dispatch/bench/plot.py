@@ -94,7 +94,7 @@ def _draw_bars(
             baselines[baseline] = None
             label = f"{ratio:.2f}×   {label}"
             axes.barh(row, ratio - 1, left=1, height=0.85, color=colours[one.contender])
-        colour = colours[one.contender] if baseline else "#999999"
+        colour = "#222222" if one.ms else "#999999"
         axes.text(max(ratio, 1), row, f"  {label}", va="center", fontsize=7.5, color=colour)
         ratios.append(ratio)
     # A log scale, so that half as fast looks as far from the baseline as twice as fast.

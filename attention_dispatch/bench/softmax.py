@@ -1,8 +1,8 @@
 """Turns a workload into a trial of providers against SDPA."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,14 +11,7 @@ from attention_dispatch.bench.measure import Contender, Trial
 from attention_dispatch.bench.patterns import PATTERNS
 from attention_dispatch.bench.workloads import Workload
 from attention_dispatch.conformance import reference
-
-
-class Entrant(NamedTuple):
-    """A provider with its options, and what the results call it."""
-
-    label: str
-    provider: str
-    options: Mapping[str, Any]
+from attention_dispatch.conformance.entrants import Entrant
 
 
 def prepare(
@@ -80,7 +73,7 @@ def prepare(
 
 def _provider(entrant: Entrant, arguments: Callable[[], dict[str, Any]]) -> Contender:
     name = entrant.provider
-    choice: dict[str, Any] = {"provider": name, "attention_kwargs": dict(entrant.options) or None}
+    choice: dict[str, Any] = {"provider": name, "attention_kwargs": entrant.options or None}
 
     def attend(*qkv: torch.Tensor) -> torch.Tensor:
         return attention_dispatch(*qkv, **arguments(), **choice)  # type: ignore[return-value]

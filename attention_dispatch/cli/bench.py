@@ -15,12 +15,10 @@ from attention_dispatch.bench.results import Pass, Results
 from attention_dispatch.bench.timing import ROUNDS
 from attention_dispatch.chains import resolve
 from attention_dispatch.cli.arguments import at_least, output_file, seconds, split_commas, word
-from attention_dispatch.conformance.softmax import PLAIN_PYTORCH
+from attention_dispatch.conformance import entrants
 from attention_dispatch.environment import choose_device, describe
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.files import read_versioned
-from attention_dispatch.providers import provider_name
-from attention_dispatch.settings import parse_options
 
 _PASSES: dict[str, list[Pass]] = {
     "forward": ["forward"],
@@ -135,13 +133,15 @@ def _trials(args: argparse.Namespace, device: torch.device) -> runner.Trials:
     chosen += [_own_workload(shape, args) for shape in args.shape or []]
     chosen = chosen or workloads.GROUPS["main" if on_gpu else "small"]
     if args.providers:
-        entrants = _entrants(args.providers)
-        for entrant in entrants:
+        field = entrants.parse(args.providers)
+        for entrant in field:
             resolve(entrant.provider, entrant.options)  # Checks the name, the package and the options.
     else:
-        # Plain PyTorch takes seconds a call on the GPU's workloads.
-        entrants = _entrants([x for x in available_providers() if not (on_gpu and x in PLAIN_PYTORCH)])
-    return {one.name: partial(softmax.prepare, one, entrants, device, dtype) for one in chosen}
+        too_slow = entrants.PLAIN_PYTORCH if on_gpu else ()  # Seconds a call, on the GPU's workloads.
+        field = entrants.parse(
+            x for x in available_providers() if not (x in too_slow or entrants.downloads(x))
+        )
+    return {one.name: partial(softmax.prepare, one, field, device, dtype) for one in chosen}
 
 
 def _own_workload(shape: tuple[int, int, int, int], args: argparse.Namespace) -> workloads.Workload:
@@ -165,7 +165,7 @@ def _stored(args: argparse.Namespace) -> Results:
         names |= {one.name for group in names for one in workloads.GROUPS.get(group, [])}
         kept = [one for one in kept if one.workload in names]
     if args.providers:
-        labels = {entrant.label for entrant in _entrants(args.providers)}
+        labels = {entrant.label for entrant in entrants.parse(args.providers)}
         kept = [one for one in kept if one.contender in labels or one.contender in one.speedups]
     if not kept:
         held = ", ".join(dict.fromkeys(one.workload for one in results.measurements))

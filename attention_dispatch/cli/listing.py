@@ -5,6 +5,7 @@ import argparse
 import torch
 
 from attention_dispatch import explain, registry
+from attention_dispatch.conformance.entrants import downloads
 from attention_dispatch.environment import choose_device, describe
 from attention_dispatch.tables import table
 
@@ -32,4 +33,6 @@ def _status(name: str) -> str:
     reasons = [
         explain(query, query, query, is_causal=x, provider=name).declined.get(name) for x in (True, False)
     ]
-    return f"loaded, but declines a plain call: {reasons[0]}" if all(reasons) else "usable"
+    if all(reasons):
+        return f"loaded, but declines a plain call: {reasons[0]}"
+    return "usable when named; downloads its kernel" if downloads(name) else "usable"

@@ -16,7 +16,7 @@ _PROGRESS_SECONDS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--providers", nargs="+", metavar="NAME", help="default: each usable one")
+    parser.add_argument("--providers", nargs="+", metavar="NAME[:OPTIONS]", help="default: each usable one")
     parser.add_argument(
         "--cases",
         nargs="+",
@@ -56,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
             shown_at = time.monotonic()
 
     report = verify(
-        split_commas(args.providers) if args.providers else None,
+        args.providers,
         cases=split_commas(args.cases),
         device=args.device,
         jobs=args.jobs,

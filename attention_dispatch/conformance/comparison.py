@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,19 +46,18 @@ class Subject:
 
     def attend(self, call: Call) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The provider's own (out, lse). Raises `UnsupportedCall` if it declines."""
-        qkv = call.query, call.key, call.value
+        qkv, arguments = (call.query, call.key, call.value), {**call.arguments, "return_lse": self.case.lse}
+        # Any provider may serve `auto`, and record() would take it off the short path that users' calls take.
+        watching = nullcontext(None) if self.provider == "auto" else record()
         with (
             attention_provider(self.provider, fallback="error", checks=False, **self.options),
             torch.autocast(call.device.type, self.case.dtype if call.autocast else None, call.autocast),
-            record() as calls,
+            watching as calls,
         ):
-            if reason := explain(*qkv, **call.arguments, return_lse=self.case.lse).declined.get(
-                self.provider
-            ):
+            if reason := explain(*qkv, **arguments).declined.get(self.provider):
                 raise UnsupportedCall(reason)
-            result = attention_dispatch(*qkv, **call.arguments, return_lse=self.case.lse)
-        served = [one.provider for one in calls]
-        if not served or self.provider not in ("auto", served[0]):
+            result = attention_dispatch(*qkv, **arguments)
+        if calls is not None and (served := [one.provider for one in calls])[:1] != [self.provider]:
             raise Wrong(f"the call was accepted, but record() shows {served}")
         return result if self.case.lse else (result, None)
 

@@ -65,9 +65,7 @@ class Report(BaseModel):
             if lines:
                 parts.append("\n".join([f"{title}:", *lines]))
         if self.unavailable:
-            parts.append(
-                f"Not usable here (`attention-dispatch list` says why): {', '.join(self.unavailable)}"
-            )
+            parts.append(f"Not checked (see `attention-dispatch list`): {', '.join(self.unavailable)}")
         return "\n\n".join(parts)
 
     __repr__ = __str__  # For notebooks, and for pytest's `assert report.passed`.

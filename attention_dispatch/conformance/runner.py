@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from attention_dispatch import registry
-from attention_dispatch.conformance import suites, workers
+from attention_dispatch.chains import resolve
+from attention_dispatch.conformance import entrants, suites, workers
 from attention_dispatch.conformance.outcomes import Outcome, Report
 from attention_dispatch.environment import choose_device, describe
 from attention_dispatch.errors import InvalidArguments, ProviderUnavailable
@@ -25,7 +26,8 @@ def verify(
     """Checks providers against float64. `assert verify("mine").passed` is a plugin's whole test.
 
     Args:
-        providers: Their names; by default, each usable one. A named one that can't be loaded raises.
+        providers: Names, with options as in `fp8:qk=fp8`. One that can't be loaded raises. By default, each
+            usable one that downloads nothing.
         cases: Names, with `*` as a wildcard. One that starts with `!` leaves cases out.
         device: By default the GPU, if there is one.
         jobs: Worker processes, which contain crashes and hangs. With 0 the cases run in this process, which
@@ -35,7 +37,8 @@ def verify(
     """
     chosen_device = choose_device(device)
     names = _provider_names(providers)
-    shards = _shards(names, [cases] if isinstance(cases, str) else cases, chosen_device)
+    patterns = [cases] if isinstance(cases, str) else cases
+    shards = _shards(names, patterns, chosen_device, named=providers is not None)
     pending = {(shard.provider, case) for shard in shards for case in shard.cases}
     report = Report(environment=describe(chosen_device))
     outcomes = workers.run(shards, chosen_device, jobs, timeout) if jobs else _run_here(shards, chosen_device)
@@ -58,15 +61,24 @@ def _provider_names(providers: str | Sequence[str] | None) -> list[str]:
     others = [name for suite in suites.SUITES for name in suite.PROVIDERS]
     if providers is None:
         return [*registry.names(), *others]
-    given = [
-        name.strip().lower() for name in (providers.split(",") if isinstance(providers, str) else providers)
-    ]
-    if not given:
-        raise InvalidArguments("providers is empty; name some, or pass None for each usable one")
-    return list(dict.fromkeys(name if name in others else registry.canonical(name) for name in given))
+    labels = []
+    for text in [providers] if isinstance(providers, str) else providers:
+        if text.strip().lower() in others:
+            labels.append(text.strip().lower())
+            continue
+        for entrant in entrants.parse([text]):
+            registry.canonical(entrant.provider)
+            if entrant.options:  # Checking them imports the library, which is otherwise left to the workers.
+                resolve(entrant.provider, entrant.options)
+            labels.append(entrant.label)
+    if not labels:
+        raise InvalidArguments("providers is empty; name some, or leave it out for each usable one")
+    return list(dict.fromkeys(labels))
 
 
-def _shards(providers: list[str], patterns: Sequence[str], device: torch.device) -> list[workers.Shard]:
+def _shards(
+    providers: list[str], patterns: Sequence[str], device: torch.device, *, named: bool
+) -> list[workers.Shard]:
     runnable = {
         provider: [case for case in suites.suite_of(provider).CASES if device.type == "cuda" or not case.huge]
         for provider in providers
@@ -77,7 +89,7 @@ def _shards(providers: list[str], patterns: Sequence[str], device: torch.device)
         variants: dict[object, workers.Shard] = {}
         for case in cases:
             if case.name in wanted:
-                variants.setdefault(case.variant, workers.Shard(provider, [], case.huge)).cases.append(
+                variants.setdefault(case.variant, workers.Shard(provider, [], case.huge, named)).cases.append(
                     case.name
                 )
         # The slowest cases are listed last. They start first, so that the workers end together.
@@ -103,4 +115,4 @@ def _matching(names: set[str], patterns: Sequence[str]) -> set[str]:
 def _run_here(shards: list[workers.Shard], device: torch.device) -> Iterator[Outcome]:
     for shard in shards:
         for case in shard.cases:
-            yield suites.run_case(shard.provider, case, device)
+            yield suites.run_case(shard.provider, case, device, shard.named)

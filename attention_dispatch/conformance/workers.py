@@ -27,6 +27,7 @@ class Shard:
     provider: str
     cases: list[str]
     huge: bool
+    named: bool
 
 
 def _serve(connection: Connection, device: torch.device, threads: int) -> None:
@@ -35,8 +36,8 @@ def _serve(connection: Connection, device: torch.device, threads: int) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):  # The parent has gone, or reports Ctrl-C.
         while True:
-            provider, case = connection.recv()
-            connection.send(suites.run_case(provider, case, device))
+            provider, case, named = connection.recv()
+            connection.send(suites.run_case(provider, case, device, named))
 
 
 class _Worker:
@@ -55,7 +56,7 @@ class _Worker:
         self.providers.add(shard.provider)
         self.started = time.monotonic()
         with suppress(BrokenPipeError):  # Its death is reported when its answer is read.
-            self.connection.send((shard.provider, shard.cases[0]))
+            self.connection.send((shard.provider, shard.cases[0], shard.named))
 
     def stop(self) -> None:
         self.process.kill()
