@@ -1,0 +1,52 @@
+"""Allocation of tile masks, and what may be kept with one between calls."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, TileMask
+
+SLOT_BYTES = TILE_ROWS * TILE_KEYS // 8
+
+
+class KeyTiles(TileMask):
+    """Tiles made from a bool key mask alone. `keys` is that mask, (batch or 1, 1, k_len)."""
+
+    keys: torch.Tensor
+
+
+class KeptTiles(TileMask):
+    """Tiles that outlive a call, with the lists made from them on the stream `queue`."""
+
+    queue: Hashable
+    budget: int
+    derived: dict[Hashable, Any]
+
+
+def count_tiles(q_len: int, k_len: int) -> tuple[int, int]:
+    return -(-q_len // TILE_ROWS), -(-k_len // TILE_KEYS)
+
+
+def empty_bits(slots: int, device: torch.device) -> torch.Tensor:
+    return torch.empty((max(slots, 1), TILE_ROWS, TILE_KEYS // 32), dtype=torch.int32, device=device)
+
+
+def current_queue(device: torch.device) -> Hashable | None:
+    """Names the stream that work now goes to. None while a CUDA graph is captured.
+
+    Results are reused only on the stream that made them, which orders the reads after the writes. A graph
+    uses none and leaves none: its buffers are empty until replay, and it may outlive ours.
+    """
+    if device.type != "cuda":
+        return device.type
+    if torch._C._cuda_isCurrentStreamCapturing():
+        return None
+    return device.index, torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def derived_from(tiles: TileMask) -> dict[Hashable, Any] | None:
+    """Where results computed from `tiles` may be kept and found, if anywhere."""
+    if isinstance(tiles, KeptTiles) and tiles.queue == current_queue(tiles.states.device):
+        return tiles.derived
+    return None
