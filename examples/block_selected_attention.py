@@ -1,8 +1,8 @@
 """Block-selected sparse attention as a mask: each block of queries reads only its best blocks of keys.
 
-Blocks are ranked by the product of a query and the mean key, much as in MoBA (Lu et al., 2025). Here a whole
-block of queries shares one choice, so that kernels skip whole tiles. Its first query makes that choice: a
-mean over the block would let later tokens steer what earlier ones see.
+Blocks are ranked by the product of a query and their mean key. A whole block of queries shares one choice, so
+that kernels skip whole tiles. Its first query makes that choice: a mean over the block would let later tokens
+steer what earlier ones see.
 
     python examples/block_selected_attention.py [PICTURE.png]
 """

@@ -1,4 +1,4 @@
-"""Forgetting attention (Lin et al., 2025) as a bias: softmax attention with a learned gate on each token.
+"""Forgetting attention as a bias: softmax attention with a learned gate on each token.
 
 A key's weight is multiplied by every forget gate between it and the query. In logarithms that is
 `total[i] - total[j]`, where `total` is the gates' running sum. A softmax ignores what a whole row shares, so

@@ -72,7 +72,7 @@ def tokens_between(inputs, start, end):
 
 
 def errors(attend, inputs, grad=True, frozen=(), **keywords):
-    """The relative error of `attend`'s output, state and gradients, by name. The reference runs on the CPU."""
+    """The relative error of `attend`'s output, state and gradients, by name."""
 
     def evaluate(function, tensors):
         leaves = {name: x.detach().requires_grad_(grad and name not in frozen) for name, x in tensors.items()}

@@ -74,7 +74,7 @@ def linear_attention(
 
 
 def select(request: LinearRequest, provider: str) -> tuple[str, list[tuple[str, str]], bool]:
-    """Who serves the request, the named providers passed over with their reasons, and whether that was all."""
+    """Who serves the request, the named providers passed over and why, and whether that was all."""
     declined: list[tuple[str, str]] = []
     for step in resolve(provider).steps:
         if step.name == "auto":

@@ -99,7 +99,7 @@ def take_census(mask: Any, q_len: int, k_len: int, tile: tuple[int, int], batch:
 
 
 def _hiding_bias(dtype: torch.dtype) -> float:
-    """As in the kernels, a bias at or under this hides its key: transformers masks with the dtype's minimum."""
+    """As in the kernels, a bias at or under this hides its key: models mask with the dtype's minimum."""
     return max(torch.finfo(dtype).min, -2e38)
 
 
@@ -109,7 +109,7 @@ def _check_sizes(
     for table in tables:
         if table.dim() > 4 or table.shape[2] not in (1, q_len) or table.shape[3] not in (1, k_len):
             raise InvalidArguments(
-                f"the mask is {tuple(table.shape)}; pass one that broadcasts to (batch, heads, {q_len}, {k_len})"
+                f"the mask is {tuple(table.shape)}; pass one that broadcasts to {q_len} by {k_len}"
             )
     sizes = [(x.shape[0], x.shape[1]) for x in tables]
     sizes.append((1, 1) if structure is None else (structure.batch, structure.heads))
