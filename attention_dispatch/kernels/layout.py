@@ -2,6 +2,8 @@
 
 import torch
 
+from attention_dispatch.kernels.problem import Problem
+
 
 def empty_like_rows(like: torch.Tensor, width: int) -> torch.Tensor:
     """A dense tensor with rows of `width`, whose first three dimensions are sized and ordered as in `like`.
@@ -17,3 +19,8 @@ def empty_like_rows(like: torch.Tensor, width: int) -> torch.Tensor:
     else:
         strides = (heads * length * width, length * width, width, 1)
     return like.new_empty_strided((batch, heads, length, width), strides)
+
+
+def padded_width(problem: Problem) -> int:
+    size = max(problem.key.shape[3], problem.value.shape[3])
+    return 64 if size <= 64 else 128 if size <= 128 else 256

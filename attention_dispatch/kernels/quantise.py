@@ -8,7 +8,7 @@ import triton.language as tl
 
 from attention_dispatch.kernels import eight_bit
 from attention_dispatch.kernels.launch import launch
-from attention_dispatch.kernels.layout import empty_like_rows
+from attention_dispatch.kernels.layout import empty_like_rows, padded_width
 from attention_dispatch.kernels.problem import TILE_KEYS, Problem
 from attention_dispatch.kernels.tiles.visible import visible_keys
 
@@ -31,11 +31,6 @@ class Quantised(NamedTuple):
     keys: torch.Tensor
     values: torch.Tensor
     stats: torch.Tensor
-
-
-def padded_width(problem: Problem) -> int:
-    size = max(problem.key.shape[3], problem.value.shape[3])
-    return 64 if size <= 64 else 128 if size <= 128 else 256
 
 
 @triton.jit

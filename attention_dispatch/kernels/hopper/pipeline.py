@@ -10,12 +10,23 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
+# Hardware barriers, of which there are 16. Triton takes the first five.
+TURNS = gl.constexpr(5)
+KEYS_FREE = gl.constexpr(8)
+VALUES_FREE = gl.constexpr(12)
+
+
 class Ring(NamedTuple):
-    """Step `n` uses buffer `n % stages`. The producer fills it once it is free; consumers wait until ready."""
+    """Step `n` uses buffer `n % stages`. The producer fills it once it is free; consumers wait until ready.
+
+    A stage is freed on hardware barrier `free + stage`, where `threads` meet. An mbarrier would do, but
+    Triton makes a whole warpgroup wait before and after each arrival on one.
+    """
 
     buffers: gl.shared_memory_descriptor
     ready: gl.shared_memory_descriptor
-    free: gl.shared_memory_descriptor
+    free: gl.tensor
+    threads: gl.tensor
 
 
 @gluon.jit
@@ -40,8 +51,10 @@ def matrix(buffers: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_
 
 
 @gluon.jit
-def make_ring(desc: tma.tensor_descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Ring:
-    return Ring(buffers_for(desc, STAGES), barriers(STAGES, 1), barriers(STAGES, CONSUMERS))
+def make_ring(
+    desc: tma.tensor_descriptor, STAGES: gl.constexpr, GROUPS: gl.constexpr, FREE: gl.constexpr
+) -> Ring:
+    return Ring(buffers_for(desc, STAGES), barriers(STAGES, 1), FREE, 128 * GROUPS + 32)
 
 
 @gluon.jit
@@ -54,8 +67,9 @@ def position(ring: Ring, step: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def fill(ring: Ring, step: gl.tensor, desc: tma.tensor_descriptor, coordinates: gl.tuple) -> None:
-    stage, phase = position(ring, step)
-    mbarrier.wait(ring.free.index(stage), phase ^ 1)
+    stage = position(ring, step)[0]
+    if step >= ring.ready.shape[0]:
+        _meet(ring.free + stage, ring.threads)
     mbarrier.expect(ring.ready.index(stage), desc.block_type.nbytes)
     tma.async_copy_global_to_shared(desc, coordinates, ring.ready.index(stage), ring.buffers.index(stage))
 
@@ -73,22 +87,25 @@ def tile_of(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def release(ring: Ring, step: gl.tensor) -> None:
-    mbarrier.arrive(ring.free.index(position(ring, step)[0]))
-
-
-@gluon.constexpr_function
-def _named_barrier(action: str, group: int) -> str:
-    # Triton numbers its own barriers from 0, one for each partition and two more.
-    return f"bar.{action} {8 + group}, 256; // $0"
+    _arrive(ring.free + position(ring, step)[0], ring.threads)
 
 
 @gluon.jit
 def take_turn(GROUP: gl.constexpr) -> None:
     """Warpgroups issue their products in turn, so that one's softmax runs under another's products."""
-    gl.inline_asm_elementwise(_named_barrier("sync", GROUP), "=r", [], gl.int32, is_pure=False, pack=1)
+    _meet(TURNS + GROUP, 256)
 
 
 @gluon.jit
 def pass_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
-    NEXT: gl.constexpr = (GROUP + 1) % GROUPS
-    gl.inline_asm_elementwise(_named_barrier("arrive", NEXT), "=r", [], gl.int32, is_pure=False, pack=1)
+    _arrive(TURNS + (GROUP + 1) % GROUPS, 256)
+
+
+@gluon.jit
+def _meet(barrier: gl.tensor, threads: gl.tensor) -> None:
+    gl.inline_asm_elementwise("bar.sync $1, $2; // $0", "=r,r,r", [barrier, threads], gl.int32, False, 1)
+
+
+@gluon.jit
+def _arrive(barrier: gl.tensor, threads: gl.tensor) -> None:
+    gl.inline_asm_elementwise("bar.arrive $1, $2; // $0", "=r,r,r", [barrier, threads], gl.int32, False, 1)

@@ -1,0 +1,162 @@
+"""A warpgroup's share of the exact forward: 64 query rows against each tile of keys in its list."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+
+from attention_dispatch.kernels.hopper.pipeline import (
+    Ring,
+    matrix,
+    pass_turn,
+    release,
+    sync_warps,
+    take_turn,
+    tile_of,
+    wait_ready,
+)
+from attention_dispatch.kernels.hopper.results import Results, store_block
+from attention_dispatch.kernels.hopper.schedule import KEYS, ROWS, Queries, await_work, list_entry, read_work
+from attention_dispatch.kernels.hopper.scores import (
+    LOWEST,
+    Rules,
+    accumulator_layout,
+    finish_scores,
+    quad_layout,
+)
+
+
+@gluon.jit
+def _start_scores(q: gl.tensor, keys: Ring, step: gl.tensor) -> gl.tensor:
+    zeros = gl.zeros([ROWS, KEYS], gl.float32, accumulator_layout(KEYS, 16))
+    return warpgroup_mma(q, tile_of(keys, step).permute([1, 0]), zeros, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _thread_sums(weights: gl.tensor) -> gl.tensor:
+    """Each thread's part of its rows' sums. The four parts of a row are added once, after the last tile."""
+    sums = gl.sum(gl.sum(weights.reshape([ROWS, KEYS // 8, 4, 2]), 1), 2)
+    return gl.convert_layout(sums, quad_layout(), assert_trivial=True)
+
+
+@gluon.jit
+def _softmax_step(scored: gl.tuple, top: gl.tensor, sums: gl.tensor) -> gl.tuple:
+    scores, scale, tile_top = scored
+    new_top = gl.maximum(top, tile_top)
+    shrink = gl.exp2(top - new_top)
+    weights = gl.exp2(scores * scale[:, None] - new_top[:, None])
+    sums = sums * gl.convert_layout(shrink, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+    return weights, shrink, new_top, sums + _thread_sums(weights)
+
+
+@gluon.jit
+def _rescale(acc: gl.tensor, shrink: gl.tensor) -> gl.tensor:
+    return acc * gl.convert_layout(shrink, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def consume_exact(
+    queries: Queries,
+    keys: Ring,
+    values: Ring,
+    rules: Rules,
+    results: Results,
+    GROUP: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> None:
+    GROUPS: gl.constexpr = CONFIG.groups
+    WIDTH: gl.constexpr = CONFIG.width
+    DTYPE: gl.constexpr = queries.buffers.dtype
+    SCORES: gl.constexpr = accumulator_layout(KEYS, 16)
+    OUT: gl.constexpr = accumulator_layout(WIDTH, 16)
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
+    ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
+
+    if CONFIG.ordered and GROUP == GROUPS - 1:
+        pass_turn(GROUP, GROUPS)
+    scale = gl.zeros([ROWS], gl.float32, ROW) + rules.log2_scale
+    turn, step = 0, 0
+    while await_work(queries, turn):
+        work = read_work(queries, turn)
+        entry = list_entry(rules.lists, work, work.begin, GROUP, GROUPS)
+        end = gl.maximum(work.end, work.begin + 1)
+        if CONFIG.query_in_registers:
+            q = matrix(queries.buffers, GROUP).load(gl.DotOperandLayout(0, SCORES, 2))
+            mbarrier.arrive(queries.free.index(0))
+        else:
+            q = matrix(queries.buffers, GROUP)
+        top = gl.full([ROWS], LOWEST, gl.float32, ROW)
+        sums = gl.zeros([ROWS, 4], gl.float32, quad_layout())
+        acc = gl.zeros([ROWS, WIDTH], gl.float32, OUT)
+
+        if CONFIG.overlap:
+            wait_ready(keys, step)
+            products = _start_scores(q, keys, step)
+            next_entry = list_entry(rules.lists, work, work.begin + 1, GROUP, GROUPS)
+            products = warpgroup_mma_wait(0, deps=[products])
+            release(keys, step)
+            scored = finish_scores(products, scale, work, entry, rules, GROUP)
+            weights, shrink, top, sums = _softmax_step(scored, top, sums)
+            p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
+            wait_ready(keys, step + 1, work.begin + 1 < end)
+            # Each round starts the next tile's scores and this tile's output, and does softmax under them.
+            for position in range(work.begin + 1, end):
+                entry = next_entry
+                if CONFIG.ordered:
+                    take_turn(GROUP)
+                products = _start_scores(q, keys, step + 1)
+                acc = _rescale(acc, shrink)
+                wait_ready(values, step)
+                acc = warpgroup_mma(p, tile_of(values, step), acc, is_async=True)
+                if CONFIG.ordered:
+                    pass_turn(GROUP, GROUPS)
+                next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
+                sync_warps()  # Triton wants one in each round; here it costs nothing.
+                products = warpgroup_mma_wait(1, deps=[products])
+                release(keys, step + 1)
+                scored = finish_scores(products, scale, work, entry, rules, GROUP)
+                weights, shrink, top, sums = _softmax_step(scored, top, sums)
+                # This wait is a branch, which also keeps ptxas from hoisting the next one above the softmax.
+                wait_ready(keys, step + 2, position + 1 < end)
+                acc = warpgroup_mma_wait(0, deps=[acc])
+                release(values, step)
+                p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
+                step += 1
+            if not CONFIG.query_in_registers:
+                mbarrier.arrive(queries.free.index(0))
+            acc = _rescale(acc, shrink)
+            wait_ready(values, step)
+            acc = warpgroup_mma(p, tile_of(values, step), acc)
+            release(values, step)
+            step += 1
+        else:
+            for position in range(work.begin, end):
+                wait_ready(keys, step)
+                if CONFIG.ordered:
+                    take_turn(GROUP)
+                products = _start_scores(q, keys, step)
+                if CONFIG.ordered:
+                    pass_turn(GROUP, GROUPS)
+                next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
+                sync_warps()
+                products = warpgroup_mma_wait(0, deps=[products])
+                release(keys, step)
+                scored = finish_scores(products, scale, work, entry, rules, GROUP)
+                weights, shrink, top, sums = _softmax_step(scored, top, sums)
+                p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
+                acc = _rescale(acc, shrink)
+                wait_ready(values, step)
+                acc = warpgroup_mma(p, tile_of(values, step), acc)
+                release(values, step)
+                entry = next_entry
+                step += 1
+            if not CONFIG.query_in_registers and WIDTH < 256:
+                mbarrier.arrive(queries.free.index(0))
+
+        total = gl.convert_layout(gl.sum(sums, 1), ROW, assert_trivial=True)
+        weight = gl.where(total == 0, 0.0, 1 / total)
+        store_block(acc, weight, top + gl.log2(total), read_work(queries, turn), rules.shape, results, GROUP)
+        if WIDTH == 256:  # The output was staged in the query's buffer.
+            tma.store_wait(0)
+            mbarrier.arrive(queries.free.index(0))
+        turn += 1
+    tma.store_wait(0)

@@ -1,0 +1,35 @@
+"""The 8-bit forward on Hopper."""
+
+import torch
+
+from attention_dispatch.kernels import repair
+from attention_dispatch.kernels.hopper import forward as exact
+from attention_dispatch.kernels.hopper.forward_kernel import Config, run
+from attention_dispatch.kernels.layout import padded_width
+from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.quantise import quantise
+
+CONFIGS = {
+    64: Config(64, 3, 4, 4, overlap=False, ordered=False, min_saving=16),
+    128: Config(128, 2, 4, 4, overlap=True, ordered=True, min_saving=14, defer=True),
+}
+
+
+def serves(problem: Problem) -> bool:
+    return exact.serves(problem) and padded_width(problem) in CONFIGS
+
+
+def _attend(
+    problem: Problem, want_lse: bool, qk: str, tau: float, repairs: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    config = CONFIGS[padded_width(problem)]
+    if repairs is not None or problem.bias is not None:  # These need the registers that overlapping takes.
+        config = config._replace(overlap=False, ordered=False)
+    quantised = quantise(problem, qk, interleave=True)
+    return run(problem, want_lse, config, *quantised, None if repairs is None else float(tau), repairs)
+
+
+def forward(
+    problem: Problem, want_lse: bool, qk: str, repair_tau: float
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    return repair.forward(_attend, exact.forward, problem, want_lse, qk, repair_tau)

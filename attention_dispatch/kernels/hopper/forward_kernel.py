@@ -1,0 +1,254 @@
+"""The persistent forward kernel, exact or 8-bit: one producer warp feeds two or three consumer warpgroups."""
+
+from typing import NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from attention_dispatch.kernels.hopper.consumer_8bit import Rounding, consume_8bit, rounding_buffers
+from attention_dispatch.kernels.hopper.consumer_exact import consume_exact
+from attention_dispatch.kernels.hopper.pipeline import (
+    KEYS_FREE,
+    VALUES_FREE,
+    Ring,
+    barriers,
+    buffers_for,
+    make_ring,
+)
+from attention_dispatch.kernels.hopper.results import Results, merge_pieces
+from attention_dispatch.kernels.hopper.schedule import (
+    Lists,
+    Order,
+    Queries,
+    Shape,
+    Split,
+    make_notes,
+    produce,
+    split_last_wave,
+)
+from attention_dispatch.kernels.hopper.scores import LOG2_E, Bias, Rules
+from attention_dispatch.kernels.launch import Tiled, launch, multiprocessors
+from attention_dispatch.kernels.layout import empty_like_rows
+from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Problem
+from attention_dispatch.kernels.tiles.lists import by_query
+from attention_dispatch.masks.band import OPEN
+
+_L2_BUDGET = (
+    16 * 2**20
+)  # Of keys and values in use at once. The H100's 50 MB are two halves that mirror reads.
+_MERGE_STRIP = 16
+
+
+class Config(NamedTuple):
+    width: int
+    groups: int
+    key_stages: int
+    value_stages: int
+    overlap: bool
+    ordered: bool
+    min_saving: int
+    query_in_registers: bool = False
+    defer: bool = False
+
+
+@gluon.jit
+def consume(
+    queries: Queries,
+    keys: Ring,
+    values: Ring,
+    rules: Rules,
+    results: Results,
+    rounding: Rounding,
+    GROUP: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> None:
+    if keys.buffers.dtype == queries.buffers.dtype:
+        consume_exact(queries, keys, values, rules, results, GROUP, CONFIG)
+    else:
+        consume_8bit(queries, keys, values, rules, results, rounding, GROUP, CONFIG)
+
+
+_ADDRESSES = ["lse", "piece_lse", "sinks", "counter"]
+_SIZES = ["k_len", "lower", "upper", "section", "whole", "share"]
+_STRIDES = ["list_batch", "list_head", "list_block", "capacity", "bias_batch", "bias_head", "bias_row"]
+
+
+@gluon.jit(do_not_specialize=_ADDRESSES + _SIZES + _STRIDES)
+def attention_forward(
+    q_desc: tma.tensor_descriptor,
+    k_desc: tma.tensor_descriptor,
+    v_desc: tma.tensor_descriptor,
+    out_desc: tma.tensor_descriptor,
+    piece_desc: tma.tensor_descriptor,
+    lse: gl.int64,
+    piece_lse: gl.int64,
+    sinks: gl.int64,
+    counter: gl.int64,
+    k_len: gl.int32,
+    lower: gl.int32,
+    upper: gl.int32,
+    section: gl.int32,
+    whole: gl.int32,
+    share: gl.int32,
+    log2_scale: gl.tensor,
+    softcap: gl.tensor,
+    counts: gl.tensor,
+    entries: gl.tensor,
+    bits: gl.tensor,
+    list_batch: gl.tensor,
+    list_head: gl.tensor,
+    list_block: gl.tensor,
+    capacity: gl.tensor,
+    bias_values: gl.tensor,
+    bias_batch: gl.tensor,
+    bias_head: gl.tensor,
+    bias_row: gl.tensor,
+    bias_key: gl.tensor,
+    stats: gl.tensor,
+    tau: gl.tensor,
+    repairs: gl.tensor,
+    CONFIG: gl.constexpr,
+) -> None:
+    GROUPS: gl.constexpr = CONFIG.groups
+    heads = q_desc.shape[1]
+    shape = Shape(heads, heads // k_desc.shape[1], q_desc.shape[2], k_len, lower, upper)
+    if counts is None:
+        lists: gl.constexpr = None
+    else:
+        lists = Lists(counts, entries, bits, list_batch, list_head, list_block, capacity)
+    bias = Bias(bias_values, bias_batch, bias_head, bias_row, bias_key)
+    rules = Rules(shape, lists, bias, log2_scale, softcap)
+
+    queries = Queries(buffers_for(q_desc, GROUPS), barriers(1, 1), barriers(1, GROUPS), make_notes())
+    keys = make_ring(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
+    values = make_ring(v_desc, CONFIG.value_stages, GROUPS, VALUES_FREE)
+    staging = queries.buffers if CONFIG.width == 256 else buffers_for(out_desc, GROUPS)
+    results = Results(out_desc, piece_desc, staging, lse, piece_lse, sinks)
+    if stats is None:
+        rounding: gl.constexpr = None
+    else:
+        rounded_queries, ones = rounding_buffers(k_desc, GROUPS)
+        rounding = Rounding(stats, rounded_queries, ones, tau, repairs)
+    fence_async_shared()
+    # All above overlaps the end of the kernel before, and the merge may be queued behind this one at once.
+    gl.inline_asm_elementwise(
+        "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1
+    )
+
+    order = Order(counter, section, whole, share)
+    if GROUPS == 2:
+        gl.warp_specialize(
+            [
+                (consume, (queries, keys, values, rules, results, rounding, gl.constexpr(0), CONFIG)),
+                (consume, (queries, keys, values, rules, results, rounding, gl.constexpr(1), CONFIG)),
+                (produce, ((q_desc, k_desc, v_desc), queries, keys, values, shape, lists, order)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (queries, keys, values, rules, results, rounding, gl.constexpr(0), CONFIG)),
+                (consume, (queries, keys, values, rules, results, rounding, gl.constexpr(1), CONFIG)),
+                (consume, (queries, keys, values, rules, results, rounding, gl.constexpr(2), CONFIG)),
+                (produce, ((q_desc, k_desc, v_desc), queries, keys, values, shape, lists, order)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )
+
+
+def _list_arguments(problem: Problem, groups: int) -> tuple:
+    if problem.tiles is None:
+        return (None,) * 7
+    lists = by_query(problem.tiles, problem.band, problem.query.shape[2], problem.key.shape[2], groups)
+    batch, heads, blocks, capacity, _ = lists.entries.shape
+    strides = (heads * blocks * (batch > 1), blocks * (heads > 1), int(blocks > 1))
+    return (*lists, problem.tiles.bits, *strides, capacity)
+
+
+def _bias_arguments(bias: torch.Tensor | None) -> tuple:
+    if bias is None:
+        return (None,) * 5
+    batch, head, row, key = (
+        stride * (size > 1) for size, stride in zip(bias.shape, bias.stride(), strict=True)
+    )
+    return bias, batch, head, row or None, key
+
+
+def run(
+    problem: Problem,
+    want_lse: bool,
+    config: Config,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    stats: torch.Tensor | None = None,
+    tau: float | None = None,
+    repairs: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """`key` and `value` are the problem's own, or with `stats` their 8-bit forms."""
+    query, tiles, width = problem.query, problem.tiles, config.width
+    batch, heads, q_len, _ = query.shape
+    _, kv_heads, k_len, value_dim = problem.value.shape
+    block_rows = config.groups * TILE_ROWS
+    items, k_tiles = batch * heads * -(-q_len // block_rows), -(-k_len // TILE_KEYS)
+    programs = multiprocessors(query.device)
+    out = empty_like_rows(query, value_dim)
+    lse = query.new_empty((batch, heads, q_len), dtype=torch.float32) if want_lse else None
+    lse_at = 0 if lse is None else lse.data_ptr()
+    sinks_at = 0 if problem.sinks is None else problem.sinks.data_ptr()
+
+    counter, section = None, 1
+    if problem.band == OPEN and (tiles is None or tiles.states.numel() == k_tiles) and repairs is None:
+        # Pieces may take under half the memory of keys and values, as their 8-bit forms take the other half.
+        max_slots = 7 * batch * kv_heads * k_len // (8 * block_rows)
+        split = split_last_wave(items, k_tiles, programs, config.min_saving, max_slots)
+    else:
+        split = Split(min(items, programs), items, 0, 0)
+        fitting = max(_L2_BUDGET // (2 * k_len * width * key.itemsize), 1)
+        section = min(fitting * (heads // kv_heads), batch * heads)
+        if items > programs:
+            counter = torch.zeros(1, dtype=torch.int32, device=query.device)
+    pieces, piece_lse_at = out, 0
+    if split.slots:  # The float32 log-sum-exps follow the pieces, to save an allocation.
+        pieces = query.new_empty((1, split.slots + -(-2 * split.slots // width), block_rows, width))
+        piece_lse_at = pieces.data_ptr() + 2 * split.slots * block_rows * width
+
+    row_block, key_block = (1, 1, TILE_ROWS, width), (1, 1, TILE_KEYS, width)
+    launch(
+        attention_forward,
+        (split.programs,),
+        Tiled(query, row_block),
+        Tiled(key, key_block),
+        Tiled(value, key_block if stats is None else (1, 1, width, TILE_KEYS)),
+        Tiled(out, row_block),
+        Tiled(pieces, row_block),
+        *(lse_at, piece_lse_at, sinks_at, 0 if counter is None else counter.data_ptr()),
+        *(k_len, *problem.band.bounds(q_len, k_len), section, split.whole, split.share),
+        problem.scale * LOG2_E.value,
+        None if problem.softcap is None else float(problem.softcap),
+        *_list_arguments(problem, config.groups),
+        *_bias_arguments(problem.bias),
+        *(stats, tau, repairs),
+        CONFIG=config,
+        num_warps=4,
+        maxnreg=168 if config.groups == 2 else 128,
+        launch_pdl=True,
+    )
+    if split.slots:
+        out_batch, out_head, out_row, _ = out.stride()
+        launch(
+            merge_pieces,
+            (items - split.whole, block_rows // _MERGE_STRIP),
+            *(pieces, out, piece_lse_at, lse_at, sinks_at, out_batch // 8, out_head // 8, out_row // 8),
+            *(heads, q_len, k_len, split.whole, split.share),
+            BLOCK_ROWS=block_rows,
+            STRIP=_MERGE_STRIP,
+            WIDTH=width,
+            DIM=value_dim,
+            launch_pdl=True,
+        )
+    return out, lse

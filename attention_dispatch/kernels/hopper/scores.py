@@ -1,0 +1,133 @@
+"""From a tile of raw products to masked scores and their row maxima."""
+
+import math
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from attention_dispatch.kernels import problem
+from attention_dispatch.kernels.hopper.schedule import EMPTY, FULL, KEYS, ROWS, Lists, Shape, Work
+
+MASKED = gl.constexpr(problem.MASKED)
+BIASED = gl.constexpr(problem.BIASED)
+SLOT_SHIFT = gl.constexpr(problem.SLOT_SHIFT)
+LOG2_E = gl.constexpr(math.log2(math.e))
+HIDDEN = gl.constexpr(-math.inf)
+LOWEST = gl.constexpr(-1e30)  # Where running maxima start: finite, so that hidden rows subtract without NaN.
+
+
+class Bias(NamedTuple):
+    start: gl.tensor
+    batch_stride: gl.tensor
+    head_stride: gl.tensor
+    row_stride: gl.tensor
+    key_stride: gl.tensor
+
+
+class Rules(NamedTuple):
+    """All that turns products into scores. `lists`, `bias.start` and `softcap` may be None."""
+
+    shape: Shape
+    lists: Lists
+    bias: Bias
+    log2_scale: gl.tensor
+    softcap: gl.tensor
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
+
+
+@gluon.constexpr_function
+def quad_layout() -> gl.DistributedLinearLayout:
+    """For (rows, 4): one column for each of the four threads that share a row of an accumulator."""
+    lanes = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([[8, 0]], lanes, [[16, 0], [32, 0]], [], [64, 4])
+
+
+@gluon.jit
+def _bits_from(start: gl.tensor) -> gl.tensor:
+    # PTX defines a shift by 32 or more as zero, which LLVM's own shift does not.
+    return gl.inline_asm_elementwise("shl.b32 $0, -1, $1;", "=r,r", [gl.maximum(start, 0)], gl.int32, True, 1)
+
+
+@gluon.jit
+def _own_bits(word: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    """Of the 32 keys in a word a thread holds 8. They move to free places, so that four words fit in one."""
+    lane = gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, True, 1)
+    return (word >> (lane & 3) * 2 & 0x03030303) << 2 * INDEX
+
+
+@gluon.jit
+def _hide(scores: gl.tensor, row: gl.tensor, key: gl.tensor, state: gl.tensor, rules: Rules) -> gl.tensor:
+    LAYOUT: gl.constexpr = scores.type.layout
+    within = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    start = within + (row + rules.shape.lower - key)
+    stop = gl.minimum(within + (row + rules.shape.upper + 1 - key), rules.shape.k_len - key)
+    own = gl.zeros_like(within)
+    for index in gl.static_range(KEYS // 32):
+        word = _bits_from(start - 32 * index) & ~_bits_from(stop - 32 * index)
+        if rules.lists is not None:
+            at = rules.lists.bits + (state >> SLOT_SHIFT).to(gl.int64) * (ROWS * KEYS // 32)
+            has_bits = (state != EMPTY) & (state & MASKED != 0)
+            word &= gl.load(at + within * (KEYS // 32) + index, has_bits, gl.where(state == EMPTY, 0, -1))
+        own |= _own_bits(word, index)
+    columns = gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))
+    place = (columns & 25) | (columns >> 5 << 1)
+    return gl.where(own[:, None] & (1 << place)[None, :] != 0, scores, HIDDEN)
+
+
+@gluon.jit
+def _load_bias(work: Work, row: gl.tensor, key: gl.tensor, rules: Rules, LAYOUT: gl.constexpr) -> gl.tensor:
+    bias = rules.bias
+    rows = gl.minimum(row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), rules.shape.q_len - 1)
+    columns = gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))
+    at = bias.start + work.batch.to(gl.int64) * bias.batch_stride + work.head.to(gl.int64) * bias.head_stride
+    at += key.to(gl.int64) * bias.key_stride
+    if bias.row_stride is None:
+        return gl.load(at + columns * bias.key_stride, columns < rules.shape.k_len - key, 0.0)[None, :]
+    else:
+        at = (at + rows.to(gl.int64) * bias.row_stride)[:, None] + (columns * bias.key_stride)[None, :]
+        return gl.load(at, (columns < rules.shape.k_len - key)[None, :], 0.0)
+
+
+@gluon.jit
+def finish_scores(
+    products: gl.tensor,
+    scale: gl.tensor,
+    work: Work,
+    entry: gl.tuple,
+    rules: Rules,
+    GROUP: gl.constexpr,
+) -> gl.tuple:
+    """Returns (scores, scale, top): `scores * scale` is in base 2, and `top` is its maximum in each row.
+
+    `scale` is positive, one for each row. It is left to the caller, who folds it into a multiply-add.
+    """
+    tile, state = entry
+    row, key, shape = work.row + GROUP * ROWS, tile * KEYS, rules.shape
+    if rules.softcap is not None:
+        ratio = products.to(gl.float32) * (scale * (1 / LOG2_E / rules.softcap))[:, None]
+        products = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [ratio], gl.float32, True, 1)
+        scale = gl.zeros_like(scale) + rules.softcap * LOG2_E
+    partial = (key + KEYS > gl.minimum(row + shape.upper + 1, shape.k_len)) | (
+        key < row + ROWS - 1 + shape.lower
+    )
+    if rules.lists is not None:
+        partial |= state != FULL
+    if partial:
+        scores = products.to(gl.float32)
+        if rules.bias.start is not None:
+            if (state != EMPTY) & (state & BIASED != 0):
+                # Scaled here: a multiply-add's residue on a huge bias would overflow the exponential.
+                bias = _load_bias(work, row, key, rules, products.type.layout)
+                scores = scores * scale[:, None] + bias.to(gl.float32) * LOG2_E
+                scale = gl.full_like(scale, 1.0)
+        scores = _hide(scores, row, key, state, rules)
+        top = gl.max(scores, 1)
+    else:
+        top = gl.max(products, 1).to(gl.float32)
+        scores = products.to(gl.float32)
+    return scores, scale, top * scale
