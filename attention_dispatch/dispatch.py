@@ -71,7 +71,8 @@ def attention_dispatch(
             )
 
     arguments = Arguments(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, softcap, sinks, score_mod, return_lse
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
+        softcap, sinks, score_mod, return_lse,
     )  # fmt: skip
     if interceptor is not None:
         return interceptor(arguments, choice)
@@ -117,7 +118,8 @@ def explain(
     """
     _note_dispatch()
     arguments = Arguments(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, softcap, sinks, score_mod, return_lse
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
+        softcap, sinks, score_mod, return_lse,
     )  # fmt: skip
     selection, _, _ = execution.plan(arguments, _for_this_call(current(), provider, attention_kwargs))
     return Explanation(selection.step.name, dict(selection.declined))

@@ -1,4 +1,4 @@
-"""From the user's arguments to a `Request`: autocast, broadcasting, and the checks that keep results right."""
+"""From the user's arguments to a `Request`: autocast, broadcasting and the checks that are always on."""
 
 import math
 from typing import Any

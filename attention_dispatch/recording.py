@@ -2,9 +2,10 @@
 
 import collections
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ class Call:
     """One call, without its tensors. In a shape, None is the ragged dimension of a nested tensor.
 
     `declined` maps each named provider that was passed over to its reason. `fallback` joins those reasons
-    when none was left, so that `auto` served the call.
+    when none was left, so that `auto` served the call. `module` is the dotted name of the module under way,
+    where a tool such as the tuner has asked for it.
     """
 
     provider: str
@@ -30,6 +32,7 @@ class Call:
     device: torch.device
     fallback: str | None = None
     declined: Mapping[str, str] = field(default_factory=dict, hash=False)
+    module: str | None = None
 
 
 class Calls(list[Call]):
@@ -58,6 +61,7 @@ observers: ContextVar[tuple[Observer, ...]] = ContextVar("attention_dispatch.obs
 # Every open observer, and whether it watches all threads. While this is empty, calls skip the reporting.
 active: dict[Observer, bool] = {}
 _notifying: ContextVar[bool] = ContextVar("attention_dispatch.notifying", default=False)
+_modules: ContextVar[tuple[str, ...]] = ContextVar("attention_dispatch.modules", default=())
 
 
 @contextmanager
@@ -90,6 +94,24 @@ def carried(earlier: tuple[Observer, ...]) -> Iterator[None]:
         observers.reset(token)
 
 
+@contextmanager
+def naming_modules(model: torch.nn.Module) -> Iterator[None]:
+    """Within this block, each `Call` names the innermost module of `model` that is running."""
+
+    def enter(name: str, *_: object) -> None:
+        _modules.set((*_modules.get(), name))
+
+    def leave(*_: object) -> None:
+        _modules.set(_modules.get()[:-1])
+
+    with ExitStack() as undo:
+        undo.callback(_modules.reset, _modules.set(()))
+        for name, module in model.named_modules():
+            undo.enter_context(module.register_forward_pre_hook(partial(enter, name), prepend=True))
+            undo.enter_context(module.register_forward_hook(leave, always_call=True))
+        yield
+
+
 def notify(
     provider: str,
     qkv: Iterable[torch.Tensor],
@@ -105,9 +127,8 @@ def notify(
         return
     reasons = dict(declined)
     fallback = "; ".join(f"{name}: {reason}" for name, reason in reasons.items()) if fell_back else None
-    call = Call(
-        provider, _shape(query), _shape(key), _shape(value), query.dtype, query.device, fallback, reasons
-    )
+    shapes, running = (_shape(query), _shape(key), _shape(value)), _modules.get()
+    call = Call(provider, *shapes, query.dtype, query.device, fallback, reasons, running[-1] if running else None)
     own = observers.get()
     token = _notifying.set(True)
     try:

@@ -102,9 +102,10 @@ def _choose_for_auto(request: Request, transformed: bool) -> Step:
 def sdpa_only_kind(arguments: Arguments) -> str | None:
     """What makes this a call that only SDPA itself can serve, such as "nested tensors"; else None."""
     for tensor in (arguments.query, arguments.key, arguments.value):
-        if type(tensor) is not torch.Tensor:
-            if not isinstance(tensor, torch.Tensor) or hasattr(type(tensor), "__tensor_flatten__"):
-                return f"{type(tensor).__name__} inputs"
+        kind = type(tensor)
+        # Wrappers such as DTensor hold no memory of their own for a kernel to read.
+        if kind is not torch.Tensor and (not issubclass(kind, torch.Tensor) or hasattr(kind, "__tensor_flatten__")):
+            return f"{kind.__name__} inputs"
         if tensor.is_nested:
             return "nested tensors"
     return None

@@ -1,6 +1,10 @@
 import pytest
 import torch
 
+from attention_dispatch import fallback, install, register_provider, registry, uninstall
+from attention_dispatch.state import state
+from tests.probes import PROBES
+
 
 def pytest_runtest_setup(item):
     needs_hopper = item.get_closest_marker("hopper")
@@ -8,3 +12,28 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     if needs_hopper and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def fresh_choice():
+    """No test inherits another's default provider, plugins or once-only warnings."""
+    default, plugins = state.default, dict(registry._registered)
+    fallback._warned.clear()
+    yield
+    state.default = default
+    for name in set(registry._registered) - set(plugins):
+        del registry._registered[name]
+        registry.forget(name)
+
+
+@pytest.fixture
+def installed():
+    install()
+    yield
+    uninstall()
+
+
+@pytest.fixture
+def probes():
+    for name, adapter in PROBES.items():
+        register_provider(name, adapter)

@@ -34,7 +34,7 @@ def run(request: Request, options: None) -> Result:
 def sdpa_mask(request: Request) -> tuple[torch.Tensor | None, bool]:
     """SDPA's `attn_mask` and `is_causal` for this request. It takes only one of the two."""
     band, structure, keep, bias = request.band, request.structure, request.keep, request.bias
-    if structure is None and keep is None and bias is None and (band == OPEN or band == CAUSAL):
+    if structure is None and keep is None and bias is None and band in (OPEN, CAUSAL):
         return None, band == CAUSAL
     if structure is not None or band != OPEN:
         sizes = (request.batch, request.heads, request.q_len, request.k_len)
