@@ -1,0 +1,31 @@
+"""Any mask as one additive tensor, for the libraries that take one."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attention_dispatch.backends.lowering.call import Answer, Attend, Call
+from attention_dispatch.backends.lowering.tensors import ALIGNMENT, aligned, round_up
+
+# Below this a row's values are unspecified, and near the dtype's minimum kernels overflow to NaN.
+_DEAD_BIAS = -1e4
+
+
+def attend_additive(attend: Attend, call: Call, keep: Tensor | None, bias: Tensor | None) -> Answer:
+    q_len, k_len = call.query.shape[1], call.key.shape[1]
+    bias = call.query.new_zeros(1, 1, 1, 1) if bias is None else bias.to(call.query.dtype)
+    if keep is not None:
+        bias = torch.where(keep, bias, -math.inf)
+    top = bias.detach().amax(3, keepdim=True)
+    empty = top == -math.inf
+    shift = torch.where(top <= _DEAD_BIAS, top, 0).masked_fill(empty, 0)
+    # Libraries disagree on a row with no key, so it sees them all, and its result is dropped.
+    bias = (bias - shift).masked_fill(empty, 0).expand(-1, -1, -1, k_len)
+    padding = round_up(k_len, ALIGNMENT // bias.element_size()) - k_len
+    bias = aligned(F.pad(bias, (0, padding)) if padding else bias)[..., :k_len]
+    out, lse = attend(call._replace(bias=bias.expand(-1, -1, q_len, -1)))
+    if lse is not None:
+        lse = (lse + shift[..., 0]).masked_fill(empty[..., 0], -math.inf)
+    return out.masked_fill(empty.transpose(1, 2), 0), lse

@@ -1,0 +1,195 @@
+"""The adapter that outside libraries share: it plans a route from what the library can do, and follows it."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from attention_dispatch.backends.lowering import additive, bands, lse, opaque, packing
+from attention_dispatch.backends.lowering.call import ABILITIES, Answer, Attend, Call
+from attention_dispatch.backends.lowering.tensors import align_gradient, to_library
+from attention_dispatch.masks.band import OPEN
+from attention_dispatch.masks.dense import visible
+from attention_dispatch.request import Request, Result
+
+HALF = (torch.float16, torch.bfloat16)
+_MASK_FEATURES = frozenset({"causal", "band", "structure", "keep"})
+_FIX = "use provider 'auto'"
+
+
+class Library:
+    """A subclass says what its library does by itself, and makes one `Call` to it in `attend`."""
+
+    ABILITIES: frozenset[str]
+    INSTALL: str
+    DTYPES: tuple[torch.dtype, ...] = HALF
+    MAX_HEAD_DIM = 256
+    TRACEABLE = False  # Dynamo can trace the library's batched function, backward included.
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.option_names = tuple(self.Options.model_fields) if hasattr(self, "Options") else ()
+        served = {"gqa", "causal", "structure", "keep"} | ({"band"} if self.ABILITIES & {"window"} else set())
+        served |= {"sinks"} if "lse" in self.ABILITIES else set()
+        asked = {"bias", "bias_grad", "dropout", "softcap", "sinks", "lse", "grad"}
+        self.FEATURES = frozenset(served | (self.ABILITIES & asked))
+        opaque.runners[name] = self._run_lowered
+
+    def version(self) -> str:
+        """Imports the library and notes what this build of it has. It runs before any other method."""
+        raise NotImplementedError
+
+    def attend(self, call: Call, options: Any) -> Answer:
+        raise NotImplementedError
+
+    def head_sizes(self, request: Request) -> tuple[int, int]:
+        """What the head sizes of query and value are padded to."""
+        size = -(-max(request.head_dim, request.value_dim) // 8) * 8
+        return size, size
+
+    def abilities(self, request: Request) -> frozenset[str]:
+        """`ABILITIES`, less what this build, GPU or combination of arguments rules out."""
+        return self.ABILITIES
+
+    def objection(self, request: Request) -> str | None:
+        """Any reason to decline that is the library's own."""
+        return None if request.capability >= (8, 0) else wrong_gpu(request, "Ampere or newer")
+
+    def decline(self, request: Request, options: Any) -> str | None:
+        if reason := self.objection(request):
+            return reason
+        if request.dtype not in self.DTYPES:
+            names = " or ".join([str(dtype).removeprefix("torch.") for dtype in self.DTYPES])
+            return f"query is {request.dtype}; cast to {names}"
+        if max(request.head_dim, request.value_dim) > self.MAX_HEAD_DIM:
+            sizes = f"query has head size {request.head_dim}, value {request.value_dim}"
+            return f"{sizes}; the limit is {self.MAX_HEAD_DIM}, so {_FIX}"
+        if request.dropout_p >= 1:
+            return f"dropout_p is 1; pass less, or {_FIX}"
+        features, abilities = request.features, self.abilities(request)
+        route, needed = _route(request, abilities)
+        missing = sorted((needed | _needs(features, abilities)) - abilities)
+        if missing:
+            return f"can't honour {', '.join([ABILITIES.get(name, name) for name in missing])}; {_FIX}"
+        if request.bias is not None and request.bias.dtype != request.dtype:
+            return f"attn_mask is {request.bias.dtype}, and would be rounded; cast it to {request.dtype}"
+        if torch.compiler.is_compiling():
+            if features & {"dropout", "bias_grad"} and not self._traces(request, route):
+                return f"can't compile dropout or a gradient for the mask; {_FIX}"
+        elif route == "packed" and request.query.is_cuda and torch.cuda.is_current_stream_capturing():
+            return f"packing reads the mask on the host, which a CUDA graph can't capture; {_FIX}"
+        return None
+
+    def run(self, request: Request, options: Any) -> Result:
+        route, _ = _route(request, self.abilities(request))
+        labels = None
+        if route == "packed":
+            labels = packing.labels(request)
+            request = replace(request, structure=None, keep=None)
+        elif route == "additive":
+            sizes = request.batch, request.heads, request.q_len, request.k_len
+            keep = visible(request.band, request.structure, request.keep, *sizes, request.device)
+            request = replace(request, band=OPEN, structure=None, keep=keep)
+        if not torch.compiler.is_compiling():
+            return self._run_lowered(request, labels, options)
+        if self._traces(request, route):
+            return self._lower(request, labels, options)
+        values = {name: getattr(options, name) for name in self.option_names}
+        return opaque.run(self.name, request, labels, values)
+
+    def _traces(self, request: Request, route: str) -> bool:
+        lse_grad = request.needs_grad and (request.return_lse or request.sinks is not None)
+        return self.TRACEABLE and route == "band" and not lse_grad
+
+    def _run_lowered(self, request: Request, labels: packing.Labels | None, options: Any) -> Result:
+        # Triton launches on the current device, and Sage changes it.
+        with torch.cuda.device_of(request.query):
+            return self._lower(request, labels, options)
+
+    def _lower(self, request: Request, labels: packing.Labels | None, options: Any) -> Result:
+        abilities = self.abilities(request)
+        query, scale, sinks = request.query, request.scale, request.sinks
+        if scale <= 0:  # Kernels take the top score before they scale.
+            query, scale = (-query, -scale) if scale < 0 else (query * 0, 1.0)
+        folds_sinks = sinks is not None and "sinks" not in abilities
+        head_dim, value_dim = self.head_sizes(request)
+        call = Call(
+            to_library(query, head_dim),
+            to_library(request.key, head_dim),
+            to_library(request.value, value_dim),
+            scale,
+            dropout_p=request.dropout_p,
+            softcap=request.softcap,
+            sinks=None if sinks is None or folds_sinks else sinks.float().contiguous(),
+            want_lse=request.return_lse or folds_sinks,
+        )
+        attend: Attend = partial(self._attend, options, "varlen" in abilities)
+        if call.want_lse and request.needs_grad and "lse_grad" not in abilities:
+            attend = partial(lse.with_lse_gradient, attend)
+
+        if labels is not None:
+            out_blhd, logs = packing.attend_packed(attend, call, labels, request.band)
+        elif request.keep is not None or request.bias is not None:
+            out_blhd, logs = additive.attend_additive(attend, call, request.keep, request.bias)
+        else:
+            out_blhd, logs = bands.attend_band(attend, call, request.band)
+
+        if value_dim != request.value_dim:
+            out_blhd = out_blhd[..., : request.value_dim].contiguous()
+        if sinks is not None and logs is not None:
+            if folds_sinks:
+                out_blhd, logs = lse.fold_sinks(out_blhd, logs, sinks)
+            else:  # Rows with no key never reached the library.
+                logs = torch.where(logs == -math.inf, sinks.float()[:, None], logs)
+        return Result(out_blhd.transpose(1, 2), logs if request.return_lse else None)
+
+    def _attend(self, options: Any, has_varlen: bool, call: Call) -> Answer:
+        if call.sequences is not None and not has_varlen:
+            return packing.one_at_a_time(partial(self._attend, options, True), call)
+        limit = max(1, packing.MAX_GRID // call.query.shape[-2])
+        if call.sequences is None and call.query.shape[0] > limit:
+            return _in_batches(partial(self._attend, options, True), call, limit)
+        out, logs = self.attend(call, options)
+        align_gradient(out)
+        return out, logs if call.want_lse else None
+
+
+def wrong_gpu(request: Request, wanted: str) -> str:
+    major, minor = request.capability
+    where = f"a GPU of compute capability {major}.{minor}" if major else str(request.device.type)
+    return f"query is on {where}; use an NVIDIA GPU, {wanted}"
+
+
+def _route(request: Request, abilities: frozenset[str]) -> tuple[str, set[str]]:
+    """The fastest way to give the library the mask, and the abilities that it takes."""
+    tensor = "additive", {"keep" if request.bias is None else "bias"}
+    if request.structure is None and request.keep is None and request.bias is None:
+        route = "band", bands.needs(request.band, request.q_len, request.k_len)
+    elif packing.packable(request) and ("varlen" in abilities or "keep" not in abilities):
+        route = "packed", packing.needs(request)
+    else:
+        return tensor
+    return tensor if "keep" in abilities and route[1] - abilities else route
+
+
+def _needs(features: frozenset[str], abilities: frozenset[str]) -> set[str]:
+    """The abilities that the call takes, masks aside. A feature unknown here stays, and so is declined."""
+    needed = set(features - _MASK_FEATURES - {"gqa"})
+    if "sinks" in needed and "sinks" not in abilities and "lse" in abilities:
+        needed = (needed - {"sinks"}) | {"lse"}
+    # `with_lse_gradient` supplies it, but only for plain scores.
+    if "lse" in needed and "grad" in needed and needed & {"softcap", "bias"}:
+        needed.add("lse_grad")
+    return needed
+
+
+def _in_batches(attend: Attend, call: Call, size: int) -> Answer:
+    answers = []
+    for start in range(0, call.query.shape[0], size):
+        query, key, value = (x[start : start + size] for x in call.qkv)
+        bias = call.bias if call.bias is None or call.bias.shape[0] == 1 else call.bias[start : start + size]
+        answers.append(attend(call._replace(query=query, key=key, value=value, bias=bias)))
+    lses = [logs for _, logs in answers if logs is not None]
+    return torch.cat([out for out, _ in answers]), torch.cat(lses) if lses else None

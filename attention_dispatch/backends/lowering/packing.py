@@ -1,0 +1,146 @@
+"""Key masks and documents as variable-length calls."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from attention_dispatch.backends.lowering import ranges
+from attention_dispatch.backends.lowering.call import Answer, Attend, Call
+from attention_dispatch.backends.lowering.tensors import nothing_seen
+from attention_dispatch.masks.band import OPEN, Band
+from attention_dispatch.masks.kinds import Documents, Packed
+from attention_dispatch.request import Request
+
+MAX_GRID = 65535  # CUDA's limit on a grid's second and third sizes, where kernels put batch and heads.
+
+
+class Labels(NamedTuple):
+    """A query sees the kept keys with its own id. Each is (batch, length), perhaps expanded."""
+
+    q_ids: Tensor
+    k_ids: Tensor
+    keep: Tensor
+
+
+def packable(request: Request) -> bool:
+    """Whether the mask is made of documents, a key mask and a band, whatever its tensors hold."""
+    structure, keep, band = request.structure, request.keep, request.band
+    return (
+        request.bias is None
+        and (structure is None or isinstance(structure, (Documents, Packed)))
+        and (keep is None or keep.shape[1] == keep.shape[2] == 1)
+        and (band.upper is not None or band.lower is None)
+    )
+
+
+def needs(request: Request) -> set[str]:
+    """The abilities that `attend_packed` may call on."""
+    structure, band = request.structure, request.band
+    if band == OPEN:
+        return {"open"}
+    aligned = band.upper == 0 and request.q_len == request.k_len
+    if isinstance(structure, Documents):
+        aligned = aligned and structure.ids is structure.key_ids
+    elif isinstance(structure, Packed):
+        aligned = aligned and structure.cu_seqlens is structure.key_cu_seqlens
+    needed = {"causal" if band.lower is None else "window"}
+    if not aligned or (band.lower is not None and (request.keep is not None or type(structure) is Documents)):
+        return needed | {"open", "offset"}
+    return needed if request.keep is None else needed | {"open"}
+
+
+def labels(request: Request) -> Labels:
+    structure, device = request.structure, request.device
+    if isinstance(structure, Documents):
+        q_ids, k_ids = structure.ids.to(device), structure.key_ids.to(device)
+    elif isinstance(structure, Packed):
+        q_ids = _run_numbers(structure.cu_seqlens.to(device), request.q_len, outside=-1)
+        k_ids = _run_numbers(structure.key_cu_seqlens.to(device), request.k_len, outside=-2)
+    else:
+        q_ids = k_ids = torch.zeros(1, 1, dtype=torch.int64, device=device)
+    keep = (
+        torch.ones(1, 1, dtype=torch.bool, device=device) if request.keep is None else request.keep[:, 0, 0]
+    )
+    keys = request.batch, request.k_len
+    return Labels(q_ids.expand(request.batch, request.q_len), k_ids.expand(keys), keep.expand(keys))
+
+
+def _run_numbers(offsets: Tensor, length: int, outside: int) -> Tensor:
+    numbers = torch.bucketize(torch.arange(length, device=offsets.device), offsets.long(), right=True)
+    return torch.where((numbers > 0) & (numbers < offsets.shape[0]), numbers, outside)
+
+
+# Every layer of a model brings the same mask. Contents are compared, so the plan is never stale.
+_last_plan: list[tuple[Any, Tensor, ranges.Plan]] = []
+
+
+def _plan(mask: Labels, band: Band, heads: int) -> ranges.Plan:
+    device = mask.keep.device
+    stream = torch.cuda.current_stream(device) if mask.keep.is_cuda else None
+    setting = band, heads, mask.q_ids.shape, device, stream, torch.is_inference_mode_enabled()
+    contents = torch.cat(mask, 1)
+    for last_setting, last_contents, plan in _last_plan[:1]:
+        if last_setting == setting and torch.equal(last_contents, contents):
+            return plan
+    plan = ranges.plan(*mask, band, max(1, MAX_GRID // heads))
+    _last_plan[:] = [(setting, contents, plan)]
+    return plan
+
+
+def attend_packed(attend: Attend, call: Call, mask: Labels, band: Band) -> Answer:
+    batch, q_len, heads, _ = call.query.shape
+    launches, many_copies = _plan(mask, band, heads)
+    if not launches:
+        return nothing_seen(call)
+    query, key, value = (x.flatten(0, 1) for x in call.qkv)
+    training = torch.is_grad_enabled() and any(x.requires_grad for x in call.qkv)
+    if many_copies and training:
+        key, value = key.float(), value.float()  # The copies' gradients are summed in this dtype.
+
+    def run(launch: ranges.Launch, query: Tensor, key: Tensor, value: Tensor) -> Answer:
+        return attend(
+            call._replace(
+                query=_take(query, launch.q_tokens),
+                key=_take(key, launch.k_tokens).to(query.dtype),
+                value=_take(value, launch.k_tokens).to(query.dtype),
+                window=launch.window,
+                sequences=launch.sequences,
+            )
+        )
+
+    if len(launches) > 2 and training:  # Keeping every copy for the backward would take quadratic memory.
+        answers = [checkpoint(run, launch, query, key, value, use_reentrant=False) for launch in launches]
+    else:
+        answers = [run(launch, query, key, value) for launch in launches]
+
+    out, lse = answers[0]
+    if launches[0].q_tokens is not None:
+        out = out.new_zeros(batch * q_len, *out.shape[1:])
+        lse = None if lse is None else lse.new_full((heads, batch * q_len), -math.inf)
+        for launch, (out_part, lse_part) in zip(launches, answers, strict=True):
+            assert launch.q_tokens is not None  # Only a lone launch can hold every query.
+            out.index_copy_(0, launch.q_tokens, out_part)
+            if lse is not None and lse_part is not None:
+                lse.index_copy_(1, launch.q_tokens, lse_part)
+    rows = batch, q_len
+    return out.unflatten(0, rows), None if lse is None else lse.unflatten(1, rows).transpose(0, 1)
+
+
+def _take(x: Tensor, tokens: Tensor | None) -> Tensor:
+    return x if tokens is None else x.index_select(0, tokens)
+
+
+def one_at_a_time(attend: Attend, call: Call) -> Answer:
+    """A variable-length call, for a library that has only the batched kind."""
+    assert call.sequences is not None
+    q_lengths, k_lengths = call.sequences[:2]
+    parts = call.query.split(q_lengths), call.key.split(k_lengths), call.value.split(k_lengths)
+    answers = [
+        attend(call._replace(query=query[None], key=key[None], value=value[None], sequences=None))
+        for query, key, value in zip(*parts, strict=True)
+    ]
+    lses = [lse[0] for _, lse in answers if lse is not None]
+    return torch.cat([out[0] for out, _ in answers]), torch.cat(lses, 1) if lses else None

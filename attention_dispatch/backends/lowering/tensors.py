@@ -1,0 +1,55 @@
+"""Head sizes and memory layouts that every library accepts."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attention_dispatch.backends.lowering.call import Answer, Call
+
+ALIGNMENT = 16  # Bytes: kernels load rows with vector instructions or TMA.
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def smallest_fit(size: int, sizes: Sequence[int]) -> int | None:
+    for candidate in sizes:
+        if candidate >= size:
+            return candidate
+    return None
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x` itself if kernels can read it in place, or else a copy."""
+    step = ALIGNMENT // x.element_size()
+    *outer, last = x.stride()
+    readable = last == 1 and all(stride != 0 and stride % step == 0 for stride in outer)
+    # Dynamo does not trace storage offsets, so `opaque` and Inductor look after those.
+    if readable and (torch.compiler.is_compiling() or x.storage_offset() % step == 0):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def to_library(x: Tensor, size: int) -> Tensor:
+    """From (batch, heads, length, dim) to (batch, length, heads, size). Zeros change no score."""
+    x_blhd = x.transpose(1, 2)
+    return aligned(x_blhd if x.shape[3] == size else F.pad(x_blhd, (0, size - x.shape[3])))
+
+
+def align_gradient(out: Tensor) -> None:
+    """Backward kernels read the incoming gradient as it is, and it may be any view."""
+    if out.requires_grad and not torch.compiler.is_compiling():
+        out.register_hook(lambda grad: None if grad is None else aligned(grad))
+
+
+def nothing_seen(call: Call) -> Answer:
+    """The answer when no query sees a key. Inputs still get gradients, of zero."""
+    zero = call.query[:0].sum() + call.key[:0].sum() + call.value[:0].sum()
+    batch, q_len, heads, _ = call.query.shape
+    out = call.query.new_zeros(batch, q_len, heads, call.value.shape[3]) + zero
+    lse = torch.full((batch, heads, q_len), -math.inf, device=out.device) + zero
+    return out, lse if call.want_lse else None

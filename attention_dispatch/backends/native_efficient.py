@@ -1,0 +1,35 @@
+"""torch's memory-efficient CUDA kernel: any mask, float32 too."""
+
+import torch
+from torch import Tensor
+
+from attention_dispatch.backends import native, native_fused
+from attention_dispatch.backends.native_fused import Inputs
+from attention_dispatch.request import Request, Result
+
+FEATURES = native_fused.FEATURES
+DTYPES = (*native_fused.HALF, torch.float32)
+version = native.version
+
+
+def decline(request: Request, options: None) -> str | None:
+    least = (8, 0) if request.dtype == torch.bfloat16 else (5, 0)
+    wrong_gpu = native_fused.wrong_gpu(request, least, "an NVIDIA GPU, Ampere or newer for bfloat16")
+    return wrong_gpu or native_fused.objection(request, FEATURES, DTYPES)
+
+
+def run(request: Request, options: None) -> Result:
+    return native_fused.run(request, _attend)
+
+
+def _attend(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+    query, key, value, bias, causal, scale, dropout_p, want_lse = inputs
+    batch, heads, q_len, _ = query.shape
+    if key.shape[1] != heads:
+        key, value = (x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
+    if bias is not None:
+        bias = native_fused.aligned_bias(bias, query, key.shape[2]).expand(batch, heads, -1, -1)
+    out, lse, _, _ = torch._scaled_dot_product_efficient_attention(
+        query, key, value, bias, want_lse, dropout_p, causal, scale=scale
+    )
+    return out, lse[..., :q_len] if want_lse else None  # It pads the rows to a multiple of 32.

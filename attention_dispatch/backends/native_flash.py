@@ -1,0 +1,71 @@
+"""torch's flash kernels: its build of FlashAttention 2 on CUDA, and its own on the CPU."""
+
+import torch
+from torch import Tensor
+
+from attention_dispatch.backends import native, native_fused
+from attention_dispatch.backends.native_fused import HALF, Inputs
+from attention_dispatch.masks.band import CAUSAL, OPEN, Band
+from attention_dispatch.request import Request, Result
+
+_CPU_FEATURES = native_fused.FEATURES - {"dropout", "bias_grad"}
+_CUDA_FEATURES = native_fused.FEATURES - {"structure", "keep", "bias", "bias_grad"}
+FEATURES = _CPU_FEATURES | _CUDA_FEATURES
+DTYPES = native.DTYPES
+version = native.version
+
+_SMALL_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))
+
+
+def decline(request: Request, options: None) -> str | None:
+    if request.query.is_cpu:
+        return native_fused.objection(request, _CPU_FEATURES, DTYPES)
+    if reason := native_fused.wrong_gpu(request, (8, 0), "the CPU, or an Ampere or newer GPU"):
+        return reason
+    if reason := native_fused.objection(request, _CUDA_FEATURES, HALF):
+        return reason
+    limit = 192 if request.capability in _SMALL_SHARED_MEMORY and request.needs_grad else 256
+    if request.head_dim > limit or request.value_dim > limit:
+        return f"the head size is over {limit}; use provider 'native_efficient'"
+    if request.band not in (OPEN, CAUSAL) and not _is_bottom_right(request):
+        return "on CUDA its only mask is a causal one; use provider 'auto'"
+    return None
+
+
+def run(request: Request, options: None) -> Result:
+    if request.query.is_cpu:
+        return native_fused.run(request, _on_cpu, one_head_size=True)
+    kernel = _top_left if request.band == CAUSAL else _bottom_right
+    return native_fused.run(request, kernel, causal=request.band != OPEN, one_head_size=True)
+
+
+def _is_bottom_right(request: Request) -> bool:
+    return request.q_len <= request.k_len and request.band == Band(None, request.k_len - request.q_len)
+
+
+def _on_cpu(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    query, key, value, bias, causal, scale, _, _ = inputs
+    if bias is not None:
+        bias = bias.expand(-1, -1, query.shape[2], key.shape[2])
+    return torch._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, 0.0, causal, attn_mask=bias, scale=scale
+    )
+
+
+def _bottom_right(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    query, key, value, _, causal, scale, dropout_p, _ = inputs
+    results = torch._scaled_dot_product_flash_attention(query, key, value, dropout_p, causal, scale=scale)
+    return results[0], results[1]
+
+
+def _top_left(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """The kernel aligns a causal mask bottom-right, which is the same only on a square."""
+    query, key, value = inputs.query, inputs.key, inputs.value
+    q_len, k_len = query.shape[2], key.shape[2]
+    if q_len == k_len:
+        return _bottom_right(inputs)
+    if q_len < k_len:
+        return _bottom_right(Inputs(query, key[:, :, :q_len], value[:, :, :q_len], *inputs[3:]))
+    square = _bottom_right(Inputs(query[:, :, :k_len], *inputs[1:]))
+    below = _bottom_right(Inputs(query[:, :, k_len:], key, value, None, False, *inputs[5:]))
+    return torch.cat([square[0], below[0]], 2), torch.cat([square[1], below[1]], 2)
