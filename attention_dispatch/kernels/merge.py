@@ -1,0 +1,52 @@
+"""Joins attention over separate sets of keys into attention over them all, in float32 or wider."""
+
+import importlib.util
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+# What one pass can read. Passes are bound by memory, and each but the last writes a float32 sum.
+MOST_PARTS = 5
+
+
+class Part(NamedTuple):
+    """Attention of the rows from `start` on over some keys. `lse` is -inf where a row saw none of them."""
+
+    out: torch.Tensor
+    lse: torch.Tensor
+    start: int = 0
+
+
+def merge(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
+    """Fills `out`, which may be the first part's, and returns the LSE. Nothing is differentiated."""
+    if out.is_cuda and out.dtype != torch.float64 and _has_triton():
+        from attention_dispatch.kernels.merge_kernel import merge_fused
+
+        return merge_fused(parts, out)
+    return merge_plain(parts, out)
+
+
+def merge_plain(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
+    wide = torch.promote_types(out.dtype, torch.float32)
+    rows = [slice(part.start, part.start + part.lse.shape[2]) for part in parts]
+    lse = out.new_full(out.shape[:3], -math.inf, dtype=wide)
+    for part, own in zip(parts, rows, strict=True):
+        lse[:, :, own] = torch.logaddexp(lse[:, :, own], part.lse)
+    total = torch.zeros_like(out, dtype=wide)
+    for part, own in zip(parts, rows, strict=True):
+        total[:, :, own].addcmul_(part.out, share(part.lse, lse[:, :, own]).unsqueeze(-1))
+    out.copy_(total)
+    return lse
+
+
+def share(part_lse: torch.Tensor, whole_lse: torch.Tensor) -> torch.Tensor:
+    """The fraction of each row's softmax that a part holds; 0 where the row has no key at all."""
+    return torch.exp(part_lse - whole_lse.masked_fill(whole_lse == -math.inf, 0))
+
+
+@cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
