@@ -25,7 +25,7 @@ class Quantised(NamedTuple):
     `keys` is (batch, kv_heads, tiles * TILE_KEYS, width), with `mean` taken off.
     `values` is (batch, kv_heads, tiles * width, TILE_KEYS): each tile transposed. With `interleave`, keys are
     reordered within 16, so that Hopper's score accumulator is already the next product's operand.
-    `stats` is float32 (batch, kv_heads, width + 2 * tiles): the key mean, then each tile's key and value scale.
+    `stats` is float32 (batch, kv_heads, width + 2 * tiles): the key mean, then each tile's two scales.
     """
 
     keys: torch.Tensor
@@ -35,7 +35,7 @@ class Quantised(NamedTuple):
 
 @triton.jit
 def scale_for(top: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """The scale that maps `top` to `LIMIT`. Zeros take an ordinary one, so that ratios of scales stay finite."""
+    """The scale that maps `top` to `LIMIT`. Zeros take an ordinary one, so that ratios stay finite."""
     return tl.where(top == 0, 1.0, tl.maximum(top, _TINY)) * (1 / LIMIT)
 
 
@@ -224,7 +224,7 @@ def _round_queries(
 
 
 def rounded(problem: Problem, qk: str) -> Problem:
-    """The problem with query, key and value as the 8-bit forward saw them, for a backward that agrees with it."""
+    """The problem with its inputs as the 8-bit forward saw them, for a backward that agrees with it."""
     query = problem.query
     batch, heads, q_len, head_dim = query.shape
     new_query = empty_like_rows(query, head_dim)

@@ -92,7 +92,7 @@ def _query_layout(width: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def _round_query(queries: Queries, rounding: Rounding, stats: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
-    """Rounds this group's rows into shared memory. Returns their scales, and their products with the key mean."""
+    """Rounds this group's rows into shared memory. Returns their scales and products with the key mean."""
     WIDTH: gl.constexpr = rounding.queries.shape[2]
     INT8: gl.constexpr = rounding.queries.dtype == gl.int8
     LAYOUT: gl.constexpr = _query_layout(WIDTH)
@@ -212,7 +212,7 @@ def _needs_repair(
     rounding: Rounding,
     GROUP: gl.constexpr,
 ) -> gl.tensor:
-    """Whether a probability reaches tau among the keys so far. If so, the tile is noted for the exact kernel."""
+    """Whether a probability reaches tau among the keys so far. If so, notes the tile for the exact kernel."""
     shape, row = rules.shape, work.row + GROUP * ROWS
     live = (row + gl.arange(0, ROWS, gl.SliceLayout(1, all_sums.type.layout)) < shape.q_len)[:, None]
     repair = gl.max((live & (tile_sums > 0) & (rounding.tau * all_sums <= TOP_VALUE)).to(gl.int32)) != 0

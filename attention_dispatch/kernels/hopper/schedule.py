@@ -69,7 +69,7 @@ class Order(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A block of queries and positions `begin` to `end` of its list. `slot` is -1 unless it is only a piece."""
+    """A block of queries and positions `begin` to `end` of its list. `slot` is -1 unless it is a piece."""
 
     batch: gl.tensor
     head: gl.tensor
@@ -138,7 +138,7 @@ def await_work(queries: Queries, turn: gl.tensor) -> gl.tensor:
 def list_entry(
     lists: Lists, work: Work, position: gl.tensor, GROUP: gl.constexpr, GROUPS: gl.constexpr
 ) -> gl.tuple:
-    """The key tile at a position and its state. Past the end it is an empty tile 0, so no list is ever empty."""
+    """The key tile at a position and its state. Past the end it is an empty tile 0, so no list is empty."""
     if lists is None:
         return position, FULL
     else:
@@ -198,13 +198,11 @@ def _load_work(
     fill(keys, step, k_desc, (work.batch, kv_head, tile * KEYS, 0))
     for position in range(work.begin + 1, gl.maximum(work.end, work.begin + 1) + 1):
         next_tile = list_entry(lists, work, position, 0, GROUPS)[0]
-        if keys.ready.shape[0] > 1:
-            if position < work.end:
-                fill(keys, step + 1, k_desc, (work.batch, kv_head, next_tile * KEYS, 0))
+        if keys.ready.shape[0] > 1 and position < work.end:
+            fill(keys, step + 1, k_desc, (work.batch, kv_head, next_tile * KEYS, 0))
         fill(values, step, v_desc, (work.batch, kv_head, tile * v_desc.block_shape[2], 0))
-        if keys.ready.shape[0] == 1:
-            if position < work.end:
-                fill(keys, step + 1, k_desc, (work.batch, kv_head, next_tile * KEYS, 0))
+        if keys.ready.shape[0] == 1 and position < work.end:
+            fill(keys, step + 1, k_desc, (work.batch, kv_head, next_tile * KEYS, 0))
         tile = next_tile
         step += 1
     return step

@@ -80,7 +80,8 @@ def _hide(scores: gl.tensor, row: gl.tensor, key: gl.tensor, state: gl.tensor, r
 
 
 @gluon.jit
-def _load_bias(work: Work, row: gl.tensor, key: gl.tensor, rules: Rules, LAYOUT: gl.constexpr) -> gl.tensor:
+def _load_bias(scores: gl.tensor, work: Work, row: gl.tensor, key: gl.tensor, rules: Rules) -> gl.tensor:
+    LAYOUT: gl.constexpr = scores.type.layout
     bias = rules.bias
     rows = gl.minimum(row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), rules.shape.q_len - 1)
     columns = gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))
@@ -119,12 +120,11 @@ def finish_scores(
         partial |= state != FULL
     if partial:
         scores = products.to(gl.float32)
-        if rules.bias.start is not None:
-            if (state != EMPTY) & (state & BIASED != 0):
-                # Scaled here: a multiply-add's residue on a huge bias would overflow the exponential.
-                bias = _load_bias(work, row, key, rules, products.type.layout)
-                scores = scores * scale[:, None] + bias.to(gl.float32) * LOG2_E
-                scale = gl.full_like(scale, 1.0)
+        if rules.bias.start is not None and (state != EMPTY) & (state & BIASED != 0):
+            # Scaled here: a multiply-add's residue on a huge bias would overflow the exponential.
+            bias = _load_bias(scores, work, row, key, rules)
+            scores = scores * scale[:, None] + bias.to(gl.float32) * LOG2_E
+            scale = gl.full_like(scale, 1.0)
         scores = _hide(scores, row, key, state, rules)
         top = gl.max(scores, 1)
     else:
