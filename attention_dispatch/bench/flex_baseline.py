@@ -1,6 +1,8 @@
 """The baseline for structured masks."""
 
+from collections.abc import Callable
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -8,13 +10,21 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 from attention_dispatch.bench.measure import Contender
 from attention_dispatch.bench.patterns import Predicate
+from attention_dispatch.bench.workloads import Workload
 
 
 def _flex(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, block_mask: BlockMask) -> Any:
     return flex_attention(query, key, value, block_mask=block_mask, enable_gqa=query.shape[1] != key.shape[1])
 
 
-def contender(keeps: Predicate, query: torch.Tensor, key: torch.Tensor) -> Contender:
+@cache
+def _compiled(workload: Workload) -> Callable[..., torch.Tensor]:
+    # Dynamo keeps its graphs by code object. With one for each workload, the recompile limit is never near.
+    own = FunctionType(_flex.__code__.replace(), globals())
+    return torch.compile(own, dynamic=False, fullgraph=True)
+
+
+def contender(workload: Workload, keeps: Predicate, device: torch.device) -> Contender:
     """flex at its best: compiled for this shape, with its block mask built outside the timing."""
 
     def mask_mod(b: torch.Tensor, h: torch.Tensor, q_idx: torch.Tensor, k_idx: torch.Tensor) -> torch.Tensor:
@@ -22,13 +32,13 @@ def contender(keeps: Predicate, query: torch.Tensor, key: torch.Tensor) -> Conte
 
     @cache
     def block_mask() -> BlockMask:
-        return create_block_mask(mask_mod, query.shape[0], None, query.shape[2], key.shape[2], query.device)
+        batch, _, q_len, _ = workload.shape
+        return create_block_mask(mask_mod, batch, None, q_len, workload.key_shape[2], device)
 
     def decline(*qkv: torch.Tensor) -> str | None:
         return "flex has no backward on the CPU" if qkv[0].requires_grad and qkv[0].is_cpu else None
 
-    # With `fullgraph`, reaching the recompile limit raises, where it would otherwise time eager flex.
-    compiled = torch.compile(_flex, dynamic=False, fullgraph=True)
+    compiled = _compiled(workload)
     return Contender(
         "flex-prebuilt", lambda *qkv: compiled(*qkv, block_mask()), baseline=True, decline=decline
     )

@@ -56,7 +56,7 @@ def measure(trial: Trial, passes: Pass, *, budget_s: float, rounds: int) -> list
     steps, measurements = first_calls(trial, passes)
     details: dict[str, dict[str, Any]] = {}
     for name, step in steps.items():
-        result, peak_bytes = _with_peak_bytes(step, device)
+        result, peak_bytes = with_peak_bytes(step, device)
         details[name] = {"peak_mib": peak_bytes / 2**20, "error": trial.error(result, grad_out)}
         del result
 
@@ -118,7 +118,7 @@ def _step(
     return out if grad_out is None else torch.autograd.grad(out, inputs, grad_out)[0]
 
 
-def _with_peak_bytes(step: Callable[[], torch.Tensor], device: torch.device) -> tuple[torch.Tensor, int]:
+def with_peak_bytes(step: Callable[[], torch.Tensor], device: torch.device) -> tuple[torch.Tensor, int]:
     """The step's result, and the most tensor memory that it added, its results included."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

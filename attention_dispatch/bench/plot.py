@@ -84,7 +84,8 @@ def _rows(measurements: list[Measurement]) -> dict[tuple[str, str], float]:
 def _draw_bars(
     axes: Axes, group: list[Measurement], rows: dict[tuple[str, str], float], colours: dict[str, str]
 ) -> None:
-    ratios, baselines = [1.0], {}
+    ratios = [1.0]
+    baselines: dict[str, None] = {}
     for one in group:
         if (row := rows.get((one.workload, one.contender))) is None:
             continue

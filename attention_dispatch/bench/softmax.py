@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from attention_dispatch import attention_dispatch, explain
+from attention_dispatch.backends import native
 from attention_dispatch.bench.measure import Contender, Trial
 from attention_dispatch.bench.patterns import PATTERNS
 from attention_dispatch.bench.workloads import Workload
@@ -41,8 +42,8 @@ def prepare(
             {"is_causal": True} if workload.mask == "causal" else {"attn_mask": keep_rows(all_rows)}
         )
 
-    def sdpa(*qkv: torch.Tensor) -> torch.Tensor:
-        return torch._C._nn.scaled_dot_product_attention(*qkv, **dense())  # The original, even if patched.
+    def sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return native.sdpa(query, key, value, **dense())  # The original, even after install().
 
     contenders = [Contender("sdpa", sdpa, baseline=True)]
     arguments: Callable[[], dict[str, Any]] = dense
@@ -50,7 +51,7 @@ def prepare(
         from attention_dispatch.bench import flex_baseline  # Late: torch's compiler is slow to import.
 
         arguments = cache(lambda: {**gqa, "attn_mask": pattern.structured()})
-        contenders.append(flex_baseline.contender(pattern.keeps, query, key))
+        contenders.append(flex_baseline.contender(workload, pattern.keeps, device))
     contenders += [_provider(entrant, arguments) for entrant in entrants]
 
     pairs = 0.0
@@ -75,11 +76,13 @@ def _provider(entrant: Entrant, arguments: Callable[[], dict[str, Any]]) -> Cont
     name = entrant.provider
     choice: dict[str, Any] = {"provider": name, "attention_kwargs": entrant.options or None}
 
-    def attend(*qkv: torch.Tensor) -> torch.Tensor:
-        return attention_dispatch(*qkv, **arguments(), **choice)  # type: ignore[return-value]
+    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return attention_dispatch(query, key, value, **arguments(), **choice)
 
-    def decline(*qkv: torch.Tensor) -> str | None:
-        return None if name == "auto" else explain(*qkv, **arguments(), **choice).declined.get(name)
+    def decline(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> str | None:
+        return (
+            None if name == "auto" else explain(query, key, value, **arguments(), **choice).declined.get(name)
+        )
 
     return Contender(entrant.label, attend, None if name == "auto" else name, decline=decline)
 

@@ -44,20 +44,27 @@ _SPARSE = [
     Workload("packed", (1, 32, 8192, 128), mask="packed"),
     Workload("window", (1, 32, 8192, 128), mask="window"),
 ]
-_STRUCTURED = [replace(one, name=f"{one.name}-structured", structured=True) for one in _SPARSE]
+_PADDED = [
+    replace(_FLUX, name="flux-masked", mask="hole"),
+    Workload("padded", (8, 16, 4096, 128), mask="padded"),
+    Workload("causal-padded", (4, 32, 4096, 128), mask="causal-padded"),
+]
+_STRUCTURED, _STRUCTURED_PADDED = (
+    [replace(one, name=f"{one.name}-structured", structured=True) for one in group]
+    for group in (_SPARSE, _PADDED)
+)
 _MAIN = [
     _FLUX,
     Workload("flux-ragged", (1, 24, 4173, 128)),
-    replace(_FLUX, name="flux-masked", mask="hole"),
     Workload("wan", (1, 12, 32760, 128)),
     Workload("dim64", (2, 48, 4096, 64)),
     Workload("llama", (2, 32, 8192, 128), kv_heads=8, mask="causal"),
-    Workload("padded", (8, 16, 4096, 128), mask="padded"),
-    Workload("causal-padded", (4, 32, 4096, 128), mask="causal-padded"),
+    *_PADDED,
     *_SPARSE,
     Workload("decode", (8, 32, 1, 128), kv_heads=8, k_len=4096),
     Workload("length-128", (8, 16, 128, 128)),
 ]
+_CROSSOVER = [Workload(f"crossover-{n}", (1, 24, n, 128)) for n in (256, 512, 1024, 1536, 2048, 3072)]
 _SMALL = [
     Workload("small-plain", (1, 4, 512, 64)),
     Workload("small-causal", (1, 4, 512, 64), kv_heads=2, mask="causal"),
@@ -67,8 +74,10 @@ _SMALL = [
 GROUPS = {
     "main": _MAIN,
     "structured": _STRUCTURED,
+    "structured-padded": _STRUCTURED_PADDED,
     "flux-lengths": [*_SHORTER_FLUX, _FLUX],
-    "all": [*_MAIN, *_STRUCTURED, *_SHORTER_FLUX],
+    "crossover": _CROSSOVER,
+    "all": [*_MAIN, *_STRUCTURED, *_STRUCTURED_PADDED, *_SHORTER_FLUX],
     "small": _SMALL,
 }
 WORKLOADS = {one.name: one for group in GROUPS.values() for one in group}

@@ -22,8 +22,7 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="attention-dispatch", description="One SDPA-shaped function for every attention backend."
     )
@@ -34,11 +33,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"{__name__}.{module_name}")
             module.add_arguments(command)
             command.set_defaults(main=module.main, command_line=shlex.join([parser.prog, *words]))
-    args = parser.parse_args(words)
+    return parser.parse_args(words)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = parse(words)
     try:
         return args.main(args)
     except (AttentionError, OSError) as error:
         if words[0] == "run":
             raise  # The script's own failure, whose traceback its author needs.
-        print(f"{parser.prog} {words[0]}: error: {error}", file=sys.stderr)
+        print(f"attention-dispatch {words[0]}: error: {error}", file=sys.stderr)
         return 2

@@ -103,7 +103,7 @@ def main(args: argparse.Namespace) -> int:
     if args.warm_only and (args.json or args.plot or args.stored):
         raise InvalidArguments("--warm-only has no results; leave out --json, --plot and --from")
     if args.stored:
-        results = _stored(args)
+        results = stored_results(args)
     else:
         device = choose_device(args.device)
         trials = _trials(args, device)
@@ -155,7 +155,7 @@ def _own_workload(shape: tuple[int, int, int, int], args: argparse.Namespace) ->
     return workloads.Workload(name, shape, args.kv_heads, args.k_len, args.mask, args.structured)
 
 
-def _stored(args: argparse.Namespace) -> Results:
+def stored_results(args: argparse.Namespace) -> Results:
     if args.json or args.shape:
         raise InvalidArguments("--from measures nothing; leave out --json and --shape")
     results = read_versioned(args.stored, Results)
@@ -184,5 +184,5 @@ def _plot_file(text: str) -> Path:
     if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise argparse.ArgumentTypeError(f"{text} must end in .png, .svg or .pdf")
     if importlib.util.find_spec("matplotlib") is None:
-        raise argparse.ArgumentTypeError("needs matplotlib; run: pip install 'attention-dispatch[plot]'")
+        raise argparse.ArgumentTypeError("needs matplotlib; run: pip install matplotlib")
     return output_file(text)

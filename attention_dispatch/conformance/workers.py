@@ -37,7 +37,17 @@ def _serve(connection: Connection, device: torch.device, threads: int) -> None:
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):  # The parent has gone, or reports Ctrl-C.
         while True:
             provider, case, named = connection.recv()
-            connection.send(suites.run_case(provider, case, device, named))
+            connection.send((suites.run_case(provider, case, device, named), _is_usable(device)))
+
+
+def _is_usable(device: torch.device) -> bool:
+    """After a kernel's fault, every CUDA call of the process fails."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return False
+    return True
 
 
 class _Worker:
@@ -86,15 +96,14 @@ def run(shards: list[Shard], device: torch.device, jobs: int, timeout_s: float) 
                     continue
                 provider, case = shard.provider, shard.cases.pop(0)
                 if answered:
-                    outcome = _receive(worker, provider, case)
+                    outcome, is_sound = _receive(worker, provider, case)
                 else:
                     outcome = suites.wrong(provider, case, f"gave no answer in {timeout_s:g} s")
+                    is_sound = False
                     hangs[provider] += 1
                 yield outcome
 
                 del busy[worker]
-                # A fault may have left the process, or its CUDA context, unusable.
-                is_sound = outcome.status not in ("wrong", "torch_fault")
                 if outcome.status == "unavailable" or hangs[provider] >= _MOST_HANGS:
                     dropped = [shard, *(other for other in waiting if other.provider == provider)]
                     waiting = [other for other in waiting if other.provider != provider]
@@ -125,12 +134,14 @@ def _take(waiting: list[Shard], busy: dict[_Worker, Shard], worker: _Worker | No
     return shard
 
 
-def _receive(worker: _Worker, provider: str, case: str) -> Outcome:
+def _receive(worker: _Worker, provider: str, case: str) -> tuple[Outcome, bool]:
+    """The outcome, and whether the worker can take another case."""
     try:
         return worker.connection.recv()
     except (EOFError, OSError):
         worker.process.join(5)
-        return suites.wrong(provider, case, f"crashed its process, with exit code {worker.process.exitcode}")
+        reason = f"crashed its process, with exit code {worker.process.exitcode}"
+        return suites.wrong(provider, case, reason), False
 
 
 def _skip(shards: list[Shard]) -> Iterator[Outcome]:
