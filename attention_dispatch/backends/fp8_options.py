@@ -1,20 +1,16 @@
 """The options of `fp8` and `fp8_emulated`."""
 
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from attention_dispatch.request import Request
-
-
-def _as_typed(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
 
 
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    qk: Annotated[Literal["int8", "fp8"], BeforeValidator(_as_typed)] = Field(
+    qk: Literal["int8", "fp8"] = Field(
         "int8", description="The format of queries and keys. Probabilities and values are always FP8."
     )
     min_seq: int = Field(1024, ge=0, description="Shorter queries run on the exact path, with no warning.")

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from attention_dispatch.masks.base import Mask
 from attention_dispatch.masks.tensors import as_4d, look_up, unexpanded
@@ -43,8 +45,30 @@ class FlexBlocks(Mask):
         asked = pointwise(self.block_mask.mask_mod, b, h, q_idx, k_idx)
         return look_up(full, *block) | (look_up(partial, *block) & asked)
 
+    def captured(self) -> list[Tensor]:
+        """The tensors that `mask_mod` reads besides its arguments."""
+        index = self.block_mask.kv_indices.new_zeros((), dtype=torch.int64)
+        with _Reads(index) as reads:
+            self.block_mask.mask_mod(index, index, index, index)
+        return reads.outside
+
     def __repr__(self) -> str:
         return f"BlockMask{tuple(self.block_mask.shape)}"
+
+
+class _Reads(TorchFunctionMode):
+    def __init__(self, *known: Tensor) -> None:
+        super().__init__()
+        self.known: list[Any] = list(known)
+        self.outside: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, Tensor) and not any(leaf is known for known in self.known):
+                self.outside.append(leaf)
+        result = func(*args, **(kwargs or {}))
+        self.known += tree_leaves(result)
+        return result
 
 
 def _table(counts: Tensor, indices: Tensor, key_blocks: int) -> Tensor:

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.launch import launch
-from attention_dispatch.kernels.problem import TILE_ROWS, TileMask
-from attention_dispatch.kernels.tiles.storage import KeyTiles, count_tiles, empty_bits
+from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, TileMask
+from attention_dispatch.kernels.tiles.storage import KeyTiles, empty_bits
 from attention_dispatch.kernels.tiles.words import (
     KEYS,
     ROWS,
@@ -22,24 +22,34 @@ from attention_dispatch.kernels.tiles.words import (
 _HIDING = {torch.float16: torch.finfo(torch.float16).min}
 _HIDING_OTHERWISE = -2e38
 _ABSENT = (0, 0, 0, 0), False
+WARPS = 4
+
+
+def empty_tiles(keep: torch.Tensor | None, bias: torch.Tensor | None, q_len: int, k_len: int) -> TileMask:
+    """The tensors that `from_dense` fills. A dimension that both masks broadcast, or expand, has size 1."""
+    batch = heads = q_tiles = 1
+    for mask in (keep, bias):
+        if mask is not None:
+            device, shape, strides = mask.device, mask.shape, mask.stride()
+            batch = shape[0] if shape[0] != 1 and strides[0] != 0 else batch
+            heads = shape[1] if shape[1] != 1 and strides[1] != 0 else heads
+            q_tiles = (q_len + TILE_ROWS - 1) // TILE_ROWS if shape[2] != 1 and strides[2] != 0 else q_tiles
+    k_tiles = (k_len + TILE_KEYS - 1) // TILE_KEYS
+    return TileMask(
+        torch.empty((batch, heads, q_tiles, k_tiles), dtype=torch.int32, device=device),
+        empty_bits(batch * heads * q_tiles * k_tiles, device),
+    )
 
 
 def from_dense(keep: torch.Tensor | None, bias: torch.Tensor | None, q_len: int, k_len: int) -> TileMask:
     """`keep` (bool) and `bias` (float) are 4-D, with any strides; at least one is given."""
-    source = bias if keep is None else keep
-    assert source is not None
-    sizes = [1, 1, 1]
-    keep_strides, keep_aligned = _ABSENT if keep is None else _walk(keep, k_len, sizes)
-    bias_strides, bias_aligned = _ABSENT if bias is None else _walk(bias, k_len, sizes)
-    batch, heads, rows = sizes
-    rows = q_len if rows > 1 else TILE_ROWS  # A key mask has one row tile, filled with its one row.
-    q_tiles, k_tiles = count_tiles(rows, k_len)
-    tiles = batch * heads * q_tiles * k_tiles
-    states = torch.empty((batch, heads, q_tiles, k_tiles), dtype=torch.int32, device=source.device)
-    bits = empty_bits(tiles, source.device)
+    states, bits = tiles = empty_tiles(keep, bias, q_len, k_len)
+    keep_strides, keep_aligned = _ABSENT if keep is None else _walk(keep, k_len)
+    bias_strides, bias_aligned = _ABSENT if bias is None else _walk(bias, k_len)
+    heads, by_row = states.shape[1], keep_strides[2] or bias_strides[2]
     launch(
         _analyse,
-        (tiles,),
+        (states.numel(),),
         keep,
         bias,
         states,
@@ -47,30 +57,26 @@ def from_dense(keep: torch.Tensor | None, bias: torch.Tensor | None, q_len: int,
         *keep_strides,
         *bias_strides,
         heads,
-        rows,
+        q_len if by_row else TILE_ROWS,  # A key mask has one row tile, filled with its one row.
         k_len,
         KEEP_ALIGNED=keep_aligned,
         BIAS_ALIGNED=bias_aligned,
         HIDING=0.0 if bias is None else _HIDING.get(bias.dtype, _HIDING_OTHERWISE),
-        num_warps=4,
+        num_warps=WARPS,
     )
-    if bias is None and heads == 1 and sizes[2] == 1 and keep_strides[3] == 1:
-        key_tiles = KeyTiles(states, bits)
-        key_tiles.keys = source
-        return key_tiles
-    return TileMask(states, bits)
+    if keep is not None and bias is None and heads == 1 and not by_row and keep_strides[3] == 1:
+        tiles = KeyTiles(states, bits)
+        tiles.keys = keep
+    return tiles
 
 
-def _walk(mask: torch.Tensor, k_len: int, sizes: list[int]) -> tuple[tuple[int, ...], bool]:
-    """Its strides, 0 where it broadcasts, and whether 16-byte loads fit. Widens `sizes` to cover it."""
-    strides = [0, 0, 0, 0]
-    for dim, (size, stride) in enumerate(zip(mask.shape, mask.stride(), strict=True)):
-        if size > 1 and stride:
-            strides[dim] = stride
-            if dim < 3:
-                sizes[dim] = size
-    steps = (strides[0] | strides[1] | strides[2] | k_len) * mask.element_size() | mask.data_ptr()
-    return tuple(strides), strides[3] == 1 and steps % 16 == 0
+def _walk(mask: torch.Tensor, k_len: int) -> tuple[tuple[int, ...], bool]:
+    """Its strides, 0 where it broadcasts, and whether 16-byte loads fit."""
+    shape, strides = mask.shape, mask.stride()
+    batch, head = strides[0] * (shape[0] > 1), strides[1] * (shape[1] > 1)
+    row, key = strides[2] * (shape[2] > 1), strides[3] * (shape[3] > 1)
+    steps = (batch | head | row | k_len) * mask.itemsize | mask.data_ptr()
+    return (batch, head, row, key), key == 1 and not steps & 15
 
 
 @triton.jit

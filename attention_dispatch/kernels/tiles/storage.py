@@ -8,6 +8,7 @@ import torch
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, TileMask
 
 SLOT_BYTES = TILE_ROWS * TILE_KEYS // 8
+_LEAST_BUDGET = 2**23  # Every tile of one 8,192 x 8,192 mask.
 
 
 class KeyTiles(TileMask):
@@ -28,8 +29,13 @@ def count_tiles(q_len: int, k_len: int) -> tuple[int, int]:
     return -(-q_len // TILE_ROWS), -(-k_len // TILE_KEYS)
 
 
+def budget_for(query: torch.Tensor) -> int:
+    """The bytes that may be set aside for tiles before they are counted. It keeps memory linear in length."""
+    return max(query.nbytes, _LEAST_BUDGET)
+
+
 def empty_bits(slots: int, device: torch.device) -> torch.Tensor:
-    return torch.empty((max(slots, 1), TILE_ROWS, TILE_KEYS // 32), dtype=torch.int32, device=device)
+    return torch.empty((slots, TILE_ROWS, TILE_KEYS // 32), dtype=torch.int32, device=device)
 
 
 def current_queue(device: torch.device) -> Hashable | None:

@@ -1,0 +1,21 @@
+"""Our exact kernels: any mask, with empty tiles skipped, forward and backward."""
+
+import torch
+
+from attention_dispatch.backends import own_kernels
+from attention_dispatch.request import Request, Result
+
+FEATURES = own_kernels.FEATURES
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+INSTALL = own_kernels.INSTALL
+version = own_kernels.version
+
+
+def decline(request: Request, options: None) -> str | None:
+    return own_kernels.objection(request, (8, 0), "Ampere", DTYPES, "auto")
+
+
+def run(request: Request, options: None) -> Result:
+    import attention_dispatch.kernels.ops as ops  # Late: the package works without triton.
+
+    return ops.attend(request)

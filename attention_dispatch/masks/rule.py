@@ -1,0 +1,106 @@
+"""A structured mask as a few vectors, linear in length, from which a kernel can tell any score's fate."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attention_dispatch.masks.base import AllOf, AnyOf, Dense, Mask
+from attention_dispatch.masks.kinds import (
+    AtPositions,
+    BlockSparse,
+    Documents,
+    KeyPadding,
+    Packed,
+    PrefixLM,
+    Window,
+)
+from attention_dispatch.masks.tensors import look_up
+
+_MAX_TESTS = 24  # Multiplying out many `|` under `&` grows exponentially.
+_FAR = 1 << 60
+
+Test = tuple[Tensor, Tensor, Tensor]
+Terms = list[list[Test]]
+
+
+class Rule(NamedTuple):
+    """A score is kept if it passes every test of some term. Term `n` has `term_sizes[n]` tests.
+
+    Each test is three contiguous `tensors`. `(low, high, marks)` passes when `low[b, h, i] <= marks[b, j] <=
+    high[b, h, i]`, and `(table, rows, keys)` when `table[rows[b, h, i] + keys[b, j]]`. A table is flat and
+    bool; the others are int64, with the mask's own batch size and head count.
+    """
+
+    term_sizes: list[int]
+    tensors: list[Tensor]
+
+
+def rule_of(mask: Mask, q_len: int, k_len: int, device: torch.device) -> Rule | None:
+    """None for a mask that only its own `keeps` can evaluate, such as flex's."""
+    terms = _terms(mask, torch.arange(q_len, device=device), torch.arange(k_len, device=device), q_len, k_len)
+    if terms is None:
+        return None
+    row_shape, key_shape = (mask.batch, mask.heads, q_len), (mask.batch, k_len)
+    tensors = []
+    for term in terms:
+        for first, by_row, by_key in term:
+            first = first if first.dtype == torch.bool else _filled(first, row_shape)
+            tensors += [first, _filled(by_row, row_shape), _filled(by_key, key_shape)]
+    return Rule([len(term) for term in terms], tensors)
+
+
+def _filled(vector: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return vector.long().expand(shape).contiguous()
+
+
+def _terms(mask: Mask, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Terms | None:
+    if isinstance(mask, (AllOf, AnyOf)):
+        terms: Terms = [[]] if isinstance(mask, AllOf) else []
+        for part in mask.parts:
+            own = _terms(part, q_idx, k_idx, q_len, k_len)
+            if own is None:
+                return None
+            terms = [a + b for a in terms for b in own] if isinstance(mask, AllOf) else terms + own
+            if sum([len(term) for term in terms]) > _MAX_TESTS:
+                return None
+        return terms
+    if isinstance(mask, AtPositions):
+        q_at, k_at = look_up(mask.q_positions, q_idx), look_up(mask.k_positions, k_idx)
+        q_in, k_in = q_at.clamp(0, mask.whole_q_len - 1), k_at.clamp(0, mask.whole_k_len - 1)
+        whole = _terms(mask.mask, q_in, k_in, mask.whole_q_len, mask.whole_k_len)
+        no_padding = (torch.ones_like(q_at), q_at == q_in, k_at == k_in)
+        return None if whole is None else [[*term, no_padding] for term in whole]
+    test = _test(mask, q_idx, k_idx, q_len, k_len)
+    return None if test is None else [[test]]
+
+
+def _test(mask: Mask, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test | None:
+    device = q_idx.device
+    if isinstance(mask, Documents):
+        ids = mask.ids.to(device)[:, None, q_idx]
+        return ids, ids, mask.key_ids.to(device)[:, k_idx]
+    if isinstance(mask, Packed):
+        start, end = mask.key_range(q_idx)
+        return start, end - 1, k_idx
+    if isinstance(mask, Window):
+        lower, upper = mask.band(q_len, k_len)
+        return q_idx + (-_FAR if lower is None else lower), q_idx + (_FAR if upper is None else upper), k_idx
+    if isinstance(mask, PrefixLM):
+        last_of_prefix = mask.lengths.to(device)[:, None, None] - 1
+        return torch.zeros_like(q_idx), torch.maximum(q_idx, last_of_prefix), k_idx
+    if isinstance(mask, KeyPadding):
+        one = torch.ones_like(q_idx)
+        return one, one, mask.keep.to(device)[:, k_idx]
+    if isinstance(mask, BlockSparse):
+        return _table_test(mask.blocks, q_idx // mask.block_rows, k_idx // mask.block_keys)
+    if isinstance(mask, Dense):
+        return _table_test(mask.keep, q_idx, k_idx)
+    return None
+
+
+def _table_test(table: Tensor, rows: Tensor, columns: Tensor) -> Test:
+    batch, heads, height, width = table.shape
+    planes = torch.arange(batch * heads, device=rows.device).view(batch, heads, 1)
+    row_starts = (planes * height + rows.clamp(max=height - 1)) * width
+    return table.to(rows.device).flatten().contiguous(), row_starts, columns.clamp(max=width - 1)
