@@ -1,0 +1,120 @@
+"""The ranks along one dimension of a mesh, and the only two ways in which they talk."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+_ALIGNMENT = 16  # Bytes. Kernels read a received tensor where it lies.
+_NOTE_BYTES = 1024  # Enough for a call's description; a longer note takes a second round.
+
+_side_channels: "WeakKeyDictionary[dist.ProcessGroup, Any]" = WeakKeyDictionary()
+
+
+class Form(NamedTuple):
+    """A tensor in a parcel."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def room(self) -> int:
+        return -(-self.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def forms_of(tensors: Sequence[torch.Tensor]) -> list[Form]:
+    return [Form(x.shape, x.dtype) for x in tensors]
+
+
+def room_for(forms: Sequence[Form]) -> int:
+    return sum(form.room for form in forms)
+
+
+def unpack(parcel: torch.Tensor, forms: Sequence[Form]) -> list[torch.Tensor]:
+    tensors, start = [], 0
+    for form in forms:
+        tensors.append(parcel[start : start + form.nbytes].view(form.dtype).view(form.shape))
+        start += form.room
+    return tensors
+
+
+def pack(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+    forms = forms_of(tensors)
+    parcel = torch.empty(room_for(forms), dtype=torch.uint8, device=device)
+    for place, tensor in zip(unpack(parcel, forms), tensors, strict=True):
+        place.copy_(tensor)
+    return parcel
+
+
+class Transfer(NamedTuple):
+    work: Any
+    incoming: torch.Tensor
+    device: torch.device
+
+    def wait(self) -> torch.Tensor:
+        self.work.wait()
+        return self.incoming.to(self.device)
+
+
+class Line:
+    """`stride` is the distance between neighbours in the mesh's row-major order. No group means one rank."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None, stride: int = 1) -> None:
+        self.group = group
+        self.stride = stride
+        self.rank = 0 if group is None else group.rank()
+        self.size = 1 if group is None else group.size()
+
+    def start(self, parcel: torch.Tensor, send_bytes: list[int], receive_bytes: list[int]) -> Transfer:
+        """Starts to send consecutive parts of `parcel` to the ranks in order. Every rank must call it."""
+        assert self.group is not None
+        device = parcel.device
+        if device.type != "cpu" and self.group._get_backend(device).name() == "gloo":
+            parcel = parcel.cpu()  # Ranks that share a GPU can't use NCCL, and gloo moves host memory.
+        incoming = parcel.new_empty(sum(receive_bytes))
+        work = dist.all_to_all_single(incoming, parcel, receive_bytes, send_bytes, self.group, async_op=True)
+        return Transfer(work, incoming, device)
+
+    def share(self, note: Any) -> list[Any]:
+        """Every rank's note, each made of JSON's types. This never waits for a GPU."""
+        if self.size == 1:
+            return [note]
+        text = json.dumps(note).encode()
+        framed = len(text).to_bytes(4, "little") + text
+        notes = self._all_gather(framed, _NOTE_BYTES)
+        longest = 4 + max(int.from_bytes(each[:4], "little") for each in notes)
+        if longest > _NOTE_BYTES:
+            notes = self._all_gather(framed, longest)
+        return [json.loads(each[4:]) for each in notes]
+
+    def _all_gather(self, data: bytes, size: int) -> list[bytearray]:
+        mine = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
+        notes = [bytearray(size) for _ in range(self.size)]
+        places = [torch.frombuffer(note, dtype=torch.uint8) for note in notes]
+        try:
+            self._side_channel().allgather([places], [mine]).wait()
+        except RuntimeError as error:
+            raise dist.DistError(
+                f"context parallelism: a rank has ended, or did not reach this call in time ({error})"
+            ) from error
+        return notes
+
+    def _side_channel(self) -> Any:
+        """A gloo group of the same ranks, made without the rest of the world, which `new_group` needs."""
+        assert self.group is not None
+        if self.group not in _side_channels:
+            timeout = self.group._get_backend(self.group._device_types[0]).options._timeout
+            store = dist.PrefixStore("attention_dispatch", self.group.get_group_store())
+            _side_channels[self.group] = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        return _side_channels[self.group]
+
+
+ALONE = Line()

@@ -1,0 +1,191 @@
+"""What one rank of a context-parallel call computes and sends, measured on one device.
+
+The ranks run in turn in one process, through the real code, with the transfers replaced by a recording of
+what the other ranks sent. So packing, merging and host time count, and the time on the wire does not. From
+the bytes, and a link speed that you assume, it estimates the speed-up on that many GPUs:
+
+    python benchmarks/rank_compute.py --json benchmarks/results/rank-compute.json
+"""
+
+import argparse
+import itertools
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel
+
+from attention_dispatch import attention_dispatch, attention_provider
+from attention_dispatch.bench import softmax, workloads
+from attention_dispatch.bench.measure import Trial
+from attention_dispatch.bench.results import Pass
+from attention_dispatch.bench.timing import time_alternately
+from attention_dispatch.cli.arguments import at_least, output_file, seconds
+from attention_dispatch.environment import Environment, choose_device, describe
+from attention_dispatch.files import write_atomically
+from attention_dispatch.parallel.context import ContextParallel
+from attention_dispatch.parallel.layout import even_lengths, positions, spans_of
+from attention_dispatch.parallel.line import Line
+from attention_dispatch.parallel.ranks import Ranks
+from attention_dispatch.tables import table
+
+
+class Share(BaseModel):
+    """`rank_ms` and `host_ms` are the busiest rank's. `error` is the output's, or the query gradient's."""
+
+    provider: str
+    passes: Pass
+    strategy: str
+    ranks: int
+    whole_ms: float
+    rank_ms: float
+    host_ms: float | None
+    sent_mb: float
+    error: float
+
+    def estimated_speedup(self, gb_per_s: float) -> float:
+        """The ring's transfers run under its blocks. Ulysses waits for its own."""
+        wire_ms = self.sent_mb / gb_per_s
+        if self.strategy == "ulysses":
+            return self.whole_ms / (self.rank_ms + wire_ms)
+        return self.whole_ms / max(self.rank_ms, wire_ms + self.rank_ms / self.ranks)
+
+
+class Shares(BaseModel):
+    format: Literal["attention-dispatch-rank-compute"] = "attention-dispatch-rank-compute"
+    version: Literal[1] = 1
+    command: str
+    environment: Environment
+    workload: str
+    shares: list[Share]
+
+
+class RecordedLine(Line):
+    """Receives what the others last sent at this point. The slices are alike, and so are the notes."""
+
+    def __init__(self, rank: int, size: int, post: dict[tuple[int, int, int], torch.Tensor]) -> None:
+        super().__init__()
+        self.rank, self.size, self.post = rank, size, post
+        self.received: list[torch.Tensor] = []
+        self.replaying = False
+        self.transfers = self.sent_bytes = 0
+
+    def share(self, note: Any) -> list[Any]:
+        return [note] * self.size
+
+    def start(self, parcel: torch.Tensor, send_bytes: list[int], receive_bytes: list[int]) -> Any:
+        number, self.transfers = self.transfers, self.transfers + 1
+        self.sent_bytes += sum(send_bytes) - send_bytes[self.rank]
+        if not self.replaying:
+            self.post.update({(number, self.rank, to): x for to, x in enumerate(parcel.split(send_bytes))})
+            parts = [
+                self.post.get((number, sender, self.rank), parcel.new_zeros(size))
+                for sender, size in enumerate(receive_bytes)
+            ]
+            self.received[number:] = [torch.cat(parts)]
+        return SimpleNamespace(wait=lambda: self.received[number])
+
+
+def step_on(tensors: Sequence[torch.Tensor], passes: Pass, causal: bool) -> Callable[[], torch.Tensor]:
+    qkv = [x.detach().requires_grad_(passes != "forward") for x in tensors[:3]]
+
+    def step() -> torch.Tensor:
+        out = attention_dispatch(*qkv, is_causal=causal, enable_gqa=True)
+        return out if passes == "forward" else torch.autograd.grad(out, qkv, tensors[3])[0]
+
+    return step
+
+
+def measure(trial: Trial, causal: bool, passes: Pass, strategy: str, size: int, budget_s: float) -> Any:
+    tensors, device = (*trial.inputs, trial.grad_out), trial.grad_out.device
+    layout = "zigzag" if causal else "contiguous"
+    post: dict[tuple[int, int, int], torch.Tensor] = {}
+
+    def rank_step(line: RecordedLine) -> Callable[[], torch.Tensor]:
+        context = ContextParallel(Ranks([line]), strategy, layout)
+        step = step_on([context.split(x, 2) for x in tensors], passes, causal)
+
+        def run() -> torch.Tensor:
+            line.transfers = line.sent_bytes = 0
+            with context:
+                return step()
+
+        return run
+
+    lines = [RecordedLine(rank, size, post) for rank in range(size)]
+    steps = [rank_step(line) for line in lines]
+    for _ in range(3):  # Inputs arrive in the second round, and what was made from them in the third.
+        slices = [step() for step in steps]
+    spans = spans_of(even_lengths(trial.shape[2], size, layout), layout)
+    order = torch.cat([positions(own, device) for own in spans]).argsort()
+    error = trial.error(torch.cat(slices, 2)[:, :, order], None if passes == "forward" else trial.grad_out)
+
+    lines[0].replaying = True  # No rank has more heads than the first.
+    whole = step_on(tensors, passes, causal)
+    whole()
+    # As many calls as ranks, so that both contenders load the GPU for as long, and its clock falls alike.
+    contenders = {"whole": whole, "rank": lambda: [steps[0]() for _ in range(size)]}
+    timings = time_alternately(contenders, device, budget_s=budget_s)
+    host_us = timings["rank"].host_us
+    return {
+        "whole_ms": timings["whole"].ms,
+        "rank_ms": timings["rank"].ms / size,
+        "host_ms": host_us and host_us / 1e3 / size,
+        "sent_mb": lines[0].sent_bytes / 1e6,
+        "error": error,
+    }
+
+
+def report(shares: Sequence[Share], links: Sequence[float]) -> str:
+    header = ["provider", "pass", "strategy", "ranks", "whole ms", "rank ms", "vs even share", "host ms"]
+    header += ["MB sent", "error", *(f"estimate at {link:g} GB/s" for link in links)]
+    rows = [
+        [
+            *(one.provider, one.passes, one.strategy, str(one.ranks)),
+            *(f"{x:.3f}" for x in (one.whole_ms, one.rank_ms, one.rank_ms * one.ranks / one.whole_ms)),
+            "-" if one.host_ms is None else f"{one.host_ms:.2f}",
+            *(f"{one.sent_mb:.1f}", f"{one.error:.1e}"),
+            *(f"{one.estimated_speedup(link):.1f}x" for link in links),
+        ]
+        for one in shares
+    ]
+    return table(header, rows)
+
+
+def main() -> None:
+    plain = [name for name, one in workloads.WORKLOADS.items() if one.mask in (None, "causal")]
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--workload", default="wan", choices=plain)
+    parser.add_argument("--providers", nargs="+", default=["triton", "fp8"], metavar="NAME")
+    parser.add_argument("--strategies", nargs="+", default=["ring", "ulysses"], choices=["ring", "ulysses"])
+    parser.add_argument("--ranks", nargs="+", type=at_least(2), default=[4, 8], metavar="N")
+    parser.add_argument("--links", nargs="+", type=float, default=[300, 40], metavar="GB_PER_S")
+    parser.add_argument("--budget", type=seconds, default=0.1, metavar="SECONDS")
+    parser.add_argument("--json", type=output_file, metavar="FILE")
+    args = parser.parse_args()
+    workload, device = workloads.WORKLOADS[args.workload], choose_device(None)
+    if any(workload.shape[2] % size for size in args.ranks):
+        parser.error(f"--ranks must divide the length, {workload.shape[2]}")
+
+    trial = softmax.prepare(workload, [], device, torch.bfloat16)
+    shares = []
+    for case in itertools.product(
+        args.providers, ("forward", "forward+backward"), args.strategies, args.ranks
+    ):
+        with attention_provider(case[0], fallback="error"):
+            figures = measure(trial, workload.mask == "causal", *case[1:], args.budget)
+        shares.append(Share(**dict(zip(Share.model_fields, case, strict=False)), **figures))
+    print(describe(device), trial.description, report(shares, args.links), sep="\n")
+    if args.json:
+        command = shlex.join(["python", *sys.argv])
+        results = Shares(
+            command=command, environment=describe(device), workload=trial.description, shares=shares
+        )
+        write_atomically(args.json, results.model_dump_json(indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
