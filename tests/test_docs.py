@@ -1,0 +1,109 @@
+"""The README and the docs: their code runs, their links lead somewhere, and their figures are current.
+
+A comment such as `<!-- needs: a GPU -->` above a block says why it can't run here. It is still checked.
+"""
+
+import ast
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from attention_dispatch import cli, uninstall
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^(?:<!-- needs: ([^\n]+) -->\n)?```(\w*)\n(.*?)^```$", re.M | re.S)
+FOLDERS = ("examples", "benchmarks", "scripts")
+
+
+class Block(NamedTuple):
+    needs: str
+    language: str
+    code: str
+    line: int
+
+
+def blocks(page, language=None):
+    text = page.read_text(encoding="utf-8")
+    found = [Block(*x.groups(""), text.count("\n", 0, x.start(3))) for x in FENCE.finditer(text)]
+    return [block for block in found if language in (None, block.language)]
+
+
+def pages_with(language):
+    return pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, language)], ids=lambda x: x.name)
+
+
+@pytest.fixture
+def scratch_checkout(tmp_path, monkeypatch):
+    """What the blocks write lands here, and not in the repository."""
+    for name in FOLDERS:
+        (tmp_path / name).symlink_to(ROOT / name)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    yield
+    uninstall()
+
+
+@pages_with("python")
+def test_python_blocks_run(page, scratch_checkout):
+    namespace = {"__name__": "__main__"}
+    for block in blocks(page, "python"):
+        tree = ast.parse("\n" * block.line + block.code, page)
+        if block.needs:
+            tree.body = [x for x in tree.body if re.match(r"from attention_dispatch\b", ast.unparse(x))]
+        exec(compile(tree, page, "exec"), namespace)
+
+
+@pages_with("bash")
+def test_shell_blocks_run(page, scratch_checkout):
+    for block in blocks(page, "bash"):
+        lines = block.code.replace("\\\n", " ").splitlines()
+        for words in (shlex.split(line, comments=True) for line in lines):
+            if "attention-dispatch" in words[:-1] and "$" not in "".join(words):
+                cli.parse(words[words.index("attention-dispatch") + 1 :])
+            for word in words:
+                if word.startswith(FOLDERS) and word.endswith((".py", ".sh", ".ipynb")):
+                    assert Path(word).exists()
+        if not block.needs:
+            script = "\n".join(line for line in lines if "pip install" not in line)
+            subprocess.run(["bash", "-e", "-c", script], check=True)
+
+
+@pages_with(None)
+def test_no_block_escapes_by_its_language(page):
+    assert {block.language for block in blocks(page)} <= {"python", "bash", "text", "json", "toml"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = FENCE.sub("", page.read_text(encoding="utf-8"))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_every_example_is_run_by_a_test():
+    tests = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("*.py"))
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if path.stem not in tests] == []
+
+
+def test_figures_are_those_of_the_result_files():
+    pytest.importorskip("matplotlib")
+    refreshed = runpy.run_path(str(ROOT / "benchmarks" / "report.py"))["refreshed"]
+    stale = [page.name for page in PAGES if refreshed(page, draw=False) != page.read_text(encoding="utf-8")]
+    assert not stale, "run: python benchmarks/report.py"
