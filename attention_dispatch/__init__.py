@@ -3,7 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from attention_dispatch import masks, plotting
+from attention_dispatch import integrations, masks, patching, plotting
 from attention_dispatch.dispatch import attention_dispatch, explain
 from attention_dispatch.errors import (
     AttentionError,
@@ -46,6 +46,7 @@ __all__ = [
 ]
 
 masks.base.painters.append(plotting.paint)
+patching.hooks.append(integrations.register)
 
 
 def __getattr__(name: str) -> _ModuleType:
