@@ -31,6 +31,7 @@ def mended_interpreter():
     from triton.runtime import interpreter
 
     patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+    convert_float = interpreter._convert_float
 
     def patch_tensor_for_new_numpy(tensor, scope):
         # Triton 3.6 calls int() on an array of one element, which numpy 2.4 refuses.
@@ -44,11 +45,19 @@ def mended_interpreter():
     def patch_whole_language(fn):
         return patch_language(mock.Mock(__globals__={"tl": interpreter.tl, "core": interpreter.tl.core}))
 
+    def convert_float_rightly(data, source, target, rounding):
+        # Triton's own rounding to FP8 loses the carry into the exponent.
+        tl = interpreter.tl
+        if (source, target) != (tl.float32, tl.float8e4nv):
+            return convert_float(data, source, target, rounding)
+        return torch.tensor(data).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
     # The interpreter works out whether each sum overflows, and then asserts nothing unless it is debugging.
     builder = interpreter.interpreter_builder
     with (
         mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor_for_new_numpy),
+        mock.patch.object(interpreter, "_convert_float", convert_float_rightly),
         mock.patch.object(interpreter, "_patch_lang", patch_whole_language),
         mock.patch.object(interpreter.InterpretedFunction, "__call__", call_without_patching_again),
     ):

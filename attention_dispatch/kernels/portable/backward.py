@@ -11,7 +11,7 @@ from attention_dispatch.kernels.portable.call import call_of, config_of
 from attention_dispatch.kernels.portable.grad_bias import matrix_gradient
 from attention_dispatch.kernels.portable.grad_key_value import grad_key_value_kernel
 from attention_dispatch.kernels.portable.grad_query import grad_query_kernel
-from attention_dispatch.kernels.portable.grad_scores import ROW_PADDING, Saved
+from attention_dispatch.kernels.portable.grad_scores import KEY_PADDING, ROW_PADDING, Saved
 from attention_dispatch.kernels.portable.tiling import blocks_in
 from attention_dispatch.kernels.portable.views import view
 from attention_dispatch.kernels.portable.walk import key_lists, row_lists
@@ -37,11 +37,14 @@ def backward(
     _, kv_heads, k_len, _ = problem.key.shape
     grad_query, grad_key, grad_value = (empty_like_rows(x, x.shape[3]) for x in inputs)
     padded_len = q_len + -q_len % ROW_PADDING.value
-    lse_base2, row_terms = (lse.new_empty(batch, heads, padded_len) for _ in range(2))
+    by_row = lse.new_empty(batch, heads, padded_len, 2)
     bias = problem.bias if bias_grad else None
     bias_is_one_row = bias is not None and bias.shape[2] == 1 < bias.shape[3]
     key_terms = lse.new_empty(batch, heads, k_len) if bias_is_one_row else None
-    saved = Saved(*map(view, (*inputs, grad_out, lse_base2, row_terms)))
+    grad_scores = None
+    if bias is not None and bias.shape == (batch, heads, q_len, k_len) and q_len > 1 < k_len:
+        grad_scores = bias.new_zeros(batch, heads, q_len, k_len + -k_len % KEY_PADDING.value)
+    saved = Saved(*map(view, (*inputs, grad_out, by_row)))
     call = call_of(problem)
     tilings = tiling.choose(problem)
 
@@ -54,11 +57,11 @@ def backward(
         view(lse),
         None if grad_lse is None else view(grad_lse),
         view(grad_query),
+        None if grad_scores is None else view(grad_scores),
         call,
         key_lists(problem, tiles),
         CONFIG=config_of(problem, tiles),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        **tiles.options,
     )
     tiles = tilings.grad_key_value
     launch(
@@ -71,20 +74,21 @@ def backward(
         call,
         row_lists(problem),
         CONFIG=config_of(problem, tiles),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        **tiles.options,
     )
 
-    row_terms = row_terms[:, :, :q_len].contiguous()
+    row_terms = by_row[:, :, :q_len, 1].contiguous()
     if bias is None:
         return Gradients(grad_query, grad_key, grad_value, row_terms)
-    if key_terms is not None:
+    if grad_scores is not None:
+        grad_bias = grad_scores[..., :k_len]
+    elif key_terms is not None:
         grad_bias = key_terms.unsqueeze(2)
     elif bias.shape[3] == 1:
         grad_bias = _grad_of_row_shift(lse, grad_lse, row_terms, problem.sinks).unsqueeze(3)
     else:
         grad_bias = matrix_gradient(problem, saved, call, tilings.grad_bias)
-    grad_bias = grad_bias.sum_to_size(bias.shape).to(bias.dtype)
+    grad_bias = grad_bias.sum_to_size(bias.shape).to(bias.dtype).contiguous()
     return Gradients(grad_query, grad_key, grad_value, row_terms, grad_bias)
 
 

@@ -11,10 +11,12 @@ from attention_dispatch.kernels.portable.dropout import Dropout, dropout_of
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in, padded
 from attention_dispatch.kernels.portable.views import View, pack, unpack, view
 from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.tiles.storage import KeyTiles
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
 INFINITY = tl.constexpr(math.inf)
+SPLIT_PRECISION = "tf32x3"
 
 
 class Config(NamedTuple):
@@ -22,11 +24,13 @@ class Config(NamedTuple):
 
     rows: int
     keys: int
+    stages: int
     head_dim: int
     padded_head_dim: int
     value_dim: int
     padded_value_dim: int
     precision: str
+    bits_by_row: bool
     bias_by_row: bool
     bias_by_key: bool
     late_scale: bool  # Scores stay unscaled until the exponential, where the product costs nothing.
@@ -39,11 +43,13 @@ def config_of(problem: Problem, tiling: Tiling) -> Config:
     return Config(
         tiling.rows,
         tiling.keys,
+        tiling.stages,
         head_dim,
         padded(head_dim),
         value_dim,
         padded(value_dim),
-        precision="tf32x3" if split else "tf32",
+        precision=SPLIT_PRECISION if split else "tf32",
+        bits_by_row=not isinstance(problem.tiles, KeyTiles),
         bias_by_row=bias is not None and bias.shape[2] > 1,
         bias_by_key=bias is not None and bias.shape[3] > 1,
         # Only a positive scale, and one that survives as a float32, keeps a hidden score at -inf.

@@ -1,4 +1,10 @@
-"""Dropout by Philox. A weight's fate depends on the seed and its place alone, so backward can replay it."""
+"""Dropout. A weight's fate depends on the seed and its place alone, so backward can replay it.
+
+Its draw is a product, modulo 2**32, of four random odd numbers: one each for its row's and its key's run of 32,
+and for their places within those runs. Any three draws then hold a factor that only one of them has, so they
+are independent. That costs one multiplication a weight, whichever way round a block is held, where Philox for
+every weight would cost more than the softmax.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,11 +14,11 @@ import triton.language as tl
 from attention_dispatch.kernels.portable.views import pack, unpack
 from attention_dispatch.kernels.problem import Problem
 
-ROUNDS = tl.constexpr(7)  # As in FlashAttention.
+RUN = tl.constexpr(32)
 
 
 class Dropout(NamedTuple):
-    """A weight is kept, and multiplied by `gain`, when its 16 random bits reach `threshold` (packed)."""
+    """A weight is kept, and multiplied by `gain`, when its draw exceeds `threshold` (packed)."""
 
     seed: Any
     threshold: Any
@@ -23,27 +29,58 @@ def dropout_of(problem: Problem) -> Dropout | None:
     if problem.dropout_p == 0:
         return None
     gain = 1 / (1 - problem.dropout_p) if problem.dropout_p < 1 else 0.0
-    return Dropout(problem.seed, pack(round(problem.dropout_p * 2**16)), gain)
+    return Dropout(problem.seed, pack(round(problem.dropout_p * (2**32 - 1))), gain)
+
+
+@triton.jit
+def salts_of(dropout: Dropout | None, batch: tl.tensor, head: tl.tensor) -> tl.tuple:
+    """Four random words for one head of one batch. Each seeds one kind of factor."""
+    if dropout is None:
+        salts = (batch, batch, batch, batch)  # Never read, but a kernel's function can't return None.
+    else:
+        salts = tl.philox(tl.load(dropout.seed), batch, head, batch * 0, batch * 0)
+    return salts
+
+
+@triton.jit
+def _random_odd(salt: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """A Weyl sequence through MurmurHash3's finaliser."""
+    word = salt + index.to(tl.uint32) * 0x9E3779B9
+    word = (word ^ (word >> 16)) * 0x85EBCA6B
+    word = (word ^ (word >> 13)) * 0xC2B2AE35
+    return (word ^ (word >> 16)) | 1
+
+
+@triton.jit
+def _factors(
+    run_salt: tl.tensor, place_salt: tl.tensor, first: tl.tensor, SIZE: tl.constexpr, NEW_AXIS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    # Written so that the compiler sees which factors are alike, and which stay the same all through a loop.
+    offsets = tl.expand_dims(tl.arange(0, SIZE), NEW_AXIS)
+    places = offsets + first % RUN if SIZE < RUN else offsets % RUN
+    return _random_odd(run_salt, first // RUN + offsets // RUN), _random_odd(place_salt, places)
 
 
 @triton.jit
 def kept(
     dropout: Dropout,
-    batch: tl.tensor,
-    head: tl.tensor,
+    salts: tl.tuple,
     first_row: tl.tensor,
     first_key: tl.tensor,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    CONFIG: tl.constexpr,
+    TRANSPOSED: tl.constexpr = False,
 ) -> tl.tensor:
-    """Which weights of a (ROWS, KEYS) block survive. KEYS and `first_key` are multiples of 32."""
-    zeros = tl.zeros((ROWS, KEYS // 8), tl.int32)
-    rows = first_row + tl.arange(0, ROWS)[:, None]
-    draws = first_key // 8 + tl.arange(0, KEYS // 8)[None, :]
-    seed = tl.load(dropout.seed)
-    a, b, c, d = tl.philox(seed, zeros + draws, zeros + rows, zeros + head, zeros + batch, ROUNDS)
-    words = tl.join(tl.join(a, b), tl.join(c, d))
-    halves = tl.join(words & 0xFFFF, words >> 16).to(tl.int32)
-    # Of each 32 keys, one draw serves the 8 that a single thread holds after a matrix product.
-    halves = halves.reshape(ROWS, KEYS // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, KEYS)
-    return halves >= unpack(dropout.threshold).to(tl.int32)
+    """Which weights of a block survive."""
+    row_run, row_place = _factors(salts[0], salts[1], first_row, CONFIG.rows, 0 if TRANSPOSED else 1)
+    key_run, key_place = _factors(salts[2], salts[3], first_key, CONFIG.keys, 1 if TRANSPOSED else 0)
+    if TRANSPOSED:
+        draws = key_run * key_place * row_run * row_place
+    else:
+        draws = row_run * row_place * key_run * key_place
+    return draws > unpack(dropout.threshold).to(tl.uint32)
+
+
+@triton.jit
+def drop(weights: tl.tensor, keep: tl.tensor, dropout: Dropout) -> tl.tensor:
+    # LLVM would move a choice of a literal zero past the rounding to 16 bits, where it costs twice as much.
+    return tl.where(keep, weights, dropout.gain * 0)

@@ -8,12 +8,19 @@ from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.portable import tiling
 from attention_dispatch.kernels.portable.call import Call, call_of, config_of, sizes_of
-from attention_dispatch.kernels.portable.dropout import kept
-from attention_dispatch.kernels.portable.scores import place_of, scores_of
+from attention_dispatch.kernels.portable.dropout import drop, kept, salts_of
+from attention_dispatch.kernels.portable.scores import scores_of
 from attention_dispatch.kernels.portable.softmax import advance, begin, finish
 from attention_dispatch.kernels.portable.tiling import blocks_in
 from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, store_rows, view, zeros
-from attention_dispatch.kernels.portable.walk import Lists, key_lists, key_stop, own_block, walk_keys
+from attention_dispatch.kernels.portable.walk import (
+    Lists,
+    key_lists,
+    key_stop,
+    own_block,
+    place_of,
+    walk_keys,
+)
 from attention_dispatch.kernels.problem import Problem
 
 
@@ -35,8 +42,7 @@ def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tenso
         call_of(problem),
         key_lists(problem, tiles),
         CONFIG=config_of(problem, tiles),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        **tiles.options,
     )
     return out, lse if want_lse else None
 
@@ -60,22 +66,25 @@ def _forward(
     values = matrix(value, batch, head // sizes.group, sizes.k_len)
     q = load_rows(queries, first_row, CONFIG.rows, CONFIG.head_dim, CONFIG.padded_head_dim)
 
+    salts = salts_of(call.dropout, batch, head)
     top, total = begin(CONFIG.rows)
     mixed = zeros(CONFIG.rows, CONFIG.padded_value_dim)
     walk = walk_keys(lists, sizes, batch, head, first_row, CONFIG)
-    stop = key_stop(walk, 0, CONFIG)
-    for step in range(walk.steps):
-        k = load_rows(keys, stop.first, CONFIG.keys, CONFIG.head_dim, CONFIG.padded_head_dim)
-        v = load_rows(values, stop.first, CONFIG.keys, CONFIG.value_dim, CONFIG.padded_value_dim)
-        place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
-        products = tl.dot(q, tl.trans(k), input_precision=CONFIG.precision)
-        scores, _ = scores_of(products, call, sizes, place, CONFIG)
-        weights, shrink, top, total = advance(scores, top, total, call, CONFIG)
-        if call.dropout is not None:
-            keep = kept(call.dropout, batch, head, first_row, stop.first, CONFIG.rows, CONFIG.keys)
-            weights = tl.where(keep, weights, 0.0)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None], input_precision=CONFIG.precision)
-        stop = key_stop(walk, step + 1, CONFIG)
+    if walk.steps > 0:  # See `Walk`.
+        stop = key_stop(walk, 0, CONFIG)
+        for step in tl.range(walk.steps, num_stages=CONFIG.stages):
+            k = load_rows(keys, stop.first, CONFIG.keys, CONFIG.head_dim, CONFIG.padded_head_dim)
+            v = load_rows(values, stop.first, CONFIG.keys, CONFIG.value_dim, CONFIG.padded_value_dim)
+            place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
+            products = tl.dot(q, tl.trans(k), input_precision=CONFIG.precision)
+            scores, _ = scores_of(products, call, sizes, place, CONFIG)
+            weights, shrink, top, total = advance(scores, top, total, call, CONFIG)
+            if call.dropout is not None:
+                weights = drop(
+                    weights, kept(call.dropout, salts, first_row, stop.first, CONFIG), call.dropout
+                )
+            mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None], input_precision=CONFIG.precision)
+            stop = key_stop(walk, step + 1, CONFIG)
 
     normaliser, row_lse = finish(top, total, sinks, head)
     if call.dropout is not None:

@@ -1,4 +1,4 @@
-"""The gradient of a bias that varies by row and by key, and may be shared by batches or heads.
+"""The gradient of a bias that varies by row and by key, and is shared by batches or heads.
 
 Each program owns a block of the bias, and sums over the batches and heads that share it. That repeats two
 products, but needs no atomic addition and no tensor of the scores' size.
@@ -10,12 +10,19 @@ import triton.language as tl
 
 from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.portable.call import Call, config_of, sizes_of
-from attention_dispatch.kernels.portable.grad_scores import Saved, differentiate, load_by_row
-from attention_dispatch.kernels.portable.scores import EMPTY, place_of
+from attention_dispatch.kernels.portable.dropout import salts_of
+from attention_dispatch.kernels.portable.grad_scores import (
+    KEY_PADDING,
+    Saved,
+    differentiate,
+    load_by_row,
+    store_grad_bias,
+)
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in
 from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, view, zeros
-from attention_dispatch.kernels.portable.walk import TILE_KEYS, TILE_ROWS, Stop
+from attention_dispatch.kernels.portable.walk import TILE_KEYS, TILE_ROWS, Stop, place_of
 from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.tiles.words import EMPTY
 
 # A small bias under a large batch (Swin's) is summed in parts, until about this many programs share the
 # work. The parts take at most 8 MiB.
@@ -30,28 +37,28 @@ def matrix_gradient(problem: Problem, saved: Saved, call: Call, tiles: Tiling) -
     blocks = bias_batch * bias_heads * blocks_in(q_len, tiles.rows) * blocks_in(k_len, tiles.keys)
     sharers = problem.query.shape[:2].numel() // (bias_batch * bias_heads)
     parts = max(1, min(BUSY_GRID // blocks, sharers // SHARERS_PER_PART))
-    sums = bias.new_empty(parts, *bias.shape, dtype=bias.dtype if parts == 1 else torch.float32)
+    shape = parts * bias_batch, bias_heads, q_len, k_len + -k_len % KEY_PADDING.value
+    sums = bias.new_empty(shape, dtype=bias.dtype if parts == 1 else torch.float32)
     launch(
         _grad_bias,
         (blocks, parts),
         saved,
         view(mask.states),
-        sums,
+        view(sums),
         bias_batch,
         bias_heads,
         call,
         CONFIG=config_of(problem, tiles),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        **tiles.options,
     )
-    return sums[0] if parts == 1 else sums.sum(0).to(bias.dtype)
+    return (sums if parts == 1 else sums.unflatten(0, (parts, -1)).sum(0))[..., :k_len]
 
 
 @triton.jit(do_not_specialize=["bias_batch", "bias_heads"])
 def _grad_bias(
     saved: Saved,
     states: View,
-    sums: tl.tensor,
+    sums: View,
     bias_batch: tl.tensor,
     bias_heads: tl.tensor,
     call: Call,
@@ -83,16 +90,13 @@ def _grad_bias(
         k = load_rows(keys, first_key, CONFIG.keys, CONFIG.head_dim, CONFIG.padded_head_dim)
         grad_o = load_rows(grad_outs, first_row, CONFIG.rows, CONFIG.value_dim, CONFIG.padded_value_dim)
         v = load_rows(values, first_key, CONFIG.keys, CONFIG.value_dim, CONFIG.padded_value_dim)
-        lse_base2 = load_by_row(saved.lse_base2, sizes, batch, head, first_row, CONFIG.rows)
-        row_terms = load_by_row(saved.row_terms, sizes, batch, head, first_row, CONFIG.rows)
+        lse_base2, row_terms = load_by_row(saved, sizes, batch, head, first_row, CONFIG.rows)
         place = place_of(batch, head, first_row, first_key, Stop(first_key, state, state), CONFIG)
         products = tl.dot(q, tl.trans(k), input_precision=CONFIG.precision)
         grad_weights = tl.dot(grad_o, tl.trans(v), input_precision=CONFIG.precision)
-        block = differentiate(products, grad_weights, lse_base2, row_terms, call, sizes, place, CONFIG)
+        salts = salts_of(call.dropout, batch, head)
+        block = differentiate(products, grad_weights, lse_base2, row_terms, call, sizes, place, salts, CONFIG)
         summed += block.grad_scores
 
-    rows = first_row + tl.arange(0, CONFIG.rows)[:, None]
-    columns = first_key + tl.arange(0, CONFIG.keys)[None, :]
-    target_plane = (tl.program_id(1) * bias_batch * bias_heads + plane).to(tl.int64)
-    addresses = sums + (target_plane * sizes.q_len + rows) * sizes.k_len + columns
-    tl.store(addresses, summed.to(sums.dtype.element_ty), (rows < sizes.q_len) & (columns < sizes.k_len))
+    target = tl.program_id(1) * bias_batch + plane // bias_heads
+    store_grad_bias(sums, sizes, target, plane % bias_heads, first_row, first_key, summed)

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.portable.call import Call, sizes_of
+from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import Saved, differentiate, load_by_row
-from attention_dispatch.kernels.portable.scores import place_of
 from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, store_rows, zeros
-from attention_dispatch.kernels.portable.walk import Lists, own_block, row_stop, walk_rows
+from attention_dispatch.kernels.portable.walk import Lists, own_block, place_of, row_stop, walk_rows
 
 
 @triton.jit
@@ -37,30 +37,40 @@ def grad_key_value_kernel(
         head = kv_head * sizes.group + member
         queries = matrix(saved.query, batch, head, sizes.q_len)
         grad_outs = matrix(saved.grad_out, batch, head, sizes.q_len)
+        salts = salts_of(call.dropout, batch, head)
         summed = tl.zeros_like(columns).to(tl.float32)
         walk = walk_rows(lists, sizes, batch, head, first_key, CONFIG)
-        stop = row_stop(walk, 0, CONFIG)
-        for step in range(walk.steps):
-            q = load_rows(queries, stop.first, CONFIG.rows, CONFIG.head_dim, CONFIG.padded_head_dim)
-            grad_o = load_rows(grad_outs, stop.first, CONFIG.rows, CONFIG.value_dim, CONFIG.padded_value_dim)
-            lse_base2 = load_by_row(saved.lse_base2, sizes, batch, head, stop.first, CONFIG.rows)
-            row_terms = load_by_row(saved.row_terms, sizes, batch, head, stop.first, CONFIG.rows)
-            # Blocks are held keys by rows, so that they enter the next products straight from registers.
-            place = place_of(batch, head, stop.first, first_key, stop, CONFIG, TRANSPOSED=True)
-            products = tl.dot(k, tl.trans(q), input_precision=CONFIG.precision)
-            grad_weights = tl.dot(v, tl.trans(grad_o), input_precision=CONFIG.precision)
-            block = differentiate(
-                products, grad_weights, lse_base2, row_terms, call, sizes, place, CONFIG, TRANSPOSED=True
-            )
-            grad_v = tl.dot(block.weights.to(q.dtype), grad_o, grad_v, input_precision=CONFIG.precision)
-            grad_k = tl.dot(block.grad_products.to(q.dtype), q, grad_k, input_precision=CONFIG.precision)
-            if key_terms is not None:
-                summed += tl.sum(block.grad_scores, 1)
-            stop = row_stop(walk, step + 1, CONFIG)
+        if walk.steps > 0:  # See `Walk`.
+            stop = row_stop(walk, 0, CONFIG)
+            for step in tl.range(walk.steps, num_stages=CONFIG.stages):
+                q = load_rows(queries, stop.first, CONFIG.rows, CONFIG.head_dim, CONFIG.padded_head_dim)
+                grad_o = load_rows(
+                    grad_outs, stop.first, CONFIG.rows, CONFIG.value_dim, CONFIG.padded_value_dim
+                )
+                lse_base2, row_terms = load_by_row(saved, sizes, batch, head, stop.first, CONFIG.rows)
+                # Blocks are held keys by rows, so that they enter the next products straight from registers.
+                place = place_of(batch, head, stop.first, first_key, stop, CONFIG, TRANSPOSED=True)
+                products = tl.dot(k, tl.trans(q), input_precision=CONFIG.precision)
+                grad_weights = tl.dot(v, tl.trans(grad_o), input_precision=CONFIG.precision)
+                block = differentiate(
+                    products,
+                    grad_weights,
+                    lse_base2,
+                    row_terms,
+                    call,
+                    sizes,
+                    place,
+                    salts,
+                    CONFIG,
+                    TRANSPOSED=True,
+                )
+                grad_v = tl.dot(block.weights.to(q.dtype), grad_o, grad_v, input_precision=CONFIG.precision)
+                grad_k = tl.dot(block.grad_products.to(q.dtype), q, grad_k, input_precision=CONFIG.precision)
+                if key_terms is not None:
+                    summed += tl.sum(block.grad_scores, 1)
+                stop = row_stop(walk, step + 1, CONFIG)
         if key_terms is not None:
             tl.store(locate(key_terms, batch, head, columns), summed, columns < sizes.k_len)
 
-    if call.dropout is not None:
-        grad_v *= call.dropout.gain
     store_rows(matrix(grad_key, batch, kv_head, sizes.k_len), first_key, grad_k * call.scale, CONFIG.head_dim)
     store_rows(matrix(grad_value, batch, kv_head, sizes.k_len), first_key, grad_v, CONFIG.value_dim)

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.portable.call import Call, sizes_of
-from attention_dispatch.kernels.portable.grad_scores import ROW_PADDING, Saved, differentiate
-from attention_dispatch.kernels.portable.scores import place_of
+from attention_dispatch.kernels.portable.dropout import salts_of
+from attention_dispatch.kernels.portable.grad_scores import ROW_PADDING, Saved, differentiate, store_grad_bias
 from attention_dispatch.kernels.portable.softmax import lse_for_replay
 from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, store_rows, zeros
-from attention_dispatch.kernels.portable.walk import Lists, key_stop, own_block, walk_keys
+from attention_dispatch.kernels.portable.walk import Lists, key_stop, own_block, place_of, walk_keys
 
 
 @triton.jit
@@ -18,10 +18,12 @@ def grad_query_kernel(
     lse: View,
     grad_lse: View | None,
     grad_query: View,
+    grad_bias: View | None,
     call: Call,
     lists: Lists | None,
     CONFIG: tl.constexpr,
 ) -> None:
+    """`grad_bias` is that of a bias as large as the scores. Blocks that are not visited stay as they are."""
     sizes = sizes_of(call)
     batch, head, first_row = own_block(sizes.heads, sizes.q_len, CONFIG.rows, LAST_FIRST=True)
     queries = matrix(saved.query, batch, head, sizes.q_len)
@@ -40,20 +42,26 @@ def grad_query_kernel(
     if grad_lse is not None:
         row_terms -= tl.load(locate(grad_lse, batch, head, rows), inside, other=0.0)
     stored = rows < tl.cdiv(sizes.q_len, ROW_PADDING) * ROW_PADDING
-    tl.store(locate(saved.lse_base2, batch, head, rows), lse_base2, stored)
-    tl.store(locate(saved.row_terms, batch, head, rows), row_terms, stored)
+    tl.store(locate(saved.by_row, batch, head, rows), lse_base2, stored)
+    tl.store(locate(saved.by_row, batch, head, rows) + 1, row_terms, stored)
 
+    salts = salts_of(call.dropout, batch, head)
     grad_q = zeros(CONFIG.rows, CONFIG.padded_head_dim)
     walk = walk_keys(lists, sizes, batch, head, first_row, CONFIG)
-    stop = key_stop(walk, 0, CONFIG)
-    for step in range(walk.steps):
-        k = load_rows(keys, stop.first, CONFIG.keys, CONFIG.head_dim, CONFIG.padded_head_dim)
-        v = load_rows(values, stop.first, CONFIG.keys, CONFIG.value_dim, CONFIG.padded_value_dim)
-        place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
-        products = tl.dot(q, tl.trans(k), input_precision=CONFIG.precision)
-        grad_weights = tl.dot(grad_o, tl.trans(v), input_precision=CONFIG.precision)
-        block = differentiate(products, grad_weights, lse_base2, row_terms, call, sizes, place, CONFIG)
-        grad_q = tl.dot(block.grad_products.to(k.dtype), k, grad_q, input_precision=CONFIG.precision)
-        stop = key_stop(walk, step + 1, CONFIG)
+    if walk.steps > 0:  # See `Walk`.
+        stop = key_stop(walk, 0, CONFIG)
+        for step in tl.range(walk.steps, num_stages=CONFIG.stages):
+            k = load_rows(keys, stop.first, CONFIG.keys, CONFIG.head_dim, CONFIG.padded_head_dim)
+            v = load_rows(values, stop.first, CONFIG.keys, CONFIG.value_dim, CONFIG.padded_value_dim)
+            place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
+            products = tl.dot(q, tl.trans(k), input_precision=CONFIG.precision)
+            grad_weights = tl.dot(grad_o, tl.trans(v), input_precision=CONFIG.precision)
+            block = differentiate(
+                products, grad_weights, lse_base2, row_terms, call, sizes, place, salts, CONFIG
+            )
+            if grad_bias is not None:
+                store_grad_bias(grad_bias, sizes, batch, head, first_row, stop.first, block.grad_scores)
+            grad_q = tl.dot(block.grad_products.to(k.dtype), k, grad_q, input_precision=CONFIG.precision)
+            stop = key_stop(walk, step + 1, CONFIG)
 
     store_rows(matrix(grad_query, batch, head, sizes.q_len), first_row, grad_q * call.scale, CONFIG.head_dim)

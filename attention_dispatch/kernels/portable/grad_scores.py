@@ -7,40 +7,43 @@ import triton.language as tl
 
 from attention_dispatch.kernels.portable.call import Call, Sizes
 from attention_dispatch.kernels.portable.dropout import kept
-from attention_dispatch.kernels.portable.scores import Place, scores_of
+from attention_dispatch.kernels.portable.scores import scores_of
 from attention_dispatch.kernels.portable.softmax import replay
 from attention_dispatch.kernels.portable.views import View, matrix
+from attention_dispatch.kernels.portable.walk import Place
 
-ROW_PADDING = tl.constexpr(4)
+ROW_PADDING = tl.constexpr(2)
+KEY_PADDING = tl.constexpr(8)
 
 
 class Saved(NamedTuple):
     """What every backward kernel reads.
 
-    The query's kernel runs first, and writes the last two for the others. They hold one float32 a row, and
-    are padded to a multiple of ROW_PADDING rows so that they too load 16 bytes at a time.
+    The query's kernel runs first, and writes `by_row` for the others. It holds two float32 for each row, side
+    by side: the log-sum-exp for `replay`, and the row's term. Rows are padded to a multiple of ROW_PADDING, so
+    that these too load 16 bytes at a time.
     """
 
     query: View
     key: View
     value: View
     grad_out: View
-    lse_base2: View
-    row_terms: View
+    by_row: View
 
 
 @triton.jit
 def load_by_row(
-    tensor: View, sizes: Sizes, batch: tl.tensor, head: tl.tensor, first_row: tl.tensor, ROWS: tl.constexpr
-) -> tl.tensor:
+    saved: Saved, sizes: Sizes, batch: tl.tensor, head: tl.tensor, first_row: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Rows past the length get zeros, which do no harm: their query and `grad_out` are zeros as well."""
-    rows = first_row // ROWS * ROWS + tl.arange(0, ROWS)
-    inside = rows < tl.cdiv(sizes.q_len, ROW_PADDING) * ROW_PADDING
-    return tl.load(matrix(tensor, batch, head, sizes.q_len).start + rows, inside, other=0.0)
+    offsets = first_row // ROWS * (2 * ROWS) + tl.arange(0, 2 * ROWS)
+    inside = offsets < tl.cdiv(sizes.q_len, ROW_PADDING) * (2 * ROW_PADDING)
+    pairs = tl.load(matrix(saved.by_row, batch, head, sizes.q_len).start + offsets, inside, other=0.0)
+    return tl.split(pairs.reshape(ROWS, 2))
 
 
 class Block(NamedTuple):
-    """`weights` are after dropout but before its gain. `grad_products` still lacks the scale."""
+    """`weights` are after dropout. `grad_products` still lacks the scale."""
 
     weights: Any
     grad_scores: Any
@@ -56,21 +59,36 @@ def differentiate(
     call: Call,
     sizes: Sizes,
     place: Place,
+    salts: tl.tuple,
     CONFIG: tl.constexpr,
     TRANSPOSED: tl.constexpr = False,
 ) -> Block:
     """`grad_weights` is `grad_out` times the values; `lse_base2` and `row_terms` have one number a row."""
     KEY_AXIS: tl.constexpr = 0 if TRANSPOSED else 1
-    scores, slope = scores_of(products, call, sizes, place, CONFIG)
+    scores, slope = scores_of(products, call, sizes, place, CONFIG, TRANSPOSED)
     weights = replay(scores, tl.expand_dims(lse_base2, KEY_AXIS), call, CONFIG)
     surviving = weights
     if call.dropout is not None:
-        keep = kept(
-            call.dropout, place.batch, place.head, place.first_row, place.first_key, CONFIG.rows, CONFIG.keys
-        )
-        if TRANSPOSED:
-            keep = tl.trans(keep)
-        surviving = tl.where(keep, weights, 0.0)
-        grad_weights = tl.where(keep, grad_weights * call.dropout.gain, 0.0)
+        keep = kept(call.dropout, salts, place.first_row, place.first_key, CONFIG, TRANSPOSED)
+        factors = tl.where(keep, call.dropout.gain, 0.0)
+        surviving, grad_weights = weights * factors, grad_weights * factors
     grad_scores = weights * (grad_weights - tl.expand_dims(row_terms, KEY_AXIS))
     return Block(surviving, grad_scores, grad_scores * slope)
+
+
+@triton.jit
+def store_grad_bias(
+    grad_bias: View,
+    sizes: Sizes,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first_row: tl.tensor,
+    first_key: tl.tensor,
+    block: tl.tensor,
+) -> None:
+    """The rows of `grad_bias` are padded to a multiple of KEY_PADDING, so that stores are 16 bytes wide."""
+    target = matrix(grad_bias, batch, head, sizes.q_len)
+    rows = first_row + tl.arange(0, block.shape[0])[:, None]
+    keys = first_key // block.shape[1] * block.shape[1] + tl.arange(0, block.shape[1])[None, :]
+    inside = (rows < sizes.q_len) & (keys < tl.cdiv(sizes.k_len, KEY_PADDING) * KEY_PADDING)
+    tl.store(target.start + rows * target.row_stride + keys, block.to(target.start.dtype.element_ty), inside)

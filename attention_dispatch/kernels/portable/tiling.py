@@ -16,6 +16,11 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int = 255  # Left alone, ptxas takes so many that few programs fit on a multiprocessor.
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
 class Tilings(NamedTuple):
@@ -44,4 +49,8 @@ def covers(problem: Problem) -> bool:
 def choose(problem: Problem) -> Tilings:
     if problem.query.dtype == torch.float32 or max(problem.query.shape[3], problem.value.shape[3]) > 128:
         return Tilings(*[Tiling(32, 32, 4, 1)] * 4)
-    return Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(32, 128, 8, 2), Tiling(64, 64, 4, 1))
+    return Tilings(Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(32, 128, 8, 3), Tiling(64, 64, 4, 1))
+
+
+def choose_8bit(problem: Problem) -> Tiling:
+    return Tiling(64, 128, 4, 2)

@@ -55,7 +55,11 @@ def own_block(
 
 
 class Walk(NamedTuple):
-    """`origin` is the address of a tile list, or without one the index at which the band begins."""
+    """`origin` is the address of a tile list, or without one the index at which the band begins.
+
+    A loop that may have no steps goes under a test for that. Otherwise ptxas can find a path on which the
+    accumulator is set while a product is pending, and then makes every product on Hopper wait for the last.
+    """
 
     steps: Any
     origin: Any
@@ -123,9 +127,10 @@ def _stop(walk: Walk, step: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, S
     if walk.origin.dtype.is_ptr():
         tile = step // (TILE // SIZE)
         entry = walk.origin + tile * (1 + STATES)
-        listed = step < walk.steps
-        first = tl.load(entry, listed, other=0) * TILE + (step * SIZE - tile * TILE)
-        stop = Stop(first, tl.load(entry + 1, listed, other=0), tl.load(entry + STATES, listed, other=0))
+        index, top_state, bottom_state = 0, 0, 0
+        if step < walk.steps:  # A masked load would be prefetched too, and waiting for it drains the others.
+            index, top_state, bottom_state = tl.load(entry), tl.load(entry + 1), tl.load(entry + STATES)
+        stop = Stop(index * TILE + (step * SIZE - tile * TILE), top_state, bottom_state)
     else:
         full = tl.full((), FULL, tl.int32)
         stop = Stop(walk.origin + step * SIZE, full, full)
@@ -141,3 +146,32 @@ def key_stop(walk: Walk, step: tl.tensor, CONFIG: tl.constexpr) -> Stop:
 @triton.jit
 def row_stop(walk: Walk, step: tl.tensor, CONFIG: tl.constexpr) -> Stop:
     return _stop(walk, step, CONFIG.rows, TILE_ROWS, 1)
+
+
+class Place(NamedTuple):
+    """Where a block of scores lies. `rows` and `keys` broadcast to it, whichever way round it is held."""
+
+    batch: Any
+    head: Any
+    first_row: Any
+    first_key: Any
+    rows: Any
+    keys: Any
+    top_state: Any
+    bottom_state: Any
+
+
+@triton.jit
+def place_of(
+    batch: tl.tensor,
+    head: tl.tensor,
+    first_row: tl.tensor,
+    first_key: tl.tensor,
+    stop: Stop,
+    CONFIG: tl.constexpr,
+    TRANSPOSED: tl.constexpr = False,
+) -> Place:
+    first_key = first_key // CONFIG.keys * CONFIG.keys  # It is a multiple already; this proves it.
+    rows = tl.expand_dims(first_row + tl.arange(0, CONFIG.rows), 0 if TRANSPOSED else 1)
+    keys = tl.expand_dims(first_key + tl.arange(0, CONFIG.keys), 1 if TRANSPOSED else 0)
+    return Place(batch, head, first_row, first_key, rows, keys, stop.top_state, stop.bottom_state)

@@ -1,0 +1,126 @@
+"""The portable 8-bit forward against float64, and against its PyTorch twin, which rounds as it does."""
+
+import math
+
+import pytest
+import torch
+
+from attention_dispatch.kernels import eight_bit, emulated
+from attention_dispatch.kernels.portable import backward, forward_8bit
+from attention_dispatch.kernels.quantise import rounded
+from attention_dispatch.masks.band import CAUSAL, Band
+from tests import reference
+from tests.interpreted.test_portable import expected_of, inputs, patchy, problem_of, visible
+from tests.reference import relative_error
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on infinities that are meant.
+
+# Each e4m3 rounding costs about 0.027 on normal inputs. INT8 scores leave two of them, FP8 scores four.
+TOLERANCE = {"int8": 0.05, "fp8": 0.07}
+TWIN_TOLERANCE = 0.005  # A few roundings fall the other way.
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_8bit_cores(device):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 tensor cores")
+    torch.manual_seed(0)
+
+
+def twin(problem, keep, qk, tau):
+    q, k, v = qkv = problem[:3]
+    keep = visible(problem, keep).expand(*q.shape[:3], k.shape[2])
+    seen = keep.any(2).unflatten(1, (k.shape[1], -1)).any(2)
+    key_range = eight_bit.keys_in_band(problem.band, q.shape[2], k.shape[2])
+
+    def finish(products, keys):
+        scores = products * problem.scale
+        if problem.softcap is not None:
+            scores = problem.softcap * torch.tanh(scores / problem.softcap)
+        if problem.bias is not None:
+            scores = scores + problem.bias[..., keys]
+        return scores.masked_fill(~keep[..., keys], -math.inf)
+
+    inputs_8bit = emulated.round_inputs(qkv, qk, seen, key_range, problem.softcap is None)
+    return emulated.attend(qkv, inputs_8bit, finish, tau)
+
+
+def check(q, k, v, *, qk="int8", tau=-1.0, keep=None, **features):
+    problem = problem_of(q, k, v, keep=keep, **features)
+    assert forward_8bit.serves(problem)
+    out, lse = forward_8bit.forward(problem, True, qk, tau)
+    expected, expected_lse = expected_of(
+        problem, keep, [x.double() for x in (q, k, v, problem.bias) if x is not None]
+    )
+    seen = expected_lse > -math.inf
+    assert relative_error(out, expected) < TOLERANCE[qk]
+    assert torch.equal(lse > -math.inf, seen) and not out[~seen].any()
+    assert (lse - expected_lse)[seen].abs().mean() < TOLERANCE[qk]
+    if problem.sinks is None and not problem.dropout_p:
+        twin_out, twin_lse = twin(problem, keep, qk, tau)
+        assert relative_error(out, twin_out) < TWIN_TOLERANCE
+        assert (lse - twin_lse)[seen].abs().mean() < TWIN_TOLERANCE
+    return relative_error(out, expected)
+
+
+@pytest.mark.parametrize("qk", TOLERANCE)
+@pytest.mark.parametrize("dims", [(40, 64), (128, 128), (256, 160)], ids=str)
+def test_head_sizes_with_offset_keys(device, qk, dims):
+    q, k, v = inputs(device, 70, 200, kv_heads=1, dims=dims)
+    check(q, k + 1, v, qk=qk)
+
+
+@pytest.mark.parametrize("band", [CAUSAL, Band(-70, 40), Band(150)], ids=str)
+@pytest.mark.parametrize("scale", [0.1, -0.1])
+def test_bands_and_scales(device, band, scale):
+    check(*inputs(device, 140, 260, heads=1), band=band, scale=scale)
+
+
+def test_mask_bias_and_softcap(device):
+    bias = torch.randn(1, 2, 130, 260, device=device)
+    check(*inputs(device, 130, 260), keep=patchy(130, 260, device), bias=bias, softcap=5.0)
+
+
+def test_sinks_see_the_key_mean_and_dropout_matches_the_exact_kernel(device):
+    q, k, v = inputs(device, dims=(32, 128))
+    sinks = torch.tensor([5.0, -1.0], device=device)
+    check(q, k + 1, v, sinks=sinks, dropout_p=0.2, seed=torch.tensor([3], device=device))
+
+
+def test_hidden_keys_and_zero_blocks_set_no_scale(device):
+    q, k, v = inputs(device, 130, 270)
+    q[:, :, :64], v[..., 3] = 0, 0
+    k[:, :, 200:], v[:, :, 200:] = 3e4, 3e4
+    check(q, k, v, keep=torch.arange(270, device=device).view(1, 1, 1, -1) < 200)
+
+
+def test_huge_scores_stay_finite(device):
+    q, k, v = inputs(device)
+    assert forward_8bit.forward(problem_of(q * 1e4, k * 1e4, v), False, "int8", -1.0)[0].isfinite().all()
+
+
+def test_repair_trades_8bit_tiles_for_exact_ones(device):
+    q, k, v = inputs(device, 130, 520, heads=1)
+    keep = patchy(130, 520, device)
+    never, partly, always = (check(q, k, v, keep=keep, tau=tau) for tau in (2.0, 0.12, 0.0))
+    assert always < 2**-10 < partly < 0.9 * never
+
+
+def test_exact_backward_on_rounded_inputs_agrees(device):
+    problem = problem_of(*inputs(device), band=CAUSAL)
+    out, lse = forward_8bit.forward(problem, True, "int8", -1.0)
+    grad_out = torch.randn_like(out)
+    grads = backward.backward(rounded(problem, "int8"), out, lse, grad_out, None)
+    leaves = [x.double().requires_grad_() for x in problem[:3]]
+    expected = torch.autograd.grad(reference.attention(*leaves, causal=True)[0], leaves, grad_out.double())
+    assert all(relative_error(*pair) < 0.08 for pair in zip(grads[:3], expected, strict=True))
+
+
+@pytest.mark.gpu
+def test_long_sums_do_not_drift(device):
+    def error(k_len):
+        q, k, v = inputs(device, 64, k_len, heads=1, dims=(128, 128), dtype=torch.bfloat16)
+        out, _ = forward_8bit.forward(problem_of(q, k, v + 1), False, "int8", -1.0)
+        return relative_error(out, reference.attention(q, k, v + 1)[0])
+
+    assert error(131_072) < 2 * error(4096) < 0.01
