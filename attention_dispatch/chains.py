@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import torch
+from torch.compiler import is_dynamo_compiling
 
 from attention_dispatch import registry
 from attention_dispatch.errors import InvalidArguments, ProviderUnavailable
 from attention_dispatch.providers import OWN_KERNELS, normalise_name, suggest
-from attention_dispatch.tracing import constant
+from attention_dispatch.tracing import constant, fixed
 
 OptionPairs = tuple[tuple[str, Any], ...]
 
@@ -54,7 +54,7 @@ _traced_chains = ModuleType("attention_dispatch_chains")
 
 def default_step(name: str) -> Step:
     """The provider of this canonical name, with its default options."""
-    if torch.compiler.is_dynamo_compiling() or name not in _default_steps:
+    if is_dynamo_compiling() or name not in _default_steps:
         return getattr(_traced_steps, name)
     return _default_steps[name]
 
@@ -62,7 +62,8 @@ def default_step(name: str) -> Step:
 def resolve(provider: str, options: Mapping[str, Any] | None = None) -> Chain:
     """Check a name or chain and its options, and load it. Cached, and traceable by torch.compile."""
     pairs = tuple(options.items()) if options else ()
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
+        pairs = tuple((name, fixed(value)) for name, value in pairs)
         return getattr(_traced_chains, _publish(provider, pairs))
     try:
         return _chains[provider, pairs]

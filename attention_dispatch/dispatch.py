@@ -10,10 +10,10 @@ from torch.compiler import is_dynamo_compiling
 from attention_dispatch import execution, recording
 from attention_dispatch.arguments import Arguments
 from attention_dispatch.backends.auto import DIRECT
-from attention_dispatch.chains import resolve
+from attention_dispatch.chains import Chain, resolve
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.scope import current
-from attention_dispatch.selection import shortcut
+from attention_dispatch.selection import sdpa_only_kind, shortcut
 from attention_dispatch.state import Choice, state
 from attention_dispatch.tables import table
 from attention_dispatch.tracing import constant
@@ -53,30 +53,31 @@ def attention_dispatch(
     else:
         state.dispatched = True
         watched = bool(recording.active)
-    choice = current()
-    if provider is not None or attention_kwargs is not None:
-        choice = _for_this_call(choice, provider, attention_kwargs)
-    interceptor = state.interceptor
+    choice, interceptor = state.block or state.default, state.interceptor
+    if attention_kwargs is not None:
+        chain = _chain_for_this_call(choice, provider, attention_kwargs)
+    elif provider is not None:
+        chain = resolve(provider)
+    else:
+        chain = choice.chain or state.environment_chain
+    unwatched = interceptor is None and not (watched or choice.checks)
 
     # Small calls are bound by host time, so those that a torch kernel takes as they are go straight to it.
-    sdpa_form = softcap is None and sinks is None and score_mod is None and not return_lse
-    if sdpa_form and interceptor is None and not (watched or choice.checks):
-        chain = choice.chain
-        if chain is None:
-            chain = state.environment_chain
+    if unwatched and softcap is None and sinks is None and score_mod is None and not return_lse:
         direct = shortcut(chain, query, key, value, attn_mask, dropout_p, is_causal, scale)
         if direct is not None:
             return DIRECT[direct](
                 query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )
 
-    arguments = Arguments(
+    arguments = (
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
         softcap, sinks, score_mod, return_lse,
     )  # fmt: skip
-    if interceptor is not None:
-        return interceptor(arguments, choice)
-    return execution.run(arguments, choice)
+    if unwatched and sdpa_only_kind(arguments) is None:
+        return execution.run_unwatched(arguments, chain, choice.fallback)
+    run = execution.run if interceptor is None else interceptor
+    return run(Arguments(*arguments), Choice(chain, choice.fallback, choice.checks))
 
 
 # torch's own context_parallel finds the attribute of F that it must wrap by this name.
@@ -121,19 +122,18 @@ def explain(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
         softcap, sinks, score_mod, return_lse,
     )  # fmt: skip
-    selection, _, _ = execution.plan(arguments, _for_this_call(current(), provider, attention_kwargs))
+    chain = _chain_for_this_call(current(), provider, {} if attention_kwargs is None else attention_kwargs)
+    selection, _, _ = execution.plan(arguments, chain)
     return Explanation(selection.step.name, dict(selection.declined))
 
 
-def _for_this_call(choice: Choice, provider: str | None, options: Mapping[str, Any] | None) -> Choice:
-    if options is not None and not isinstance(options, Mapping):
+def _chain_for_this_call(choice: Choice, provider: str | None, options: Mapping[str, Any]) -> Chain:
+    if not isinstance(options, Mapping):
         raise InvalidArguments(f"attention_kwargs={options!r} is not a dict of the provider's options")
-    if provider is None:
-        if not options:
-            return choice
-        chain = execution.chain_of(choice)
-        provider, options = chain.provider, {**dict(chain.options), **options}
-    return Choice(resolve(provider, options), choice.fallback, choice.checks)
+    if provider is not None:
+        return resolve(provider, options)
+    chain = execution.chain_of(choice)
+    return resolve(chain.provider, {**dict(chain.options), **options}) if options else chain
 
 
 @constant

@@ -12,14 +12,22 @@ from attention_dispatch.errors import AttentionError, UnsupportedCall
 from attention_dispatch.fallback import fall_back
 from attention_dispatch.normalise import Leading, autocast_dtype, normalise
 from attention_dispatch.request import Request, Result
-from attention_dispatch.selection import Selection, sdpa_only_kind, select, select_sdpa, shortcut
+from attention_dispatch.selection import (
+    DEFERRED,
+    Declined,
+    Selection,
+    sdpa_only_kind,
+    select,
+    select_sdpa,
+    shortcut,
+    walk,
+)
 from attention_dispatch.state import Choice, state
 
 
-def plan(arguments: Arguments, choice: Choice) -> tuple[Selection, Request | None, Leading | None]:
+def plan(arguments: Arguments, chain: Chain) -> tuple[Selection, Request | None, Leading | None]:
     """Who serves the call. With no request, that provider takes the arguments as they are."""
     query, key, value, attn_mask, dropout_p, is_causal, scale, _, softcap, sinks, mod, lse = arguments
-    chain = chain_of(choice)
     sdpa_form = softcap is None and sinks is None and mod is None and not lse
     kind = sdpa_only_kind(arguments)
     if kind is not None:
@@ -32,39 +40,51 @@ def plan(arguments: Arguments, choice: Choice) -> tuple[Selection, Request | Non
             passed_over = () if chain.steps[0].problem is None else _unusable_before_first(chain)
             return Selection(default_step(direct), passed_over), None, None
     request, leading = normalise(arguments)
-    if request.is_empty:
-        return Selection(default_step("native_math")), request, leading
     return select(request, chain), request, leading
 
 
 def run(arguments: Arguments, choice: Choice) -> Any:
     """What `attention_dispatch` returns for these arguments. No interceptor is asked."""
     checked = _checked(arguments) if choice.checks else False
-    selection, request, leading = plan(arguments, choice)
+    selection, request, leading = plan(arguments, chain_of(choice))
     _announce(selection, choice, arguments[:3], arguments)
     if request is None:
         direct = auto.DIRECT[selection.step.name]
-        out, lse = direct(*arguments[:6], scale=arguments.scale, enable_gqa=arguments.enable_gqa), None
+        out = direct(*arguments[:6], scale=arguments.scale, enable_gqa=arguments.enable_gqa)
+        result = Result(out)
     else:
-        out, lse = run_step(selection.step, request)
+        result = run_step(selection.step, request)
     if checked:
-        checks.check_output(out, selection.step.name)
+        checks.check_output(result[0], selection.step.name)
+    return _returned(result, leading, arguments.return_lse)
+
+
+def run_unwatched(arguments: tuple[Any, ...], chain: Chain, fallback: str) -> Any:
+    """`run`, less the microseconds that ordinary tensors with no checks, observers or shortcut don't need."""
+    request, leading = normalise(arguments)
+    step, declined, fell_back = walk(request, chain)
+    if fell_back:
+        _fall_back(fallback, declined)
+    return _returned(run_step(step, request), leading, request.return_lse)
+
+
+def _returned(result: Result, leading: Leading | None, return_lse: bool) -> Any:
+    out, lse = result
     if leading is not None:
         out = out.reshape(*leading, *out.shape[2:])
         lse = None if lse is None else lse.reshape(*leading, lse.shape[2])
-    return (out, lse) if arguments.return_lse else out
+    return (out, lse) if return_lse else out
 
 
 def choose(request: Request, choice: Choice) -> Step:
     """Pick the provider for a request that is already built, falling back and recording as usual."""
     selection = select(request, chain_of(choice))
-    _announce(selection, choice, request.qkv, None)
+    _announce(selection, choice, request.qkv, request)
     return selection.step
 
 
 def chain_of(choice: Choice) -> Chain:
-    chain = choice.chain
-    return state.environment_chain if chain is None else chain
+    return choice.chain or state.environment_chain
 
 
 def _unusable_before_first(chain: Chain) -> tuple[tuple[str, str], ...]:
@@ -82,12 +102,18 @@ def _checked(arguments: Arguments) -> bool:
     return True
 
 
-def _announce(selection: Selection, choice: Choice, qkv: Any, arguments: Arguments | None) -> None:
+def _announce(selection: Selection, choice: Choice, qkv: Any, arguments: Arguments | Request) -> None:
     step, declined, fell_back = selection
-    if fell_back and not selection.is_silent:
-        fall_back(choice.fallback, declined)
+    if fell_back:
+        _fall_back(choice.fallback, declined)
     if not torch.compiler.is_dynamo_compiling() and recording.active:
         recording.notify(step.name, qkv, declined, fell_back, arguments)
+
+
+def _fall_back(policy: str, declined: Declined) -> None:
+    # A call under min_seq is meant to go elsewhere.
+    if not any(reason == DEFERRED for _, reason in declined):
+        fall_back(policy, declined)
 
 
 def run_step(step: Step, request: Request) -> Result:

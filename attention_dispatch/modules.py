@@ -24,13 +24,24 @@ class _ScopedForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.blocks:
             return self._forward(args, kwargs)
-        with self.blocks[-1]:
+        with self.blocks[-1]._copy():
             return self._forward(args, kwargs)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.replaced is None:
             return type(self.module).forward(self.module, *args, **kwargs)
         return self.replaced(*args, **kwargs)
+
+    def replicate(self) -> torch.nn.Module:
+        """nn.DataParallel copies the module's attributes, which would leave us running the original."""
+        replica = type(self.module)._replicate_for_data_parallel(self.module)
+        forward = _ScopedForward(replica)
+        forward.replaced, forward.blocks = self.replaced, self.blocks
+        forward.attach()
+        return replica
+
+    def attach(self) -> None:
+        self.module.__dict__.update(forward=self, _replicate_for_data_parallel=self.replicate)
 
 
 class ProviderHandle:
@@ -45,7 +56,7 @@ class ProviderHandle:
         forward.blocks = [block for block in forward.blocks if block is not self._block]
         # If another library has since wrapped ours, ours stays in place and does nothing.
         if not forward.blocks and forward.module.__dict__.get("forward") is forward:
-            del forward.module.forward
+            del forward.module.forward, forward.module._replicate_for_data_parallel
             if forward.replaced is not None:
                 forward.module.forward = forward.replaced
 
@@ -70,6 +81,7 @@ def apply_provider(
     block._choice()  # A mistake is reported here, not in the middle of a forward pass.
     forward = module.__dict__.get("forward")
     if not isinstance(forward, _ScopedForward):
-        forward = module.forward = _ScopedForward(module)
+        forward = _ScopedForward(module)
+        forward.attach()
     forward.blocks.append(block)
     return ProviderHandle(forward, block)

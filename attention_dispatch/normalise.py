@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from attention_dispatch.arguments import Arguments
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.masks.parts import split
@@ -14,8 +13,8 @@ from attention_dispatch.request import Request, make_request
 Leading = tuple[int, ...]
 
 
-def normalise(arguments: Arguments) -> tuple[Request, Leading | None]:
-    """The request, and the output's dimensions before (length, dim) where they are not (batch, heads).
+def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
+    """The request for these `Arguments`, and the output's leading dimensions if not (batch, heads).
 
     Unlike any request that reaches an adapter, this one may have an empty dimension.
     """

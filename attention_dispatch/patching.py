@@ -75,7 +75,10 @@ def _keep_causal_bias(undo: ExitStack, module: Any) -> None:
 
 def _trace_into_multi_head_attention(undo: ExitStack, rules: Any) -> None:
     """Dynamo keeps this function whole, so neither its guards nor its disk cache would see the provider."""
-    name, table = "torch.nn.functional.multi_head_attention_forward", rules.torch_non_c_binding_in_graph_functions
+    name, table = (
+        "torch.nn.functional.multi_head_attention_forward",
+        rules.torch_non_c_binding_in_graph_functions,
+    )
 
     def set_rule(rule: type) -> None:
         table[name] = rule

@@ -54,7 +54,7 @@ def summary(counts: Mapping[Call, int]) -> str:
     return table(header, [(str(count), *row) for row, count in rows.most_common()])
 
 
-# Takes the `Call` and the call's real `Arguments`, which are None where it has no such form.
+# Takes the `Call` and its real `Arguments` or `Request`, or None for linear attention.
 Observer = Callable[[Call, Any], None]
 
 observers: ContextVar[tuple[Observer, ...]] = ContextVar("attention_dispatch.observers", default=())
@@ -82,16 +82,6 @@ def observing(observer: Observer, *, all_threads: bool = False) -> Iterator[None
     finally:
         observers.set(tuple(other for other in observers.get() if other is not observer))
         del active[observer]
-
-
-@contextmanager
-def carried(earlier: tuple[Observer, ...]) -> Iterator[None]:
-    """Let the observers of another time or thread watch this block too."""
-    token = observers.set((*observers.get(), *earlier))
-    try:
-        yield
-    finally:
-        observers.reset(token)
 
 
 @contextmanager
@@ -128,7 +118,9 @@ def notify(
     reasons = dict(declined)
     fallback = "; ".join(f"{name}: {reason}" for name, reason in reasons.items()) if fell_back else None
     shapes, running = (_shape(query), _shape(key), _shape(value)), _modules.get()
-    call = Call(provider, *shapes, query.dtype, query.device, fallback, reasons, running[-1] if running else None)
+    call = Call(
+        provider, *shapes, query.dtype, query.device, fallback, reasons, running[-1] if running else None
+    )
     own = observers.get()
     token = _notifying.set(True)
     try:

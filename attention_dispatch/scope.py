@@ -1,19 +1,18 @@
 """Choosing a provider for a block, a function or the process, and keeping it through a recompute."""
 
-import functools
-import inspect
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 
 from attention_dispatch import checkpointing, recording
 from attention_dispatch.chains import resolve
+from attention_dispatch.decorating import decorate
 from attention_dispatch.state import Choice, Interceptor, state
-from attention_dispatch.tracing import constant
+from attention_dispatch.tracing import assign, constant
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -32,33 +31,22 @@ class attention_provider:
         self._provider, self._fallback, self._checks, self._options = provider, fallback, checks, options
 
     def __enter__(self) -> None:
-        state.block = self._choice()
+        assign(state, "block", self._choice())
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         block = state.block
-        state.block = None if block is None else block.outer
+        assign(state, "block", None if block is None else block.outer)
         if error_type is None and not torch.compiler.is_dynamo_compiling():
             _warn_if_unrouted()
 
     def __call__(self, function: Function) -> Function:
-        if inspect.iscoroutinefunction(function):
+        return decorate(function, self._copy)
 
-            async def scoped(*args: Any, **kwargs: Any) -> Any:
-                with self:
-                    return await function(*args, **kwargs)
-
-        elif inspect.isgeneratorfunction(function):
-
-            def scoped(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
-                return (yield from _resume_within(self, function(*args, **kwargs)))
-
-        else:
-
-            def scoped(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
-                with self:
-                    return function(*args, **kwargs)
-
-        return cast(Function, functools.wraps(function)(scoped))
+    def _copy(self) -> "attention_provider":
+        """torch.compile only enters a context manager that it has seen being made."""
+        return attention_provider(
+            self._provider, fallback=self._fallback, checks=self._checks, **self._options
+        )
 
     def _choice(self) -> Choice:
         _keep_through_checkpoints()
@@ -81,20 +69,31 @@ def bind(fn: Function) -> Function:
     """`fn`, tied to the present choice wherever it is later called."""
     if torch.compiler.is_dynamo_compiling():
         return fn  # The choice is baked into the graph.
-    choice, interceptor, observers = current(), state.interceptor, recording.observers.get()
+    return decorate(fn, _Binding(current(), state.interceptor, recording.observers.get()).copy)
 
-    def bound(*args: Any, **kwargs: Any) -> Any:
-        outer = state.block, state.interceptor
-        state.block, state.interceptor = choice, interceptor
-        try:
-            if torch.compiler.is_dynamo_compiling():
-                return fn(*args, **kwargs)
-            with recording.carried(observers):
-                return fn(*args, **kwargs)
-        finally:
-            state.block, state.interceptor = outer
 
-    return cast(Function, functools.wraps(fn, updated=())(bound))
+class _Binding:
+    """A block that puts back the choice, interceptor and observers of an earlier time."""
+
+    def __init__(self, choice: Choice, interceptor: Interceptor | None, observers: Any) -> None:
+        self.choice, self.interceptor, self.observers = choice, interceptor, observers
+
+    def copy(self) -> "_Binding":
+        return _Binding(self.choice, self.interceptor, self.observers)
+
+    def __enter__(self) -> None:
+        self.outer = state.block, state.interceptor
+        assign(state, "block", self.choice)
+        assign(state, "interceptor", self.interceptor)
+        if not torch.compiler.is_dynamo_compiling():
+            self.outer_observers = recording.observers.get()
+            recording.observers.set((*self.outer_observers, *self.observers))
+
+    def __exit__(self, *_: object) -> None:
+        assign(state, "block", self.outer[0])
+        assign(state, "interceptor", self.outer[1])
+        if not torch.compiler.is_dynamo_compiling():
+            recording.observers.set(self.outer_observers)
 
 
 def current() -> Choice:
@@ -144,19 +143,3 @@ def _warn_if_unrouted() -> None:
             "call attention_dispatch.install() first, so that your model's SDPA calls do",
             stacklevel=3,
         )
-
-
-def _resume_within(block: attention_provider, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    """Hold the block while the generator runs, and not while its consumer does."""
-    resume: Callable[[Any], Any] = steps.send
-    received: Any = None
-    while True:
-        with block:
-            try:
-                item = resume(received)
-            except StopIteration as stop:
-                return stop.value
-        try:
-            resume, received = steps.send, (yield item)
-        except BaseException as error:
-            resume, received = steps.throw, error

@@ -1,10 +1,10 @@
 """Which provider serves a call."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
 
-from attention_dispatch.arguments import Arguments
 from attention_dispatch.backends import auto
 from attention_dispatch.chains import Chain, Step, default_step
 from attention_dispatch.request import Request, is_transformed
@@ -14,59 +14,64 @@ DEFERRED = "the query is shorter than min_seq"
 _TRANSFORMED = "can't run under torch.func or forward-mode differentiation; use provider 'native_math'"
 _PLAIN_TORCH = ("native", "native_math")
 
+# (provider, reason) pairs.
+Declined = tuple[tuple[str, str], ...]
+
 
 class Selection(NamedTuple):
     """`declined` lists the named providers passed over. With `fell_back`, that was all of them."""
 
     step: Step
-    declined: tuple[tuple[str, str], ...] = ()
+    declined: Declined = ()
     fell_back: bool = False
-
-    @property
-    def is_silent(self) -> bool:
-        """Whether the fallback policy has nothing to say."""
-        return not self.fell_back or any(reason == DEFERRED for _, reason in self.declined)
 
 
 def shortcut(
     chain: Chain,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
     attn_mask: Any,
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
 ) -> str | None:
     """The provider of `auto.DIRECT` that takes these SDPA arguments as they are, with no request built."""
-    if attn_mask is not None and (is_causal or type(attn_mask) is not torch.Tensor):
-        return None
     first = chain.first
+    if first != "native" and (first != "auto" or type(query) is not Tensor):
+        return None
+    if attn_mask is not None and (is_causal or type(attn_mask) is not Tensor):
+        return None
     if first == "native":
         return first
-    if first != "auto" or type(query) is not torch.Tensor:
+    direct = auto.shortcut(query, key, value, attn_mask, dropout_p, is_causal, scale)
+    if direct is None:
         return None
     tuning = state.tuning
-    if tuning is not None and tuning.may_hold(query, key):
+    if tuning is not None and tuning.may_overrule(direct, query, key):
         return None
-    direct = auto.shortcut(query, key, value, attn_mask, dropout_p, is_causal, scale)
-    if direct is not None and direct != "native" and auto.sdpa_is_restricted():
-        return "native"
-    return direct
+    return "native" if direct == "native" or auto.sdpa_is_restricted() else direct
 
 
 def select(request: Request, chain: Chain) -> Selection:
     """The first provider of the chain that takes the request, or else the choice of `auto`."""
+    return Selection(*walk(request, chain))
+
+
+def walk(request: Request, chain: Chain) -> tuple[Step, Declined, bool]:
+    """`select` as a bare tuple, which is quicker to make."""
+    if request.is_empty:
+        return default_step("native_math"), (), False
     transformed = is_transformed(request)
-    declined: tuple[tuple[str, str], ...] = ()
+    declined: Declined = ()
     for step in chain.steps:
         if step.name == "auto":
-            return Selection(_choose_for_auto(request, transformed), declined)
+            return _choose_for_auto(request, transformed), declined, False
         reason = objection(step, request, transformed)
         if reason is None:
-            return Selection(step, declined)
+            return step, declined, False
         declined += ((step.name, reason),)
-    return Selection(_choose_for_auto(request, transformed), declined, True)
+    return _choose_for_auto(request, transformed), declined, True
 
 
 def objection(step: Step, request: Request, transformed: bool = False) -> str | None:
@@ -83,15 +88,22 @@ def objection(step: Step, request: Request, transformed: bool = False) -> str | 
 
 def _choose_for_auto(request: Request, transformed: bool) -> Step:
     if transformed or auto.sdpa_is_restricted():
-        names = _PLAIN_TORCH
-    else:
-        tuning = state.tuning
-        tuned = None if tuning is None else tuning.lookup(request)
-        if tuned is not None:
-            for step in tuned.steps:
-                if objection(step, request) is None:
-                    return step
-        names = auto.candidates(request)
+        return _first_to_accept(_PLAIN_TORCH, request, transformed)
+    tuning = state.tuning
+    tuned = None if tuning is None else tuning.lookup(request)
+    if tuned is not None:
+        for step in tuned.steps:
+            if objection(step, request) is None:
+                return step
+    return by_rules(request)
+
+
+def by_rules(request: Request) -> Step:
+    """The choice of `auto` where no tuning holds: an exact provider."""
+    return _first_to_accept(auto.candidates(request), request, False)
+
+
+def _first_to_accept(names: Sequence[str], request: Request, transformed: bool) -> Step:
     for name in names:
         step = default_step(name)
         if objection(step, request, transformed) is None:
@@ -99,12 +111,12 @@ def _choose_for_auto(request: Request, transformed: bool) -> Step:
     return default_step("native_math")
 
 
-def sdpa_only_kind(arguments: Arguments) -> str | None:
-    """What makes this a call that only SDPA itself can serve, such as "nested tensors"; else None."""
-    for tensor in (arguments.query, arguments.key, arguments.value):
+def sdpa_only_kind(arguments: tuple[Any, ...]) -> str | None:
+    """What makes these `Arguments` a call that only SDPA can serve, such as "nested tensors"; else None."""
+    for tensor in arguments[:3]:
         kind = type(tensor)
         # Wrappers such as DTensor hold no memory of their own for a kernel to read.
-        if kind is not torch.Tensor and (not issubclass(kind, torch.Tensor) or hasattr(kind, "__tensor_flatten__")):
+        if kind is not Tensor and (not issubclass(kind, Tensor) or hasattr(kind, "__tensor_flatten__")):
             return f"{kind.__name__} inputs"
         if tensor.is_nested:
             return "nested tensors"
@@ -113,7 +125,7 @@ def sdpa_only_kind(arguments: Arguments) -> str | None:
 
 def select_sdpa(kind: str, chain: Chain) -> Selection:
     """Walk the chain for a call that only SDPA can serve."""
-    declined: tuple[tuple[str, str], ...] = ()
+    declined: Declined = ()
     for step in chain.steps:
         if step.name in ("native", "auto"):
             return Selection(default_step("native"), declined)

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from attention_dispatch.chains import Chain, resolve
+from attention_dispatch.errors import AttentionError
 
 
 class Choice(NamedTuple):
@@ -62,7 +63,10 @@ class _State(ModuleType):
 
     @cached_property
     def environment_chain(self) -> Chain:
-        return resolve(self.settings.provider, self.settings.options)
+        try:
+            return resolve(self.settings.provider, self.settings.options)
+        except AttentionError as error:
+            raise type(error)(f"from ATTN_PROVIDER and ATTN_OPTIONS: {error}") from None
 
     @cached_property
     def tuning(self) -> Any:

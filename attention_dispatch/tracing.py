@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -13,3 +15,32 @@ def constant(function: Function) -> Function:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def assign(owner: object, name: str, value: Any) -> None:
+    """`setattr`, for a change that is undone before the caller returns.
+
+    Inside a traced checkpoint Dynamo refuses any side effect, since a recompute would not repeat it.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+            setattr, owner, name, value
+        )
+    else:
+        setattr(owner, name, value)
+
+
+def fixed(value: Any) -> Any:
+    """While tracing, a dynamic number as its present value. Another value then compiles again."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # Late: it imports sympy.
+
+    return guard_scalar(value) if type(value) in (int, float, torch.SymInt, torch.SymFloat) else value
+
+
+def hint(size: int) -> int:
+    """While tracing, a dynamic size as its present value, which the graph does not become tied to."""
+    from torch.fx.experimental import symbolic_shapes  # Late: it imports sympy.
+
+    if hasattr(symbolic_shapes, "optimization_hint"):  # torch 2.11 calls it size_hint.
+        return symbolic_shapes.optimization_hint(size)
+    return symbolic_shapes.size_hint(size)  # type: ignore[attr-defined,unused-ignore]

@@ -1,4 +1,4 @@
-"""Providers whose results show which one ran, even inside a compiled graph, and small models to run them in."""
+"""Providers whose results show which one ran, even in a compiled graph, and small models to run them in."""
 
 import os
 import subprocess
@@ -59,7 +59,10 @@ PROBES = {"picky": Picky(), "broken": Broken(), **{f"times_{n}": Times(n) for n 
 def qkv(*shape, seed=0, **kwargs):
     generator = torch.Generator().manual_seed(seed)
     grad = kwargs.pop("requires_grad", False)
-    return [torch.randn(shape or (2, 2, 5, 8), generator=generator).to(**kwargs).requires_grad_(grad) for _ in "qkv"]
+    return [
+        torch.randn(shape or (2, 2, 5, 8), generator=generator).to(**kwargs).requires_grad_(grad)
+        for _ in "qkv"
+    ]
 
 
 def providers(calls):

@@ -25,7 +25,9 @@ def decline(request: Request, options: None) -> str | None:
 
 def run(request: Request, options: None) -> Result:
     mask, is_causal = sdpa_mask(request)
-    grouped = bool(request.heads != request.kv_heads)
+    grouped = False
+    if request.heads != request.kv_heads:  # Only a branch turns a traced comparison into a real bool.
+        grouped = True
     return Result(
         sdpa(*request.qkv, mask, request.dropout_p, is_causal, scale=request.scale, enable_gqa=grouped)
     )

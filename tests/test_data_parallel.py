@@ -1,0 +1,75 @@
+"""DDP, FSDP2, DTensor and torch's own context parallelism, on two real processes."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.experimental import context_parallel
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from attention_dispatch import (
+    apply_provider,
+    attention_dispatch,
+    attention_provider,
+    install,
+    record,
+    register_provider,
+)
+from tests import reference
+from tests.probes import PROBES, gradients, providers, qkv, stack
+from tests.reference import relative_error
+
+
+def check_training(rank, mesh, wrapper):
+    batch = torch.randn(2, 1, 5, 16, generator=torch.Generator().manual_seed(1))
+    twin, model = stack(3, 2), stack(1, 1)
+    (twin(batch.flatten(0, 1)).sum() / 2).backward()
+    apply_provider(model[0], "times_3")
+    for index, layer in enumerate(model):
+        model[index] = checkpoint_wrapper(layer)
+    if wrapper == "ddp":
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        wrapped = [fully_shard(module, mesh=mesh) for module in (*model, model)][-1]
+    with record() as calls:
+        with attention_provider("times_2"):
+            loss = wrapped(batch[rank]).sum()
+        loss.backward()
+    assert providers(calls) == ["times_3", "times_2", "times_2", "times_3"]
+    grads = [each.grad if wrapper == "ddp" else each.grad.full_tensor() for each in model.parameters()]
+    assert relative_error(torch.cat([grad.flatten() for grad in grads]), gradients(twin)) < 1e-5
+
+
+def check_dtensor(mesh):
+    sharded = [distribute_tensor(x, mesh, [Shard(1)]) for x in qkv()]
+    for provider in ("auto", "times_2"):
+        with attention_provider(provider, fallback="quiet"), record() as calls, sdpa_kernel(SDPBackend.MATH):
+            out = F.scaled_dot_product_attention(*sharded)
+        assert providers(calls) == ["native"]
+        assert relative_error(out.full_tensor(), reference.attention(*qkv())[0]) < 1e-5
+
+
+def check_torch_context_parallel_wraps_sdpa(mesh):
+    with context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0]):
+        assert F.scaled_dot_product_attention is not attention_dispatch
+    assert F.scaled_dot_product_attention is attention_dispatch
+
+
+def main(rank, store):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+    for name, adapter in PROBES.items():
+        register_provider(name, adapter)
+    install()
+    check_training(rank, mesh, "ddp")
+    check_training(rank, mesh, "fsdp")
+    check_dtensor(mesh)
+    check_torch_context_parallel_wraps_sdpa(mesh)
+    dist.destroy_process_group()
+
+
+def test_two_ranks(tmp_path):
+    torch.multiprocessing.spawn(main, args=(tmp_path / "store",), nprocs=2)
