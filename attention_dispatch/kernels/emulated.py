@@ -1,96 +1,94 @@
-"""The arithmetic of the 8-bit kernels in plain PyTorch, one tile of keys at a time."""
+"""The arithmetic of the 8-bit kernels in plain PyTorch. It needs no 8-bit type, so any device will do."""
 
 import math
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from attention_dispatch.kernels import eight_bit
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS
 
-LOG2_E = math.log2(math.e)
-_LOWEST = -1e30  # Finite, so that a row with no key yet subtracts without NaN.
+LN_2 = math.log(2)
 
 
-def _round(x: torch.Tensor, dims: tuple[int, ...], kind: str) -> torch.Tensor:
+class Rounded(NamedTuple):
+    """Inputs as 8 bits hold them. `key` has `mean` taken off."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mean: Tensor
+
+
+def round_to_e4m3(x: Tensor) -> Tensor:
+    """Three bits after the leading one, and fixed steps below 2**-6. `x` is float32, and within range."""
+    leading = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
+    step = leading.clamp_min(2**-6) / 8
+    return (x / step).round() * step
+
+
+def decode_e4m3(codes: Tensor) -> Tensor:
+    """Moved to a half's exponent and mantissa, a code's bits give 2**-8 of its value."""
+    return (codes.to(torch.int16) * 128).view(torch.float16).float() * 256
+
+
+def _round(x: Tensor, dims: tuple[int, ...], kind: str) -> Tensor:
     """`x` after a trip through 8 bits, with one scale over `dims`."""
     top = x.abs().amax(dims, keepdim=True)
     limit = eight_bit.INT8_MAX if kind == "int8" else eight_bit.FP8_MAX
-    scale = torch.where(top == 0, 1.0, top.clamp_min(eight_bit.TINY)) / limit
-    codes = (x / scale).round() if kind == "int8" else (x / scale).to(torch.float8_e4m3fn).float()
-    return codes * scale
+    scale = torch.where(top == 0, 1.0, top.clamp_min(eight_bit.TINY)) * (1 / limit)
+    codes = x * (1 / scale)
+    return (codes.round() if kind == "int8" else round_to_e4m3(codes)) * scale
 
 
-def _round_tiles(x: torch.Tensor, kind: str) -> torch.Tensor:
+def _round_tiles(x: Tensor, kind: str) -> Tensor:
     tiles = F.pad(x, (0, 0, 0, -x.shape[2] % TILE_KEYS)).unflatten(2, (-1, TILE_KEYS))
     return _round(tiles, (3, 4), kind).flatten(2, 3)[:, :, : x.shape[2]]
 
 
 def round_inputs(
-    qkv: tuple[torch.Tensor, ...], qk: str, seen: torch.Tensor, key_range: tuple[int, int], centre: bool
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Query, key and value in float32, as 8 bits hold them. `seen` marks the keys that some query sees."""
-    query, key, value = (x.detach().float() for x in qkv)
-    seen = seen[..., None]
-    key, value = torch.where(seen, key, 0), torch.where(seen, value, 0)
-    first, end = key_range
+    qkv: tuple[Tensor, ...], qk: str, seen: Tensor, key_range: tuple[int, int], centre: bool
+) -> Rounded:
+    """One scale for each query, and for each tile of keys and of values.
+
+    `seen`, (batch or 1, kv_heads or 1, k_len, 1), marks the keys that some query sees. The inputs are
+    float32, with zeros at the other keys. The mean is that of evenly spaced samples from `key_range`.
+    """
+    query, key, value = qkv
     mean = torch.zeros_like(key[:, :, :1])
-    if centre and first < end:
-        picks = torch.arange(eight_bit.MEAN_SAMPLES, device=key.device) * (end - first)
-        picks = first + picks // eight_bit.MEAN_SAMPLES
+    if centre:
+        first, end = key_range
+        steps = torch.arange(eight_bit.MEAN_SAMPLES, device=key.device) * (end - first)
+        picks = (first + steps // eight_bit.MEAN_SAMPLES).clamp(0, key.shape[2] - 1)
         mean = key[:, :, picks].sum(2, keepdim=True) / seen[:, :, picks].sum(2, keepdim=True).clamp_min(1)
-    key = _round_tiles(torch.where(seen, key - mean, 0), qk) + mean
-    return _round(query, (3,), qk), key, _round_tiles(value, "fp8")
+    key = _round_tiles(torch.where(seen, key - mean, 0), qk)
+    return Rounded(_round(query, (3,), qk), key, _round_tiles(value, "fp8"), mean)
 
 
-def _any_in_row_tile(flags: torch.Tensor) -> torch.Tensor:
+def round_scores(scores: Tensor, repair_tau: float) -> tuple[Tensor, Tensor | None]:
+    """The logarithms of the 8-bit weights that stand for `scores`, and which of them are to be repaired.
+
+    `scores` holds all keys, and rows from the start of a tile. A tile is repaired if it holds a probability
+    of `repair_tau`, measured against the keys up to its end. That overestimates, so none so high is missed.
+    """
+    k_len = scores.shape[3]
+    tiles = F.pad(scores, (0, -k_len % TILE_KEYS), value=-math.inf).unflatten(3, (-1, TILE_KEYS))
+    tops = tiles.amax(4)
+    anchors = torch.maximum(tops, tops.cummax(3).values - eight_bit.ANCHOR_SLACK * LN_2)
+    anchors = anchors.masked_fill(anchors == -math.inf, 0)
+    codes = ((tiles - anchors[..., None]) * (8 / LN_2) + eight_bit.TOP_CODE).clamp_min(0).round()
+    weights = decode_e4m3(codes) / eight_bit.TOP_VALUE
+    rounded = (weights.log() + anchors[..., None]).flatten(3)[..., :k_len]
+    if repair_tau < 0:
+        return rounded, None
+    sums = weights.sum(4)
+    peaks = (anchors - (sums.log() + anchors).logcumsumexp(3)).exp()
+    repaired = _any_in_row_tile((peaks >= repair_tau) & (sums > 0))
+    return rounded, repaired[..., None].expand_as(tiles).flatten(3)[..., :k_len]
+
+
+def _any_in_row_tile(flags: Tensor) -> Tensor:
     tiles = F.pad(flags, (0, 0, 0, -flags.shape[2] % TILE_ROWS)).unflatten(2, (-1, TILE_ROWS))
     return tiles.any(3, keepdim=True).expand_as(tiles).flatten(2, 3)[:, :, : flags.shape[2]]
-
-
-def attend(
-    exact: tuple[torch.Tensor, ...],
-    rounded: tuple[torch.Tensor, ...],
-    finish: Callable[[torch.Tensor, slice], torch.Tensor],
-    repair_tau: float,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns float32 (out, lse). `finish` scales, caps, biases and masks the products with a slice of keys.
-
-    With `repair_tau` at 0 or above, a tile is computed from `exact` if it holds a probability that high,
-    measured against the keys up to its end. That overestimates, so no such probability is missed.
-    """
-
-    def tile_of(qkv: tuple[torch.Tensor, ...], keys: slice) -> tuple[torch.Tensor, torch.Tensor]:
-        query, key, value = qkv
-        key, value = (
-            x[:, :, keys].float().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in qkv[1:]
-        )
-        return finish(query.float() @ key.mT, keys) * LOG2_E, value
-
-    query, key, value = rounded
-    top = query.new_full((*query.shape[:3], 1), _LOWEST)
-    total, total_8bit = torch.zeros_like(top), torch.zeros_like(top)
-    acc = query.new_zeros((*query.shape[:3], value.shape[3]))
-    for start in range(0, key.shape[2], TILE_KEYS):
-        keys = slice(start, start + TILE_KEYS)
-        scores, values = tile_of(rounded, keys)
-        tile_top = scores.amax(3, keepdim=True)
-        old_top, top = top, torch.maximum(top, tile_top)
-        anchor = torch.maximum(tile_top, top - eight_bit.ANCHOR_SLACK)
-        codes = (8 * (scores - anchor) + eight_bit.TOP_CODE).round().clamp_min(0).to(torch.uint8)
-        weights = codes.view(torch.float8_e4m3fn).float() * (torch.exp2(anchor - top) / eight_bit.TOP_VALUE)
-        part, part_total = weights @ values, weights.sum(3, keepdim=True)
-        shrink = torch.exp2(old_top - top)
-        if repair_tau >= 0:
-            total_8bit = total_8bit * shrink + part_total
-            repair = _any_in_row_tile(
-                (torch.exp2(anchor - top) >= repair_tau * total_8bit) & (part_total > 0)
-            )
-            scores, values = tile_of(exact, keys)
-            weights = torch.exp2(scores - top)
-            part = torch.where(repair, weights @ values, part)
-            part_total = torch.where(repair, weights.sum(3, keepdim=True), part_total)
-        acc, total = acc * shrink + part, total * shrink + part_total
-    out = torch.where(total == 0, 0, acc / total)
-    return out, ((top + total.log2()) / LOG2_E)[..., 0]

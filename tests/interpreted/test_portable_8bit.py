@@ -5,12 +5,13 @@ import math
 import pytest
 import torch
 
-from attention_dispatch.kernels import eight_bit, emulated
+from attention_dispatch.backends import fp8_emulated
 from attention_dispatch.kernels.portable import backward, forward_8bit
 from attention_dispatch.kernels.quantise import rounded
 from attention_dispatch.masks.band import CAUSAL, Band
+from attention_dispatch.request import Request
 from tests import reference
-from tests.interpreted.test_portable import expected_of, inputs, patchy, problem_of, visible
+from tests.interpreted.test_portable import expected_of, inputs, patchy, problem_of
 from tests.reference import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on infinities that are meant.
@@ -27,22 +28,15 @@ def seeded_on_8bit_cores(device):
     torch.manual_seed(0)
 
 
+def request_of(problem, keep):
+    names = "scale", "band", "bias", "softcap", "sinks"
+    return Request(
+        *problem[:3], keep=keep, return_lse=True, **{name: getattr(problem, name) for name in names}
+    )
+
+
 def twin(problem, keep, qk, tau):
-    q, k, v = qkv = problem[:3]
-    keep = visible(problem, keep).expand(*q.shape[:3], k.shape[2])
-    seen = keep.any(2).unflatten(1, (k.shape[1], -1)).any(2)
-    key_range = eight_bit.keys_in_band(problem.band, q.shape[2], k.shape[2])
-
-    def finish(products, keys):
-        scores = products * problem.scale
-        if problem.softcap is not None:
-            scores = problem.softcap * torch.tanh(scores / problem.softcap)
-        if problem.bias is not None:
-            scores = scores + problem.bias[..., keys]
-        return scores.masked_fill(~keep[..., keys], -math.inf)
-
-    inputs_8bit = emulated.round_inputs(qkv, qk, seen, key_range, problem.softcap is None)
-    return emulated.attend(qkv, inputs_8bit, finish, tau)
+    return fp8_emulated.run(request_of(problem, keep), fp8_emulated.Options(qk=qk, repair_tau=tau))
 
 
 def check(q, k, v, *, qk="int8", tau=-1.0, keep=None, **features):
@@ -56,7 +50,7 @@ def check(q, k, v, *, qk="int8", tau=-1.0, keep=None, **features):
     assert relative_error(out, expected) < TOLERANCE[qk]
     assert torch.equal(lse > -math.inf, seen) and not out[~seen].any()
     assert (lse - expected_lse)[seen].abs().mean() < TOLERANCE[qk]
-    if problem.sinks is None and not problem.dropout_p:
+    if not problem.dropout_p:
         twin_out, twin_lse = twin(problem, keep, qk, tau)
         assert relative_error(out, twin_out) < TWIN_TOLERANCE
         assert (lse - twin_lse)[seen].abs().mean() < TWIN_TOLERANCE
@@ -84,6 +78,7 @@ def test_mask_bias_and_softcap(device):
 def test_sinks_see_the_key_mean_and_dropout_matches_the_exact_kernel(device):
     q, k, v = inputs(device, dims=(32, 128))
     sinks = torch.tensor([5.0, -1.0], device=device)
+    check(q, k + 1, v, sinks=sinks)
     check(q, k + 1, v, sinks=sinks, dropout_p=0.2, seed=torch.tensor([3], device=device))
 
 
@@ -114,6 +109,10 @@ def test_exact_backward_on_rounded_inputs_agrees(device):
     leaves = [x.double().requires_grad_() for x in problem[:3]]
     expected = torch.autograd.grad(reference.attention(*leaves, causal=True)[0], leaves, grad_out.double())
     assert all(relative_error(*pair) < 0.08 for pair in zip(grads[:3], expected, strict=True))
+    leaves = [x.clone().requires_grad_() for x in problem[:3]]
+    twin_out = twin(problem_of(*leaves, band=CAUSAL), None, "int8", -1.0).out
+    twins = torch.autograd.grad(twin_out, leaves, grad_out)
+    assert all(relative_error(*pair) < TWIN_TOLERANCE for pair in zip(grads[:3], twins, strict=True))
 
 
 @pytest.mark.gpu

@@ -1,9 +1,9 @@
 """Dropout. A weight's fate depends on the seed and its place alone, so backward can replay it.
 
-Its draw is a product, modulo 2**32, of four random odd numbers: one each for its row's and its key's run of 32,
-and for their places within those runs. Any three draws then hold a factor that only one of them has, so they
-are independent. That costs one multiplication a weight, whichever way round a block is held, where Philox for
-every weight would cost more than the softmax.
+Its draw is a product, modulo 2**32, of four random odd numbers: one each for its row's and its key's run of
+32, and for their places within those runs. Among any two or three draws, one has a factor that the others
+lack, so they are independent. That costs one multiplication a weight, whichever way round a block is held,
+where Philox for every weight would cost more than the softmax.
 """
 
 from typing import Any, NamedTuple

@@ -20,8 +20,8 @@ class Saved(NamedTuple):
     """What every backward kernel reads.
 
     The query's kernel runs first, and writes `by_row` for the others. It holds two float32 for each row, side
-    by side: the log-sum-exp for `replay`, and the row's term. Rows are padded to a multiple of ROW_PADDING, so
-    that these too load 16 bytes at a time.
+    by side: the log-sum-exp for `replay`, and the row's term. Rows are padded to a multiple of ROW_PADDING,
+    so that these too load 16 bytes at a time.
     """
 
     query: View

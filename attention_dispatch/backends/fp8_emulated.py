@@ -1,0 +1,96 @@
+"""`fp8` in plain PyTorch, on any device: the kernels' oracle, and a preview of their error.
+
+Rows are taken a chunk at a time, and recomputed in the backward pass, so memory is linear in length.
+"""
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from attention_dispatch.backends import fp8_options, native_math, own_kernels
+from attention_dispatch.backends.fp8_emulated_chunk import Chunk, attend, kept_in
+from attention_dispatch.kernels import eight_bit, emulated
+from attention_dispatch.kernels.problem import TILE_ROWS
+from attention_dispatch.request import Request, Result
+
+FEATURES = own_kernels.FEATURES
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+LOSSY = True
+Options = fp8_options.Options
+defers = fp8_options.defers
+version = native_math.version
+
+
+def decline(request: Request, options: Options) -> str | None:
+    if request.dtype not in DTYPES:
+        return f"query is {request.dtype}; cast to float16, bfloat16 or float32"
+    if request.score_mod is not None:
+        return "can't honour score_mod; pass its effect as a float attn_mask, or use provider 'flex'"
+    return None
+
+
+def run(request: Request, options: Options) -> Result:
+    spans = _row_spans(request)
+    seen = _seen_keys(request, spans)
+    query, key, value = (_first_order(x).float() for x in request.qkv)
+    bias, sinks = (None if x is None else _first_order(x) for x in (request.bias, request.sinks))
+    key, value = torch.where(seen, key, 0), torch.where(seen, value, 0)
+    key_range = eight_bit.keys_in_band(request.band, request.q_len, request.k_len)
+    centre = request.softcap is None  # A soft cap does see a shift of the keys.
+    rounded = emulated.round_inputs(
+        (query.detach(), key.detach(), value.detach()), options.qk, seen, key_range, centre
+    )
+
+    lengths = [rows.stop - rows.start for rows in spans]
+    biases = [bias] * len(spans) if bias is None or bias.shape[2] == 1 else bias.split(lengths, 2)
+    recompute = request.needs_grad and len(spans) > 1
+    results = []
+    for rows, own_query, own_bias in zip(spans, query.split(lengths, 2), biases, strict=True):
+        own_rounded = emulated.Rounded(rounded.query[:, :, rows], rounded.key, rounded.value, rounded.mean)
+        call = request, Chunk(rows, (own_query, key, value), own_rounded, own_bias, sinks), options.repair_tau
+        results.append(checkpoint(attend, *call, use_reentrant=False) if recompute else attend(*call))
+    out, lse = (torch.cat(parts, 2) for parts in zip(*results, strict=True))
+    return Result(out.to(request.dtype), lse if request.return_lse else None)
+
+
+def _row_spans(request: Request) -> list[slice]:
+    """Whole tiles of rows, as a repair takes a tile at a time."""
+    tiles = (request.q_len + TILE_ROWS - 1) // TILE_ROWS
+    count = native_math._chunk_count(request)
+    while count > tiles:
+        count //= 2
+    edges = [tiles * index // count * TILE_ROWS for index in range(count)] + [request.q_len]
+    return [slice(edges[index], edges[index + 1]) for index in range(count)]
+
+
+def _seen_keys(request: Request, spans: list[slice]) -> Tensor:
+    """The keys that some query sees, as (batch or 1, kv_heads or 1, k_len, 1). No other may set a scale."""
+    seen = torch.zeros((1, 1, request.k_len), dtype=torch.bool, device=request.device)
+    for rows in spans:
+        bias = request.bias
+        seen = seen | kept_in(
+            request, rows, bias if bias is None or bias.shape[2] == 1 else bias[:, :, rows]
+        ).any(2)
+    if seen.shape[1] > 1:
+        seen = seen.unflatten(1, (request.kv_heads, -1)).any(2)
+    return seen[..., None]
+
+
+def _first_order(x: Tensor) -> Tensor:
+    """`x`, but differentiating its gradient raises. Compiled graphs refuse that by themselves."""
+    if not (x.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+        return x
+
+    def refuse(grad: Tensor) -> None:
+        raise RuntimeError(
+            "fp8_emulated has no second derivative; "
+            "run the forward pass under attention_provider('native_math')"
+        )
+
+    def guard(grad: Tensor | None) -> None:
+        if grad is not None and grad.requires_grad:
+            grad.register_hook(refuse)
+
+    x = x.view_as(x)
+    x.register_hook(guard)
+    return x
