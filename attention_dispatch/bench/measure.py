@@ -47,7 +47,7 @@ class Trial:
 
 
 # FlashAttention's convention: the backward's five products against the forward's two.
-_FLOPS_FACTOR = {"forward": 1.0, "forward+backward": 3.5}
+FLOPS_FACTOR = {"forward": 1.0, "forward+backward": 3.5}
 
 
 def measure(trial: Trial, passes: Pass, *, budget_s: float, rounds: int) -> list[Measurement]:
@@ -64,7 +64,7 @@ def measure(trial: Trial, passes: Pass, *, budget_s: float, rounds: int) -> list
     baselines = [one.name for one in trial.contenders if one.baseline and one.name in timings]
     for name, timing in timings.items():
         measurements[name] |= details[name] | timing._asdict()
-        measurements[name]["tflops"] = trial.forward_flops * _FLOPS_FACTOR[passes] / timing.ms / 1e9
+        measurements[name]["tflops"] = trial.forward_flops * FLOPS_FACTOR[passes] / timing.ms / 1e9
         measurements[name]["speedups"] = {other: timings[other].ms / timing.ms for other in baselines}
     shared = {"workload": trial.workload, "description": trial.description, "shape": trial.shape}
     return [

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import os
 import re
 from functools import partial
 from pathlib import Path
@@ -76,6 +77,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     own.add_argument("--structured", action="store_true", help="give providers the mask from `masks`")
 
+    split = parser.add_argument_group("under torchrun, which splits the sequence over its ranks")
+    split.add_argument(
+        "--strategies", nargs="+", metavar="NAME", help="ring, ulysses (both by default), hybrid, auto"
+    )
+    split.add_argument("--layout", type=word, metavar="NAME", help="contiguous (default) or zigzag")
+
     how = parser.add_argument_group("how long to take")
     how.add_argument(
         "--budget", type=seconds, default=0.2, metavar="SECONDS", help="for each measurement (default: 0.2)"
@@ -102,8 +109,15 @@ def main(args: argparse.Namespace) -> int:
         raise InvalidArguments("--kv-heads, --k-len, --mask and --structured describe a --shape; pass one")
     if args.warm_only and (args.json or args.plot or args.stored):
         raise InvalidArguments("--warm-only has no results; leave out --json, --plot and --from")
+    under_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "LOCAL_WORLD_SIZE" in os.environ
+    if (args.strategies or args.layout) and not under_torchrun:
+        raise InvalidArguments("--strategies and --layout need two or more ranks; start bench with torchrun")
     if args.stored:
         results = stored_results(args)
+    elif under_torchrun:
+        results = _over_ranks(args)
+        if os.environ["RANK"] != "0":
+            return 0
     else:
         device = choose_device(args.device)
         trials = _trials(args, device)
@@ -119,6 +133,21 @@ def main(args: argparse.Namespace) -> int:
 
         plot.save(results, args.plot)
     return int(not args.stored and any(one.status == "failed" for one in results.measurements))
+
+
+def _over_ranks(args: argparse.Namespace) -> Results:
+    from attention_dispatch.bench import ranks  # Late: torch.distributed's tools are slow to load.
+
+    if args.linear is not None or args.warm_only:
+        raise InvalidArguments("--linear and --warm-only take one process; run them without torchrun")
+    device = choose_device(args.device)
+    strategies = [word(name) for name in split_commas(args.strategies or ["ring", "ulysses"])]
+    settings = {"strategies": strategies, "layout": args.layout or "contiguous", "rounds": args.rounds}
+    with ranks.joined(device), attention_provider("native", fallback="error", checks=False):
+        launcher = f"torchrun --nproc-per-node {os.environ['LOCAL_WORLD_SIZE']} --no-python"
+        results = Results(command=f"{launcher} {args.command_line}", environment=describe(device))
+        ranks.run(_trials(args, device), _PASSES[args.passes], results, device, path=args.json, **settings)
+    return results
 
 
 def _trials(args: argparse.Namespace, device: torch.device) -> runner.Trials:

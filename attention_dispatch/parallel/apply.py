@@ -1,5 +1,6 @@
 """`apply_context_parallel`: context parallelism for a model whose code knows nothing of it."""
 
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.parallel.context import ContextParallel, Sharding, context_parallel
 from attention_dispatch.parallel.model_plans import plan_for
-from attention_dispatch.parallel.plan import ModulePlan, Plan
+from attention_dispatch.parallel.plan import ModulePlan, Plan, uncompiled_frame
 from attention_dispatch.providers import suggest
 from attention_dispatch.scope import is_routed
 from attention_dispatch.state import state
@@ -52,6 +53,9 @@ def apply_context_parallel(
         raise InvalidArguments(
             "gather_logits is for the plan that we ship; leave the CPOutput out of your own"
         )
+
+    if not isinstance(plan, Mapping):
+        raise InvalidArguments(f"plan is a {type(plan).__name__}; pass a dict from module names to entries")
 
     named = _by_name(module)
     entries: dict[str, list[Any]] = {"": []}
@@ -98,6 +102,7 @@ class _PlannedForward:
         """The forward proper. Libraries read its signature through this name."""
         return type(self.module).forward.__get__(self.module) if self.replaced is None else self.replaced
 
+    @uncompiled_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_root and not self.removed:
             with self.context:

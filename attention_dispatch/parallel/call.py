@@ -61,8 +61,8 @@ def agree(
         return (request, leading), [facts, mark.split_prefix, request.q_len, request.k_len, mask_keys]
 
     (request, leading), notes = ranks.together(describe)
-    facts, split_prefixes, q_lens, k_lens, mask_keys = zip(*notes, strict=True)
-    require_same(facts)
+    require_same([note[0] for note in notes])
+    _, split_prefixes, q_lens, k_lens, mask_keys = zip(*notes, strict=True)
 
     shares = even_sizes(whole_prefix, ranks.size) if whole_prefix else split_prefixes
 

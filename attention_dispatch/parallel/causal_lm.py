@@ -42,8 +42,11 @@ def causal_lm_plan(model: Any, gather_logits: bool) -> Plan:
         f"{stacks[0]}.*": {key: split for key, split in positions.items() if key in taken},
         f"{stacks[0]}.0": [{"hidden_states": CPInput(1, 3)}],
     }
-    if gather_logits:
-        plan.setdefault(f"{stacks[0]}.{count - 1}", []).append(CPOutput(1, 3))
+    # Some models reshape the last hidden states to the input's length, so these are always gathered.
+    plan.setdefault(f"{stacks[0]}.{count - 1}", []).append(CPOutput(1, 3))
+    if not gather_logits:
+        head = model.get_output_embeddings()
+        plan[next(n for n, each in model.named_modules() if each is head)] = {0: CPInput(1, 3)}
     return plan
 
 

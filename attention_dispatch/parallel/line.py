@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -54,13 +54,22 @@ def pack(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
     return parcel
 
 
+def _wait_for(others: Callable[[], object]) -> None:
+    try:
+        others()
+    except RuntimeError as error:
+        raise dist.DistError(
+            f"context parallelism: a rank has ended, or did not reach this call in time ({error})"
+        ) from error
+
+
 class Transfer(NamedTuple):
     work: Any
     incoming: torch.Tensor
     device: torch.device
 
     def wait(self) -> torch.Tensor:
-        self.work.wait()
+        _wait_for(self.work.wait)
         return self.incoming.to(self.device)
 
 
@@ -96,16 +105,11 @@ class Line:
         return [json.loads(each[4:]) for each in notes]
 
     def _all_gather(self, data: bytes, size: int) -> list[bytearray]:
-        mine = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
-        notes = [bytearray(size) for _ in range(self.size)]
-        places = [torch.frombuffer(note, dtype=torch.uint8) for note in notes]
-        try:
-            self._side_channel().allgather([places], [mine]).wait()
-        except RuntimeError as error:
-            raise dist.DistError(
-                f"context parallelism: a rank has ended, or did not reach this call in time ({error})"
-            ) from error
-        return notes
+        # As an all-to-all it takes one hop, where gloo's all-gather takes one for each rank.
+        copies, notes = bytearray(data[:size].ljust(size) * self.size), bytearray(size * self.size)
+        outgoing, incoming = (torch.frombuffer(x, dtype=torch.uint8) for x in (copies, notes))
+        _wait_for(lambda: self._side_channel().alltoall_base(incoming, outgoing, [], []).wait())
+        return [notes[start : start + size] for start in range(0, len(notes), size)]
 
     def _side_channel(self) -> Any:
         """A gloo group of the same ranks, made without the rest of the world, which `new_group` needs."""

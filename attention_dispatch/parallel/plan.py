@@ -3,7 +3,9 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,10 @@ from attention_dispatch.parallel.marks import CPAttention, ParamId
 
 # Module names, which may hold "*" for one level, to an entry or a list of entries.
 Plan = Mapping[str, Any]
+
+# Every planned module shares these functions, so torch.compile would soon reach its limit of recompiles.
+# What they call, the model's own code, is still compiled.
+uncompiled_frame = torch._disable_dynamo(recursive=False)
 
 
 @dataclass(frozen=True)
@@ -136,24 +142,28 @@ class ModulePlan:
                     "a CPAttention, or a list of those"
                 )
 
+    @uncompiled_frame
     def run(self, context: ContextParallel, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         inputs = Inputs(self.positions, args, kwargs)
-
-        def proceed() -> Any:
-            for param, split in self.inputs:
-                if (value := inputs.get(param)) is not None:
-                    inputs.set(param, self._each(value, split, context, f"argument {_label(param)}"))
-            if self.mark is None:
-                output = forward(*inputs.args, **inputs.kwargs)
-            else:
-                with self._measured(self.mark, inputs):
-                    output = forward(*inputs.args, **inputs.kwargs)
-            for param, action in self.outputs:
-                output = self._changed(output, param, action, context)
-            return output
-
+        proceed = partial(self._proceed, context, forward, inputs)
         return proceed() if self.around is None else self.around(context, inputs, proceed)
 
+    @uncompiled_frame
+    def _proceed(self, context: ContextParallel, forward: Callable[..., Any], inputs: Inputs) -> Any:
+        self._split_inputs(context, inputs)
+        with nullcontext() if self.mark is None else self._measured(self.mark, inputs):
+            output = forward(*inputs.args, **inputs.kwargs)
+        for param, action in self.outputs:
+            output = self._changed(output, param, action, context)
+        return output
+
+    @torch._disable_dynamo
+    def _split_inputs(self, context: ContextParallel, inputs: Inputs) -> None:
+        for param, split in self.inputs:
+            if (value := inputs.get(param)) is not None:
+                inputs.set(param, self._each(value, split, context, f"argument {_label(param)}"))
+
+    @torch._disable_dynamo
     def _measured(self, mark: CPAttention, inputs: Inputs) -> CPAttention:
         def measure(size: int | ParamId) -> int:
             if not isinstance(size, ParamId):
@@ -174,6 +184,7 @@ class ModulePlan:
             )
         return None
 
+    @torch._disable_dynamo
     def _changed(
         self, output: Any, param: ParamId, action: CPInput | CPOutput, context: ContextParallel
     ) -> Any:

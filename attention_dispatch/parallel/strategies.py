@@ -59,7 +59,8 @@ def attend(call: Call, ranks: Ranks, ring: Line, ulysses: Line, choice: Choice) 
 
 def attend_whole_keys(call: Call, ranks: Ranks, choice: Choice) -> Result:
     seed = draw_seed(call.request, ranks.rank)
-    return _on_all_keys(call.request, call.masking, call.q_spans[ranks.rank], choice, seed)
+    rows = call.q_spans[ranks.rank]
+    return ranks.together(lambda: (_on_all_keys(call.request, call.masking, rows, choice, seed), None))[0]
 
 
 def _on_all_keys(request: Request, masking: Masking, rows: Spans, choice: Choice, seed: int | None) -> Result:

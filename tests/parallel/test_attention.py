@@ -26,9 +26,8 @@ from attention_dispatch.parallel.ring import Ring
 from attention_dispatch.request import Result
 from tests import reference
 from tests.parallel.cases import FLOAT32_ROUNDING, check, errors_of, positions
-from tests.parallel.worlds import mesh, mesh_for, on_ranks, world
+from tests.parallel.worlds import SETUPS, mesh, mesh_for, on_ranks, world
 
-SETUPS = [(size, strategy) for size in (2, 3, 4) for strategy in ("ring", "ulysses")] + [(4, "hybrid")]
 every_setup = pytest.mark.parametrize("size, strategy", SETUPS)
 every_strategy = pytest.mark.parametrize("strategy", ["ring", "ulysses", "hybrid"])
 LAYOUTS = ("contiguous", "zigzag")

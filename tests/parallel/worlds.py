@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import attention_dispatch
 
+SETUPS = [(size, strategy) for size in (2, 3, 4) for strategy in ("ring", "ulysses")] + [(4, "hybrid")]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PATIENCE_S = 300
 # Imported once, by the process that the ranks are forked from. Those that are missing are passed over.
@@ -27,7 +28,9 @@ _PRELOADED = [
     "torch._dynamo",
     "attention_dispatch.parallel",
     "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.modeling_auto",
     "diffusers.models.transformers.transformer_wan",
+    "torch.distributed.fsdp",
 ]
 _worlds = {}
 
