@@ -1,7 +1,7 @@
 """One SDPA-shaped function for every attention backend."""
 
 import importlib as _importlib
-from types import ModuleType as _ModuleType
+import typing as _typing
 
 from attention_dispatch import integrations, masks, patching, plotting
 from attention_dispatch.dispatch import attention_dispatch, explain
@@ -21,6 +21,10 @@ from attention_dispatch.recording import record
 from attention_dispatch.registry import available_providers, register_provider
 from attention_dispatch.scope import attention_provider, bind, set_default_provider
 
+if _typing.TYPE_CHECKING:
+    from attention_dispatch import parallel
+    from attention_dispatch.tuning import audit, tune
+
 __all__ = [
     "AttentionError",
     "AttentionProvider",
@@ -32,6 +36,7 @@ __all__ = [
     "apply_provider",
     "attention_dispatch",
     "attention_provider",
+    "audit",
     "available_providers",
     "bind",
     "explain",
@@ -42,6 +47,7 @@ __all__ = [
     "record",
     "register_provider",
     "set_default_provider",
+    "tune",
     "uninstall",
 ]
 
@@ -49,7 +55,9 @@ masks.base.painters.append(plotting.paint)
 patching.hooks.append(integrations.register)
 
 
-def __getattr__(name: str) -> _ModuleType:
+def __getattr__(name: str) -> _typing.Any:
     if name == "parallel":  # On first use: it imports torch.distributed's tools, which are slow to load.
         return _importlib.import_module("attention_dispatch.parallel")
+    if name in ("audit", "tune"):  # On first use: they import pydantic.
+        return getattr(_importlib.import_module("attention_dispatch.tuning"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

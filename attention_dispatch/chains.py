@@ -64,7 +64,7 @@ def resolve(provider: str, options: Mapping[str, Any] | None = None) -> Chain:
     pairs = tuple(options.items()) if options else ()
     if is_dynamo_compiling():
         pairs = tuple((name, fixed(value)) for name, value in pairs)
-        return getattr(_traced_chains, _publish(provider, pairs))
+        return published(_build_while_tracing(provider, pairs))
     try:
         return _chains[provider, pairs]
     except TypeError:  # An option's value is unhashable.
@@ -77,13 +77,20 @@ def resolve(provider: str, options: Mapping[str, Any] | None = None) -> Chain:
     return chain
 
 
-@constant
-def _publish(provider: str, pairs: OptionPairs) -> str:
-    """Only plain values can be handed back to a trace, so leave the chain where it can look it up."""
-    chain = _build(provider, pairs)
+def publish(chain: Chain) -> str:
+    """Only plain values can be handed back to a trace, so leave the chain where `published` finds it."""
     key = "chain_" + repr((chain.provider, chain.options)).encode().hex()
     setattr(_traced_chains, key, chain)
     return key
+
+
+def published(key: str) -> Chain:
+    return getattr(_traced_chains, key)
+
+
+@constant
+def _build_while_tracing(provider: str, pairs: OptionPairs) -> str:
+    return publish(_build(provider, pairs))
 
 
 def _build(provider: str, pairs: OptionPairs) -> Chain:

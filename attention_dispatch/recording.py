@@ -14,6 +14,9 @@ from attention_dispatch.tables import table
 
 Shape = tuple[int | None, ...]
 
+# Decoding has a new shape for every token.
+_MOST_SHAPES = 30
+
 
 @dataclass(frozen=True)
 class Call:
@@ -45,13 +48,17 @@ class Calls(list[Call]):
 def summary(counts: Mapping[Call, int]) -> str:
     """A table of calls, the most frequent first."""
     if not counts:
-        return "No attention call reached the dispatcher."
+        return "No attention call reached the dispatcher. Calls inside torch.compile are not listed."
     rows: collections.Counter[tuple[str, ...]] = collections.Counter()
     for call, count in counts.items():
         dtype = str(call.dtype).removeprefix("torch.")
         rows[str(call.query_shape), str(call.key_shape), dtype, call.provider, call.fallback or ""] += count
+    listed = rows.most_common()
+    rest: collections.Counter[tuple[str, ...]] = collections.Counter()
+    for row, count in listed[_MOST_SHAPES:]:
+        rest[("other shapes", "") + row[2:]] += count
     header = ("calls", "query", "key", "dtype", "provider", "fallback")
-    return table(header, [(str(count), *row) for row, count in rows.most_common()])
+    return table(header, [(str(count), *row) for row, count in listed[:_MOST_SHAPES] + rest.most_common()])
 
 
 # Takes the `Call` and its real `Arguments` or `Request`, or None for linear attention.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from attention_dispatch.backends import auto
+from attention_dispatch.backends import auto, native
 from attention_dispatch.chains import Chain, Step, default_step
 from attention_dispatch.request import Request, is_transformed
 from attention_dispatch.state import state
@@ -91,11 +91,15 @@ def _choose_for_auto(request: Request, transformed: bool) -> Step:
         return _first_to_accept(_PLAIN_TORCH, request, transformed)
     tuning = state.tuning
     tuned = None if tuning is None else tuning.lookup(request)
-    if tuned is not None:
-        for step in tuned.steps:
-            if objection(step, request) is None:
-                return step
+    if tuned is not None and objection_for_auto(tuned.steps[0], request) is None:
+        return tuned.steps[0]
     return by_rules(request)
+
+
+def objection_for_auto(step: Step, request: Request) -> str | None:
+    """As `objection`. Users who name `native` accept its faults, and users of `auto` do not."""
+    fault = native.known_fault(request) if step.name == "native" else None
+    return fault or objection(step, request)
 
 
 def by_rules(request: Request) -> Step:

@@ -16,11 +16,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_choice():
-    """No test inherits another's default provider, plugins or once-only warnings."""
-    default, plugins = state.default, dict(registry._registered)
+    """No test inherits another's default provider, tuning, plugins or once-only warnings."""
+    default, tuning, plugins = state.default, state.tuning, dict(registry._registered)
     fallback._warned.clear()
     yield
-    state.default = default
+    state.default, state.tuning = default, tuning
     for name in set(registry._registered) - set(plugins):
         del registry._registered[name]
         registry.forget(name)

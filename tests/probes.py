@@ -1,5 +1,6 @@
 """Providers whose results show which one ran, even in a compiled graph, and small models to run them in."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict
 
 from attention_dispatch.backends import native_math
+from attention_dispatch.bench.timing import Timing
 from attention_dispatch.request import Result
 
 
@@ -36,6 +38,22 @@ class Times:
     def run(self, request, options):
         out, lse = native_math.run(request, None)
         return Result(out * self.factor * options.gain, lse)
+
+
+class Lossy:
+    """Off by the option `noise`, and by ten times that on large values."""
+
+    LOSSY = True
+
+    class Options(BaseModel):
+        noise: float = 0.01
+
+    def decline(self, request, options):
+        return None
+
+    def run(self, request, options):
+        out = native_math.run(request, None).out
+        return Result(out * (1 + options.noise * torch.where(request.value.abs().max() > 100, 10, 1)))
 
 
 class Picky:
@@ -63,6 +81,15 @@ def qkv(*shape, seed=0, **kwargs):
         torch.randn(shape or (2, 2, 5, 8), generator=generator).to(**kwargs).requires_grad_(grad)
         for _ in "qkv"
     ]
+
+
+def use_planted_times(set_attribute, times):
+    """Makes `tune` read milliseconds by provider from `times`, not from a clock. Any other takes 1."""
+
+    def planted(runs, device, **effort):
+        return {label: Timing(times.get(label.partition(":")[0], 1.0), [], None) for label in runs}
+
+    set_attribute(importlib.import_module("attention_dispatch.tuning.race"), "time_alternately", planted)
 
 
 def providers(calls):

@@ -14,12 +14,15 @@ from attention_dispatch import (
     apply_provider,
     attention_dispatch,
     attention_provider,
+    explain,
     install,
     record,
     register_provider,
+    tune,
+    tuned,
 )
 from tests import reference
-from tests.probes import PROBES, gradients, providers, qkv, stack
+from tests.probes import PROBES, Lossy, gradients, providers, qkv, stack, use_planted_times
 from tests.reference import relative_error
 
 
@@ -58,6 +61,17 @@ def check_torch_context_parallel_wraps_sdpa(mesh):
     assert F.scaled_dot_product_attention is attention_dispatch
 
 
+def check_ranks_agree_on_tuning(rank, path):
+    """Left to itself, each rank would choose another provider. `times_1` is the best for both together."""
+    register_provider("twin", PROBES["times_1"]), register_provider("rough", Lossy())
+    use_planted_times(setattr, {"times_1": 0.5, "twin": (0.1, 2.0)[rank], "rough": (0.3, 0.2)[rank]})
+    q, k, v = qkv()
+    with tune(path, max_error=0.05, providers="times_1,twin,rough") as tuning:
+        attention_dispatch(q, k, v * (1000, 1)[rank])
+    assert explain(q, k, v).provider == "times_1" and [call.count for call in tuning.calls] == [2]
+    assert tuned.load(path).calls["cpu"] == tuning.calls
+
+
 def main(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
@@ -68,6 +82,7 @@ def main(rank, store):
     check_training(rank, mesh, "fsdp")
     check_dtensor(mesh)
     check_torch_context_parallel_wraps_sdpa(mesh)
+    check_ranks_agree_on_tuning(rank, store.with_name("tuning.json"))
     dist.destroy_process_group()
 
 

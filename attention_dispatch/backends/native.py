@@ -23,6 +23,22 @@ def decline(request: Request, options: None) -> str | None:
     return None
 
 
+def known_fault(request: Request) -> str | None:
+    """Why SDPA may get this request wrong, so that no timing should send `auto` here."""
+    if request.scale <= 0:
+        return "SDPA's fused kernels need a positive scale"
+    if not request.query.is_cuda:
+        return None
+    tensors = request.keep is not None or request.bias is not None
+    if tensors or request.structure is not None or request.band not in (OPEN, CAUSAL):
+        return "with a mask, SDPA may pick cuDNN and give wrong results"
+    if not torch.compiler.is_dynamo_compiling():  # Inductor copies inputs that are not aligned.
+        for x in request.qkv:
+            if (x.storage_offset() | x.stride(2)) % 8:
+                return "SDPA's CUDA kernels need rows that start on multiples of 16 bytes"
+    return None
+
+
 def run(request: Request, options: None) -> Result:
     mask, is_causal = sdpa_mask(request)
     grouped = False

@@ -1,6 +1,7 @@
 """`attention-dispatch run`: Python's own way of starting a script, after `install()`."""
 
 import argparse
+import multiprocessing
 import os
 import runpy
 import sys
@@ -14,6 +15,10 @@ from attention_dispatch.recording import Call, observing, summary
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", action="store_true", help="at exit, print where attention calls went")
+    add_script_arguments(parser)
+
+
+def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
     parser.add_argument(
         "script", nargs=argparse.PARSER, metavar="SCRIPT", help="a Python file, then its own arguments"
@@ -21,21 +26,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    script = args.script[0]
-    if not args.is_module and not Path(script).exists():
-        print(f"attention-dispatch run: error: there is no file {script}", file=sys.stderr)
+    if reports_missing_script(args, "run"):
         return 2
     install()
-    sys.argv = list(args.script)
-    sys.path[0] = os.getcwd() if args.is_module else str(Path(script).resolve().parent)
+    # multiprocessing hands this dict on to every child.
+    multiprocessing.current_process()._config["attention_dispatch"] = _Installed()  # type: ignore[attr-defined]
     with ExitStack() as stack:
         if args.report:
             # record()'s table, but from counts, which stay small over a long run, and from every thread.
             counts: Counter[Call] = Counter()
             stack.enter_context(observing(lambda call, _: counts.update([call]), all_threads=True))
             stack.callback(lambda: print(summary(counts), file=sys.stderr))
-        if args.is_module:
-            runpy.run_module(script, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(script, run_name="__main__")
+        run_script(args)
     return 0
+
+
+def reports_missing_script(args: argparse.Namespace, command: str) -> bool:
+    missing = not args.is_module and not Path(args.script[0]).exists()
+    if missing:
+        print(f"attention-dispatch {command}: error: there is no file {args.script[0]}", file=sys.stderr)
+    return missing
+
+
+def run_script(args: argparse.Namespace) -> None:
+    script = args.script[0]
+    sys.argv = list(args.script)
+    sys.path[0] = os.getcwd() if args.is_module else str(Path(script).resolve().parent)
+    if args.is_module:
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(script, run_name="__main__")
+
+
+class _Installed:
+    """Unpickling it calls `install()`, so that the workers of `torch.multiprocessing.spawn` dispatch too."""
+
+    def __getstate__(self) -> bool:
+        return True
+
+    def __setstate__(self, _: bool) -> None:
+        install()

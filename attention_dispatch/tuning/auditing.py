@@ -1,0 +1,111 @@
+"""`audit`: a lossy provider's error in each attention layer of a model."""
+
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from attention_dispatch import recording
+from attention_dispatch.chains import Chain, resolve
+from attention_dispatch.errors import AttentionError, InvalidArguments
+from attention_dispatch.request import Request
+from attention_dispatch.scope import attention_provider
+from attention_dispatch.selection import objection
+from attention_dispatch.tables import table
+from attention_dispatch.tuning.sample import Sample
+from attention_dispatch.tuning.tuner import check_budget
+from attention_dispatch.tuning.watching import watching
+
+
+class Audit:
+    """What `audit` yields. It prints as a table, followed by the lines that keep the worst layers exact."""
+
+    def __init__(self, chain: Chain, max_error: float) -> None:
+        self._chain, self._max_error = chain, max_error
+        self._layers: dict[str, _Layer] = {}
+
+    @property
+    def errors(self) -> dict[str, float]:
+        """The worst relative error of each layer that the provider served, by the module's dotted name."""
+        return {name: max(layer.errors) for name, layer in self._layers.items() if layer.errors}
+
+    @property
+    def keep_exact(self) -> list[str]:
+        """The layers over `max_error`, worst first."""
+        errors = self.errors
+        return sorted((name for name in errors if errors[name] > self._max_error), key=lambda x: -errors[x])
+
+    @property
+    def code(self) -> str:
+        """Python that puts `model` on the provider, except for the layers of `keep_exact`."""
+        options = "".join(f", {name}={value!r}" for name, value in self._chain.options)
+        lines = [f"apply_provider(model, {self._chain.provider!r}{options})"]
+        errors = self.errors
+        for name in self.keep_exact:
+            lines.append(f"apply_provider(model.get_submodule({name!r}), 'auto')  # error {errors[name]:.2g}")
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        rows = [layer.row(name, self._max_error) for name, layer in self._layers.items()]
+        listing = table(("layer", "calls", "mean error", "worst error", "note"), rows)
+        if not self.errors:
+            return f"{listing}\n\n{self._chain.provider!r} served no call, so no error was measured."
+        over = f"{len(self.keep_exact)} of {len(self.errors)} layers are over {self._max_error:g}"
+        return f"{listing}\n\n# {over}.\n{self.code}"
+
+    def _add(self, call: recording.Call, request: Request) -> None:
+        if call.module is None or torch._C._current_graph_task_id() != -1:
+            return  # Another model's call, or a checkpoint's recompute.
+        layer = self._layers.setdefault(call.module, _Layer())
+        layer.calls += 1
+        for step in self._chain.steps:
+            reason = "the chain went on to 'auto'" if step.name == "auto" else objection(step, request)
+            if reason is None:
+                layer.errors.append(Sample(request, False).without_dropout(False).error(step))
+                return
+            layer.declined = layer.declined or f"{step.name} declines: {reason}"
+
+
+@dataclass
+class _Layer:
+    calls: int = 0
+    errors: list[float] = field(default_factory=list)
+    declined: str = ""
+
+    def row(self, name: str, max_error: float) -> tuple[str, ...]:
+        name = name or "(the model itself)"
+        if not self.errors:
+            return name, str(self.calls), "-", "-", self.declined
+        note = "keep exact" if max(self.errors) > max_error else ""
+        return name, str(self.calls), f"{statistics.fmean(self.errors):.4f}", f"{max(self.errors):.4f}", note
+
+
+@contextmanager
+def audit(
+    model: torch.nn.Module, provider: str = "fp8", *, max_error: float = 0.05, **options: Any
+) -> Iterator[Audit]:
+    """Run `model` inside this block, then print the result to see what `provider` would cost each layer.
+
+    The model itself runs exactly, so no layer is blamed for an earlier one's error. Layers whose relative
+    error passes `max_error` are the ones to keep exact. Other keywords are the provider's options.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidArguments(
+            f"audit takes a torch.nn.Module, not a {type(model).__name__}; "
+            "for a pipeline, pass a part such as pipe.transformer"
+        )
+    check_budget(max_error)
+    report = Audit(resolve(provider, options), max_error)
+    with (
+        watching(report._add, all_threads=False),
+        recording.naming_modules(model),
+        attention_provider("auto"),
+    ):
+        yield report
+    if not report._layers:
+        raise AttentionError(
+            "the model made no attention call that reached the dispatcher; run it in the block"
+        )

@@ -1,0 +1,118 @@
+"""Times the candidates on one sample."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from attention_dispatch import registry
+from attention_dispatch.bench.timing import time_alternately
+from attention_dispatch.chains import Step, resolve
+from attention_dispatch.conformance import entrants
+from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.tuning.sample import Sample
+from attention_dispatch.tuning_file import Outcome
+
+# After one timed call, a provider this much slower than the best gets no more.
+_HOPELESS = 1.5
+# For each provider that is still in the race.
+_SECONDS = 0.05
+# A gain smaller than this is within the noise of timing, and no reason to leave the rules.
+_LEAST_GAIN = 1.01
+
+
+class Candidate(NamedTuple):
+    step: Step
+    options: dict[str, str]
+
+    @property
+    def lossy(self) -> bool:
+        return registry.load(self.step.name).lossy
+
+
+def candidates(providers: str | Iterable[str] | None, max_error: float) -> dict[str, Candidate]:
+    """By label. Unless named, that leaves out the slow references and whatever would download a kernel."""
+    if providers is None:
+        usable = (str(name) for name in registry.available_providers() if name != "auto")
+        providers = [
+            name
+            for name in usable
+            if name not in entrants.PLAIN_PYTORCH
+            and not entrants.downloads(name)
+            and (max_error > 0 or not registry.load(name).lossy)
+        ]
+    named = entrants.parse([providers] if isinstance(providers, str) else providers)
+    found = {one.label: Candidate(resolve(one.provider, one.options).steps[0], one.options) for one in named}
+    for label, candidate in found.items():
+        if candidate.step.name == "auto":
+            raise InvalidArguments("'auto' is what is being tuned; name the providers that it may choose")
+        if candidate.lossy and max_error == 0:
+            raise InvalidArguments(f"{label!r} is lossy; give an error budget, such as max_error=0.05")
+    return found
+
+
+def race(
+    sample: Sample, field: Mapping[str, Candidate], errors: Mapping[str, float], max_error: float
+) -> dict[str, Outcome]:
+    """How each candidate does. `errors` holds the lossy ones' worst over all the calls like this sample."""
+    device, judged = sample.request.device, sample.without_dropout(trains=False)
+    outcomes, runs = {}, {}
+    for label, candidate in field.items():
+        outcome = outcomes[label] = Outcome(provider=candidate.step.name, options=candidate.options)
+        outcome.reason = sample.objection(candidate.step) or _failure(sample, judged, candidate)
+        if outcome.reason is not None:
+            continue
+        runs[label] = partial(sample.run, candidate.step)
+        if candidate.lossy:
+            error = errors.get(label, math.inf)
+            outcome.error = error if math.isfinite(error) else None
+            if error > max_error:
+                outcome.reason = f"its error of {error:.2g} is over the budget of {max_error:g}"
+    del judged
+
+    _time(runs, outcomes, device, rounds=1, calls=1)
+    best = min((one.cost_ms for one in outcomes.values() if one.reason is None), default=math.inf)
+    # By device time: one call says little about the host's.
+    close = {label: run for label, run in runs.items() if (outcomes[label].ms or 0) <= _HOPELESS * best}
+    _time(close, outcomes, device, budget_s=_SECONDS)
+    return outcomes
+
+
+def winner(outcomes: Mapping[str, Outcome], untuned: str) -> str:
+    def cost(label: str) -> float:
+        return outcomes[label].cost_ms / (_LEAST_GAIN if label == untuned else 1)
+
+    return min((label for label, one in outcomes.items() if one.reason is None), key=cost, default=untuned)
+
+
+def _failure(sample: Sample, judged: Sample, candidate: Candidate) -> str | None:
+    """Runs the candidate once, which compiles it, and says what went wrong."""
+    try:
+        sample.run(candidate.step)
+        if candidate.lossy or judged.objection(candidate.step) is not None:
+            return None
+        error = judged.error(candidate.step)
+    except Exception as fault:  # Out of memory, or a compiler's failure: the others can still be timed.
+        summary = str(fault).strip().partition("\n")[0]
+        return f"it failed with {type(fault).__name__}: {summary}"
+    # Exact providers differ by a few roundings.
+    if error > max(8 * torch.finfo(sample.request.dtype).eps, 1e-3):
+        return f"it should be exact, but is off by {error:.2g}; run `attention-dispatch verify`"
+    return None
+
+
+def _time(
+    runs: Mapping[str, Callable[[], object]],
+    outcomes: dict[str, Outcome],
+    device: torch.device,
+    **effort: float,
+) -> None:
+    for label, timing in time_alternately(runs, device, **effort).items():  # type: ignore[arg-type]
+        outcomes[label].ms = _rounded(timing.ms)
+        outcomes[label].host_ms = None if timing.host_us is None else _rounded(timing.host_us / 1e3)
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.4g}")

@@ -1,0 +1,142 @@
+"""`tune`: record a model's calls, time the providers on them, and save the winners."""
+
+import math
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from attention_dispatch import tuned
+from attention_dispatch.chains import Step
+from attention_dispatch.errors import AttentionError, InvalidArguments
+from attention_dispatch.recording import Call
+from attention_dispatch.request import Request
+from attention_dispatch.state import state
+from attention_dispatch.tables import table
+from attention_dispatch.tuning import saving
+from attention_dispatch.tuning.race import Candidate, candidates, race, winner
+from attention_dispatch.tuning.sample import Sample
+from attention_dispatch.tuning.watching import watching
+from attention_dispatch.tuning_file import Machine, Signature, TunedCall
+
+DEFAULT_PATH = "attention-tuning.json"
+# Decoding meets a new length at every token. Past this many sizes of one kind, near ones share an entry.
+_SIZES_OF_A_KIND = 8
+
+
+@dataclass
+class Tuning:
+    """What `tune` yields. `calls` is filled when the block ends. It prints as a table."""
+
+    path: Path
+    calls: list[TunedCall] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        header = ("calls", "query", "key", "dtype", "features", "untuned", "ms", "best", "ms", "error")
+        return table(header, map(_row, self.calls))
+
+
+@contextmanager
+def tune(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    max_error: float = 0.0,
+    providers: str | Iterable[str] | None = None,
+) -> Iterator[Tuning]:
+    """Run your model inside this block. When it ends, `auto` follows the fastest provider for each call.
+
+    Args:
+        path: The file to add the choices to. By default ATTN_TUNING_FILE, or else attention-tuning.json.
+        max_error: The relative error that a lossy provider may have on any call. At 0, none is tried.
+        providers: The ones to try, such as `["triton", "fp8:qk=fp8"]`. By default, every usable one.
+    """
+    check_budget(max_error)
+    tuning = Tuning(Path(path or state.settings.tuning_file or DEFAULT_PATH).expanduser().absolute())
+    saving.read(tuning.path)  # A damaged file is reported before the model runs.
+    recorder = _Recorder(candidates(providers, max_error), max_error)
+    with watching(recorder.add, all_threads=True):
+        yield tuning
+    machines = saving.pooled(recorder.measure())
+    tuning.calls = [call for machine in machines for call in machine.calls]
+    if not tuning.calls:
+        raise AttentionError("no attention call reached the dispatcher, so there is nothing to tune")
+    state.tuning = tuned.Table(tuning.path, saving.save(tuning.path, machines, max_error))
+
+
+def check_budget(max_error: float) -> None:
+    if not (isinstance(max_error, (int, float)) and 0 <= max_error < math.inf):
+        raise InvalidArguments(f"max_error={max_error!r} is out of range; pass 0 or more, such as 0.05")
+
+
+@dataclass
+class _Group:
+    """The calls that share an entry: the first, how many, and each lossy provider's worst error on them."""
+
+    sample: Sample
+    count: int = 0
+    errors: dict[str, float] = field(default_factory=dict)
+
+
+class _Recorder:
+    def __init__(self, field: dict[str, Candidate], max_error: float) -> None:
+        self.field, self.max_error = field, max_error
+        self.lossy = {label: candidate.step for label, candidate in field.items() if candidate.lossy}
+        self.groups: dict[torch.device, dict[Signature, _Group]] = {}
+        self.lock = threading.Lock()
+
+    def add(self, call: Call, request: Request) -> None:
+        if not (request.query.is_cpu or request.query.is_cuda):
+            return  # Nothing competes with SDPA on other devices.
+        sample = Sample(request, request.needs_grad)
+        # On every call: `auto` can't tell layers or steps apart, so the budget must hold for the worst.
+        judged = sample.without_dropout(sample.trains)
+        errors = {
+            label: _error(judged, step) for label, step in self.lossy.items() if not judged.objection(step)
+        }
+        with self.lock:
+            groups, signature = self.groups.setdefault(request.device, {}), tuned.signature_of(request)
+            if len(tuned.alike(signature, groups)) >= _SIZES_OF_A_KIND:
+                signature = tuned.nearest(signature, groups) or signature
+            group = groups.setdefault(signature, _Group(sample))
+            group.count += 1
+            group.errors |= {label: max(error, group.errors.get(label, 0)) for label, error in errors.items()}
+
+    def measure(self) -> list[Machine]:
+        machines = []
+        for device, groups in self.groups.items():
+            machines.append(Machine.of(device))
+            gpus, total = [device] if device.type == "cuda" else [], len(groups)
+            # Dropout must not use up the model's random numbers, and the caller may be in inference mode.
+            with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.cuda.device(*gpus or [-1]):
+                for number, signature in enumerate(list(groups), 1):
+                    print(f"[{number}/{total}] timing {signature.query} on {device}", file=sys.stderr)
+                    machines[-1].calls.append(self._entry(signature, groups.pop(signature)))
+        return machines
+
+    def _entry(self, signature: Signature, group: _Group) -> TunedCall:
+        untuned = group.sample.untuned()
+        field = {untuned.name: Candidate(untuned, {}), **self.field}
+        outcomes = race(group.sample, field, group.errors, self.max_error)
+        best = winner(outcomes, untuned.name)
+        return TunedCall(
+            **signature._asdict(), count=group.count, best=best, untuned=untuned.name, outcomes=outcomes
+        )
+
+
+def _error(sample: Sample, step: Step) -> float:
+    try:
+        return sample.error(step)
+    except Exception:  # The user's run goes on. The race meets the failure again, and reports it.
+        return math.inf
+
+
+def _row(call: TunedCall) -> tuple[str, ...]:
+    untuned, best = call.outcomes[call.untuned], call.outcomes[call.best]
+    described = str(call.count), str(call.query), str(call.key), call.dtype, ",".join(call.features)
+    error = "exact" if best.error is None else f"{best.error:.2g}"
+    return *described, call.untuned, f"{untuned.cost_ms:.3g}", call.best, f"{best.cost_ms:.3g}", error

@@ -1,0 +1,55 @@
+"""Seeing the real tensors of every attention call, while the model runs as it would untuned."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from attention_dispatch import checks, recording
+from attention_dispatch.normalise import normalise
+from attention_dispatch.patching import install, uninstall
+from attention_dispatch.request import Request
+from attention_dispatch.scope import is_routed
+from attention_dispatch.selection import sdpa_only_kind
+from attention_dispatch.state import state
+
+
+@contextmanager
+def watching(watcher: Callable[[recording.Call, Request], None], *, all_threads: bool) -> Iterator[None]:
+    """Show `watcher` each call that providers could compete for. What it computes leaves no trace."""
+
+    def observe(call: recording.Call, given: Any) -> None:
+        if given is None or (not isinstance(given, Request) and sdpa_only_kind(given) is not None):
+            return
+        if torch._C._are_functorch_transforms_active():
+            return
+        # A checkpoint counts the operators and saved tensors of its forward pass, and must not count ours.
+        own_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+        with _disable_current_modes(), own_hooks:
+            request = given if isinstance(given, Request) else normalise(given)[0]
+            if not request.is_empty and checks.can_read_values(request):
+                watcher(call, request)
+
+    with ExitStack() as stack:
+        if not is_routed():
+            install()
+            stack.callback(uninstall)
+        stack.enter_context(_untuned())
+        # A compiled graph makes no calls that could be seen.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(recording.observing(observe, all_threads=all_threads))
+        yield
+
+
+@contextmanager
+def _untuned() -> Iterator[None]:
+    """Sets earlier tuning aside, without reading a file that may not exist yet."""
+    earlier = {name: table for name, table in vars(state).items() if name == "tuning"}
+    state.tuning = None
+    try:
+        yield
+    finally:
+        del state.tuning
+        vars(state).update(earlier)
