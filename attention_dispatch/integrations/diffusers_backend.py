@@ -3,6 +3,7 @@
 Its default backend calls SDPA, so `install` alone reaches that. This one also takes what SDPA can't.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,14 +18,20 @@ from attention_dispatch.integrations.entries import NAME, add
 
 def register(undo: ExitStack, library: Any) -> None:
     names, registry = library.AttentionBackendName, library._AttentionBackendRegistry
-    # diffusers takes only members of this enum, and an enum has no public way to gain one.
-    member: Any = str.__new__(names, NAME)
-    member._name_, member._value_ = NAME.upper(), NAME
+    member = _member(names)
     add(undo, names._member_map_, member.name, member)
     add(undo, names._value2member_map_, NAME, member)
     add(undo, registry._backends, member, attend)
     add(undo, registry._constraints, member, [])
     add(undo, registry._supported_arg_names, member, set(inspect.signature(attend).parameters))
+
+
+@functools.cache  # Compiled graphs are tied to the member, and should outlive a second `install`.
+def _member(names: Any) -> Any:
+    """diffusers takes only members of its enum, and an enum has no public way to gain one."""
+    member = str.__new__(names, NAME)
+    member._name_, member._value_ = NAME.upper(), NAME
+    return member
 
 
 def attend(
@@ -42,7 +49,7 @@ def attend(
     score_mod: Callable[..., torch.Tensor] | None = None,
     _parallel_config: Any = None,
 ) -> Any:
-    """The dispatcher in diffusers' layout: (batch, length, heads, dim), and (batch, length, heads) for LSE."""
+    """The dispatcher in diffusers' layout, (batch, length, heads, dim). The LSE lacks only `dim`."""
     if _parallel_config is not None:
         raise UnsupportedCall(
             f"diffusers' own parallelism can't use the backend {NAME!r}; "

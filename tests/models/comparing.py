@@ -6,8 +6,8 @@ import torch
 
 from attention_dispatch import attention_provider, install, record, uninstall
 
-# `flex` is exact too, but has no backward on the CPU, so it has tests of its own.
-EXACT = ["auto", "native", "native_flash", "native_math"]
+TRAINABLE = ["auto", "native", "native_flash", "native_math"]
+EXACT = [*TRAINABLE, "flex"]  # torch's flex has no backward on the CPU, so only its outputs are compared.
 # float32 rounding, grown over a dozen layers. A lost mask, scale or bias costs more than 1e-2.
 TOLERANCE = 1e-4
 
@@ -18,13 +18,16 @@ def error(actual, expected):
 
 def with_gradients(model, output):
     """The output, and the gradients of a fixed random mix of it, joined into one vector."""
-    mix = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+    if not torch.is_grad_enabled():
+        return (output,)
+    mix = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(output, trained, mix, materialize_grads=True)
     return output.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
 
 def assert_close(actual, expected):
+    expected = expected if torch.is_grad_enabled() else expected[:1]
     errors = [error(*pair) for pair in zip(actual, expected, strict=True)]
     assert all(value < TOLERANCE for value in errors), errors
 
@@ -37,7 +40,8 @@ def dispatching(provider, model=None, implementation=None, *, fallback="error"):
     try:
         if implementation:
             _switch(model, implementation)
-        with attention_provider(provider, fallback=fallback), record() as calls:
+        gradients = torch.set_grad_enabled(provider in TRAINABLE)
+        with gradients, attention_provider(provider, fallback=fallback), record() as calls:
             yield calls
     finally:
         if implementation:

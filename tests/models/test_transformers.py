@@ -17,7 +17,7 @@ OURS = "attention_dispatch"
 # SDPA has no soft-capping or sinks, so neither has `native`, and transformers' "sdpa" route can't be right.
 CASES = [
     *[(kind, route, name) for kind in ("llama", "mistral") for route in ("sdpa", OURS) for name in EXACT],
-    *[(kind, OURS, name) for kind in ("gemma2", "gpt_oss") for name in ("auto", "native_math")],
+    *[(kind, OURS, name) for kind in ("gemma2", "gpt_oss") for name in ("auto", "native_math", "flex")],
     ("llama4_text", OURS, "auto"),  # Attends in chunks.
 ]
 
