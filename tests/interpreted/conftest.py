@@ -45,16 +45,28 @@ def mended_interpreter():
     def patch_whole_language(fn):
         return patch_language(mock.Mock(__globals__={"tl": interpreter.tl, "core": interpreter.tl.core}))
 
+    tl, builder = interpreter.tl, interpreter.interpreter_builder
+    create_dot = builder.create_dot
+
     def convert_float_rightly(data, source, target, rounding):
-        # Triton's own rounding to FP8 loses the carry into the exponent.
-        tl = interpreter.tl
-        if (source, target) != (tl.float32, tl.float8e4nv):
-            return convert_float(data, source, target, rounding)
-        return torch.tensor(data).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        # Triton's own rounding to FP8 loses the carry into the exponent, and it truncates to bfloat16.
+        if (source, target) == (tl.float32, tl.float8e4nv):
+            return torch.tensor(data).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        if (source, target) == (tl.float32, tl.bfloat16):
+            return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+        if (source, target) == (tl.bfloat16, tl.float32):
+            return data.astype("uint32") << 16
+        return convert_float(data, source, target, rounding)
+
+    def dot_in_bfloat16_too(a, b, *rest):
+        # Triton multiplies a bfloat16's bits as if they were an integer.
+        if a.dtype.scalar == tl.bfloat16:
+            a, b = builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32)
+        return create_dot(a, b, *rest)
 
     # The interpreter works out whether each sum overflows, and then asserts nothing unless it is debugging.
-    builder = interpreter.interpreter_builder
     with (
+        mock.patch.object(builder, "create_dot", dot_in_bfloat16_too),
         mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor_for_new_numpy),
         mock.patch.object(interpreter, "_convert_float", convert_float_rightly),

@@ -111,9 +111,15 @@ def patchy(q_len, k_len, device, batch=1, heads=1):
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.mark.parametrize("dims", [(8, 8), (40, 72), (128, 128), (256, 160)], ids=str)
 def test_dtypes_and_head_sizes(device, dtype, dims):
-    if dtype == torch.bfloat16 and device == "cpu":
-        pytest.skip("the interpreter has no bfloat16")
     check(*inputs(device, 40, 70, heads=1, dims=dims, dtype=dtype))
+
+
+@pytest.mark.parametrize("size", [1, 1e-12, 1e12])
+def test_float32_in_three_parts_keeps_its_accuracy_and_range(device, monkeypatch, size):
+    if device == "cpu":
+        monkeypatch.setattr(tiling, "on_hopper", lambda index: True)
+    q, k, v = inputs(device, 40, 70, kv_heads=1, dims=(40, 24), dtype=torch.float32)
+    check(q * size, k / size, v * size, bias=torch.randn(1, 1, 40, 70, device=device), band=Band(upper=20))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from attention_dispatch.kernels.portable.grad_bias import matrix_gradient
 from attention_dispatch.kernels.portable.grad_key_value import grad_key_value_kernel
 from attention_dispatch.kernels.portable.grad_query import grad_query_kernel
 from attention_dispatch.kernels.portable.grad_scores import KEY_PADDING, ROW_PADDING, Saved
+from attention_dispatch.kernels.portable.split import split
 from attention_dispatch.kernels.portable.tiling import blocks_in
 from attention_dispatch.kernels.portable.views import view
 from attention_dispatch.kernels.portable.walk import key_lists, row_lists
@@ -44,7 +45,8 @@ def backward(
     grad_scores = None
     if bias is not None and bias.shape == (batch, heads, q_len, k_len) and q_len > 1 < k_len:
         grad_scores = bias.new_zeros(batch, heads, q_len, k_len + -k_len % KEY_PADDING.value)
-    saved = Saved(*map(view, (*inputs, grad_out, by_row)))
+    operands = split(*inputs, grad_out) if tiling.splits(problem) else (*inputs, grad_out)
+    saved = Saved(*map(view, (*operands, by_row)))
     call = call_of(problem)
     tilings = tiling.choose(problem)
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.portable.dropout import Dropout, dropout_of
-from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in, padded
+from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in, needs_float32, padded, splits
 from attention_dispatch.kernels.portable.views import View, pack, unpack, view
 from attention_dispatch.kernels.problem import Problem
 from attention_dispatch.kernels.tiles.storage import KeyTiles
@@ -16,7 +16,6 @@ from attention_dispatch.kernels.tiles.storage import KeyTiles
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
 INFINITY = tl.constexpr(math.inf)
-SPLIT_PRECISION = "tf32x3"
 
 
 class Config(NamedTuple):
@@ -29,6 +28,7 @@ class Config(NamedTuple):
     padded_head_dim: int
     value_dim: int
     padded_value_dim: int
+    split: bool
     precision: str
     bits_by_row: bool
     bias_by_row: bool
@@ -38,8 +38,6 @@ class Config(NamedTuple):
 
 def config_of(problem: Problem, tiling: Tiling) -> Config:
     head_dim, value_dim, bias = problem.query.shape[3], problem.value.shape[3], problem.bias
-    # Three TF32 products have the accuracy of one in float32, and still run on the tensor cores.
-    split = problem.query.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     return Config(
         tiling.rows,
         tiling.keys,
@@ -48,7 +46,9 @@ def config_of(problem: Problem, tiling: Tiling) -> Config:
         padded(head_dim),
         value_dim,
         padded(value_dim),
-        precision=SPLIT_PRECISION if split else "tf32",
+        split=splits(problem),
+        # Three TF32 products have the accuracy of one in float32, and still run on the tensor cores.
+        precision="tf32x3" if needs_float32(problem) else "tf32",
         bits_by_row=not isinstance(problem.tiles, KeyTiles),
         bias_by_row=bias is not None and bias.shape[2] > 1,
         bias_by_key=bias is not None and bias.shape[3] > 1,

@@ -9,10 +9,17 @@ from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.portable import tiling
 from attention_dispatch.kernels.portable.call import Call, call_of, config_of, sizes_of
 from attention_dispatch.kernels.portable.dropout import drop, kept, salts_of
+from attention_dispatch.kernels.portable.products import (
+    add_product,
+    load_head_rows,
+    load_value_rows,
+    times_transposed,
+)
 from attention_dispatch.kernels.portable.scores import scores_of
 from attention_dispatch.kernels.portable.softmax import advance, begin, finish
+from attention_dispatch.kernels.portable.split import split
 from attention_dispatch.kernels.portable.tiling import blocks_in
-from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, store_rows, view, zeros
+from attention_dispatch.kernels.portable.views import View, locate, matrix, store_rows, view, zeros
 from attention_dispatch.kernels.portable.walk import (
     Lists,
     key_lists,
@@ -34,10 +41,11 @@ def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tenso
     out = empty_like_rows(query, problem.value.shape[3])
     lse = query.new_empty(batch, heads, q_len, dtype=torch.float32)  # Always: one compile serves both.
     tiles = tiling.choose(problem).forward
+    qkv = split(*problem[:3]) if tiling.splits(problem) else problem[:3]
     launch(
         _forward,
         (batch * heads * blocks_in(q_len, tiles.rows),),
-        *map(view, (query, problem.key, problem.value, out, lse)),
+        *map(view, (*qkv, out, lse)),
         problem.sinks,
         call_of(problem),
         key_lists(problem, tiles),
@@ -64,7 +72,7 @@ def _forward(
     queries = matrix(query, batch, head, sizes.q_len)
     keys = matrix(key, batch, head // sizes.group, sizes.k_len)
     values = matrix(value, batch, head // sizes.group, sizes.k_len)
-    q = load_rows(queries, first_row, CONFIG.rows, CONFIG.head_dim, CONFIG.padded_head_dim)
+    q = load_head_rows(queries, first_row, CONFIG.rows, CONFIG)
 
     salts = salts_of(call.dropout, batch, head)
     top, total = begin(CONFIG.rows)
@@ -73,17 +81,17 @@ def _forward(
     if walk.steps > 0:  # See `Walk`.
         stop = key_stop(walk, 0, CONFIG)
         for step in tl.range(walk.steps, num_stages=CONFIG.stages):
-            k = load_rows(keys, stop.first, CONFIG.keys, CONFIG.head_dim, CONFIG.padded_head_dim)
-            v = load_rows(values, stop.first, CONFIG.keys, CONFIG.value_dim, CONFIG.padded_value_dim)
+            k = load_head_rows(keys, stop.first, CONFIG.keys, CONFIG)
+            v = load_value_rows(values, stop.first, CONFIG.keys, CONFIG)
             place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
-            products = tl.dot(q, tl.trans(k), input_precision=CONFIG.precision)
+            products = times_transposed(q, k, CONFIG)
             scores, _ = scores_of(products, call, sizes, place, CONFIG)
             weights, shrink, top, total = advance(scores, top, total, call, CONFIG)
             if call.dropout is not None:
                 weights = drop(
                     weights, kept(call.dropout, salts, first_row, stop.first, CONFIG), call.dropout
                 )
-            mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None], input_precision=CONFIG.precision)
+            mixed = add_product(mixed * shrink[:, None], weights, v, CONFIG)
             stop = key_stop(walk, step + 1, CONFIG)
 
     normaliser, row_lse = finish(top, total, sinks, head)

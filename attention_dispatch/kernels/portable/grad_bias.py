@@ -18,8 +18,13 @@ from attention_dispatch.kernels.portable.grad_scores import (
     load_by_row,
     store_grad_bias,
 )
+from attention_dispatch.kernels.portable.products import (
+    load_head_rows,
+    load_value_rows,
+    times_transposed,
+)
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in
-from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, view, zeros
+from attention_dispatch.kernels.portable.views import View, locate, matrix, view, zeros
 from attention_dispatch.kernels.portable.walk import TILE_KEYS, TILE_ROWS, Stop, place_of
 from attention_dispatch.kernels.problem import Problem
 from attention_dispatch.kernels.tiles.words import EMPTY
@@ -86,14 +91,14 @@ def _grad_bias(
         grad_outs = matrix(saved.grad_out, batch, head, q_len)
         keys = matrix(saved.key, batch, head // sizes.group, k_len)
         values = matrix(saved.value, batch, head // sizes.group, k_len)
-        q = load_rows(queries, first_row, CONFIG.rows, CONFIG.head_dim, CONFIG.padded_head_dim)
-        k = load_rows(keys, first_key, CONFIG.keys, CONFIG.head_dim, CONFIG.padded_head_dim)
-        grad_o = load_rows(grad_outs, first_row, CONFIG.rows, CONFIG.value_dim, CONFIG.padded_value_dim)
-        v = load_rows(values, first_key, CONFIG.keys, CONFIG.value_dim, CONFIG.padded_value_dim)
+        q = load_head_rows(queries, first_row, CONFIG.rows, CONFIG)
+        k = load_head_rows(keys, first_key, CONFIG.keys, CONFIG)
+        grad_o = load_value_rows(grad_outs, first_row, CONFIG.rows, CONFIG)
+        v = load_value_rows(values, first_key, CONFIG.keys, CONFIG)
         lse_base2, row_terms = load_by_row(saved, sizes, batch, head, first_row, CONFIG.rows)
         place = place_of(batch, head, first_row, first_key, Stop(first_key, state, state), CONFIG)
-        products = tl.dot(q, tl.trans(k), input_precision=CONFIG.precision)
-        grad_weights = tl.dot(grad_o, tl.trans(v), input_precision=CONFIG.precision)
+        products = times_transposed(q, k, CONFIG)
+        grad_weights = times_transposed(grad_o, v, CONFIG)
         salts = salts_of(call.dropout, batch, head)
         block = differentiate(products, grad_weights, lse_base2, row_terms, call, sizes, place, salts, CONFIG)
         summed += block.grad_scores

@@ -6,7 +6,13 @@ import triton.language as tl
 from attention_dispatch.kernels.portable.call import Call, sizes_of
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import Saved, differentiate, load_by_row
-from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, store_rows, zeros
+from attention_dispatch.kernels.portable.products import (
+    add_product,
+    load_head_rows,
+    load_value_rows,
+    times_transposed,
+)
+from attention_dispatch.kernels.portable.views import View, locate, matrix, store_rows, zeros
 from attention_dispatch.kernels.portable.walk import Lists, own_block, place_of, row_stop, walk_rows
 
 
@@ -27,8 +33,8 @@ def grad_key_value_kernel(
     )
     keys = matrix(saved.key, batch, kv_head, sizes.k_len)
     values = matrix(saved.value, batch, kv_head, sizes.k_len)
-    k = load_rows(keys, first_key, CONFIG.keys, CONFIG.head_dim, CONFIG.padded_head_dim)
-    v = load_rows(values, first_key, CONFIG.keys, CONFIG.value_dim, CONFIG.padded_value_dim)
+    k = load_head_rows(keys, first_key, CONFIG.keys, CONFIG)
+    v = load_value_rows(values, first_key, CONFIG.keys, CONFIG)
 
     columns = first_key + tl.arange(0, CONFIG.keys)
     grad_k = zeros(CONFIG.keys, CONFIG.padded_head_dim)
@@ -43,15 +49,13 @@ def grad_key_value_kernel(
         if walk.steps > 0:  # See `Walk`.
             stop = row_stop(walk, 0, CONFIG)
             for step in tl.range(walk.steps, num_stages=CONFIG.stages):
-                q = load_rows(queries, stop.first, CONFIG.rows, CONFIG.head_dim, CONFIG.padded_head_dim)
-                grad_o = load_rows(
-                    grad_outs, stop.first, CONFIG.rows, CONFIG.value_dim, CONFIG.padded_value_dim
-                )
+                q = load_head_rows(queries, stop.first, CONFIG.rows, CONFIG)
+                grad_o = load_value_rows(grad_outs, stop.first, CONFIG.rows, CONFIG)
                 lse_base2, row_terms = load_by_row(saved, sizes, batch, head, stop.first, CONFIG.rows)
                 # Blocks are held keys by rows, so that they enter the next products straight from registers.
                 place = place_of(batch, head, stop.first, first_key, stop, CONFIG, TRANSPOSED=True)
-                products = tl.dot(k, tl.trans(q), input_precision=CONFIG.precision)
-                grad_weights = tl.dot(v, tl.trans(grad_o), input_precision=CONFIG.precision)
+                products = times_transposed(k, q, CONFIG)
+                grad_weights = times_transposed(v, grad_o, CONFIG)
                 block = differentiate(
                     products,
                     grad_weights,
@@ -64,8 +68,8 @@ def grad_key_value_kernel(
                     CONFIG,
                     TRANSPOSED=True,
                 )
-                grad_v = tl.dot(block.weights.to(q.dtype), grad_o, grad_v, input_precision=CONFIG.precision)
-                grad_k = tl.dot(block.grad_products.to(q.dtype), q, grad_k, input_precision=CONFIG.precision)
+                grad_v = add_product(grad_v, block.weights, grad_o, CONFIG)
+                grad_k = add_product(grad_k, block.grad_products, q, CONFIG)
                 if key_terms is not None:
                     summed += tl.sum(block.grad_scores, 1)
                 stop = row_stop(walk, step + 1, CONFIG)

@@ -6,6 +6,13 @@ import triton.language as tl
 from attention_dispatch.kernels.portable.call import Call, sizes_of
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import ROW_PADDING, Saved, differentiate, store_grad_bias
+from attention_dispatch.kernels.portable.products import (
+    add_product,
+    in_float32,
+    load_head_rows,
+    load_value_rows,
+    times_transposed,
+)
 from attention_dispatch.kernels.portable.softmax import lse_for_replay
 from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, store_rows, zeros
 from attention_dispatch.kernels.portable.walk import Lists, key_stop, own_block, place_of, walk_keys
@@ -31,14 +38,14 @@ def grad_query_kernel(
     grad_outs = matrix(saved.grad_out, batch, head, sizes.q_len)
     keys = matrix(saved.key, batch, head // sizes.group, sizes.k_len)
     values = matrix(saved.value, batch, head // sizes.group, sizes.k_len)
-    q = load_rows(queries, first_row, CONFIG.rows, CONFIG.head_dim, CONFIG.padded_head_dim)
+    q = load_head_rows(queries, first_row, CONFIG.rows, CONFIG)
     o = load_rows(outs, first_row, CONFIG.rows, CONFIG.value_dim, CONFIG.padded_value_dim)
-    grad_o = load_rows(grad_outs, first_row, CONFIG.rows, CONFIG.value_dim, CONFIG.padded_value_dim)
+    grad_o = load_value_rows(grad_outs, first_row, CONFIG.rows, CONFIG)
 
     rows = first_row + tl.arange(0, CONFIG.rows)
     inside = rows < sizes.q_len
     lse_base2 = lse_for_replay(tl.load(locate(lse, batch, head, rows), inside, other=0.0))
-    row_terms = tl.sum(o.to(tl.float32) * grad_o.to(tl.float32), 1)
+    row_terms = tl.sum(o.to(tl.float32) * in_float32(grad_o, CONFIG), 1)
     if grad_lse is not None:
         row_terms -= tl.load(locate(grad_lse, batch, head, rows), inside, other=0.0)
     stored = rows < tl.cdiv(sizes.q_len, ROW_PADDING) * ROW_PADDING
@@ -51,17 +58,17 @@ def grad_query_kernel(
     if walk.steps > 0:  # See `Walk`.
         stop = key_stop(walk, 0, CONFIG)
         for step in tl.range(walk.steps, num_stages=CONFIG.stages):
-            k = load_rows(keys, stop.first, CONFIG.keys, CONFIG.head_dim, CONFIG.padded_head_dim)
-            v = load_rows(values, stop.first, CONFIG.keys, CONFIG.value_dim, CONFIG.padded_value_dim)
+            k = load_head_rows(keys, stop.first, CONFIG.keys, CONFIG)
+            v = load_value_rows(values, stop.first, CONFIG.keys, CONFIG)
             place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
-            products = tl.dot(q, tl.trans(k), input_precision=CONFIG.precision)
-            grad_weights = tl.dot(grad_o, tl.trans(v), input_precision=CONFIG.precision)
+            products = times_transposed(q, k, CONFIG)
+            grad_weights = times_transposed(grad_o, v, CONFIG)
             block = differentiate(
                 products, grad_weights, lse_base2, row_terms, call, sizes, place, salts, CONFIG
             )
             if grad_bias is not None:
                 store_grad_bias(grad_bias, sizes, batch, head, first_row, stop.first, block.grad_scores)
-            grad_q = tl.dot(block.grad_products.to(k.dtype), k, grad_q, input_precision=CONFIG.precision)
+            grad_q = add_product(grad_q, block.grad_products, k, CONFIG)
             stop = key_stop(walk, step + 1, CONFIG)
 
     store_rows(matrix(grad_query, batch, head, sizes.q_len), first_row, grad_q * call.scale, CONFIG.head_dim)

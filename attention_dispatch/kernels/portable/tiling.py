@@ -1,9 +1,11 @@
 """Block sizes for each kernel, by GPU, head size and dtype. Nothing is tuned at run time."""
 
+import functools
 from typing import NamedTuple
 
 import torch
 
+from attention_dispatch.kernels.layout import padded_width
 from attention_dispatch.kernels.problem import Problem
 
 MAX_DIM = 256
@@ -46,10 +48,56 @@ def covers(problem: Problem) -> bool:
     return small and query.dtype in (torch.float16, torch.bfloat16, torch.float32)
 
 
+def needs_float32(problem: Problem) -> bool:
+    """Whether products must be as accurate as float32: TF32 serves only where torch's own would use it."""
+    return problem.query.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+
+
+def splits(problem: Problem) -> bool:
+    """Whether the operands come in three parts, which only Hopper has the shared memory for."""
+    return needs_float32(problem) and padded_width(problem) <= 128 and on_hopper(problem.query.get_device())
+
+
+@functools.cache
+def on_hopper(device_index: int) -> bool:
+    return device_index >= 0 and torch.cuda.get_device_capability(device_index) == (9, 0)
+
+
+def _tilings(*rows: tuple[int, ...]) -> Tilings:
+    return Tilings(*[Tiling(*row) for row in rows])
+
+
+# By kind of operand and padded head size.
+HOPPER = {
+    ("half", 64): _tilings((64, 64, 4, 3, 168), (64, 32, 4, 3, 128), (64, 64, 4, 3), (64, 64, 4, 2)),
+    ("half", 128): _tilings((128, 128, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2)),
+    ("half", 256): _tilings((128, 64, 8, 2), (64, 32, 4, 2), (32, 64, 8, 2), (64, 64, 4, 1)),
+    ("biased", 64): _tilings((64, 64, 4, 2, 168), (64, 64, 4, 3), (32, 64, 4, 3), (64, 64, 4, 2)),
+    ("biased", 128): _tilings((128, 64, 8, 3), (128, 32, 8, 3), (32, 64, 4, 2), (64, 64, 4, 2)),
+    ("biased", 256): _tilings((128, 32, 8, 2), (64, 32, 4, 2), (32, 64, 8, 2), (64, 64, 4, 1)),
+    ("split", 64): _tilings((128, 64, 8, 2), (128, 32, 8, 2), (32, 128, 8, 2), (64, 64, 4, 1)),
+    ("split", 128): _tilings((128, 32, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (64, 32, 4, 1)),
+}
+ANY_GPU = {
+    ("half", 64): _tilings((128, 64, 4, 2), (64, 64, 4, 2), (32, 64, 4, 2), (64, 64, 4, 1)),
+    ("half", 128): _tilings((128, 32, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (64, 64, 4, 1)),
+    ("half", 256): _tilings(*[(32, 32, 4, 1)] * 4),
+    ("float", 64): _tilings(*[(32, 32, 4, 1)] * 4),
+    ("float", 128): _tilings(*[(32, 32, 4, 1)] * 4),
+    ("float", 256): _tilings(*[(32, 32, 4, 1)] * 4),
+}
+
+
 def choose(problem: Problem) -> Tilings:
-    if problem.query.dtype == torch.float32 or max(problem.query.shape[3], problem.value.shape[3]) > 128:
-        return Tilings(*[Tiling(32, 32, 4, 1)] * 4)
-    return Tilings(Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(32, 128, 8, 3), Tiling(64, 64, 4, 1))
+    width, bias = padded_width(problem), problem.bias
+    kind = "half" if problem.query.itemsize == 2 else "float"
+    if not on_hopper(problem.query.get_device()):
+        return ANY_GPU[kind, width]
+    if splits(problem):
+        kind = "split"
+    elif kind == "half" and bias is not None and bias.shape[2] > 1:
+        kind = "biased"
+    return HOPPER.get((kind, width)) or ANY_GPU[kind, width]
 
 
 def choose_8bit(problem: Problem) -> Tiling:
