@@ -1,0 +1,86 @@
+"""Outside programs are written against these names and signatures. Add to them, and never change one."""
+
+import inspect
+import pkgutil
+
+import pytest
+
+import attention_dispatch
+from attention_dispatch import AttentionProvider, masks, parallel, settings
+from attention_dispatch.cli import COMMANDS
+
+CALL = (
+    "(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False, "
+    "attention_kwargs=None, *, provider=None, softcap=None, sinks=None, score_mod=None, return_lse=False)"
+)
+SIGNATURES = {
+    "attention_dispatch": CALL,
+    "explain": CALL,
+    "attention_provider": "(provider, *, fallback=None, checks=None, **options)",
+    "set_default_provider": "(provider, *, fallback=None, checks=None, **options)",
+    "apply_provider": "(module, provider, *, fallback=None, checks=None, **options)",
+    "install": "()",
+    "uninstall": "()",
+    "bind": "(fn)",
+    "record": "()",
+    "available_providers": "()",
+    "register_provider": "(name, adapter, *, replace=False)",
+    "linear_attention": "(query, key, value, *, log_decay=None, beta=None, scale=None, initial_state=None, "
+    "return_state=False, cu_seqlens=None, provider=None)",
+    "tune": "(path=None, *, max_error=0.0, providers=None)",
+    "audit": "(model, provider='fp8', *, max_error=0.05, **options)",
+    "masks.causal": "(align='top_left')",
+    "masks.sliding_window": "(left, right=0, *, align='top_left')",
+    "masks.key_padding": "(keep)",
+    "masks.documents": "(ids, key_ids=None)",
+    "masks.packed": "(cu_seqlens, key_cu_seqlens=None)",
+    "masks.prefix_lm": "(lengths)",
+    "masks.block_sparse": "(blocks, block_size)",
+    "masks.Mask.to_dense": "(self, q_len, k_len, *, device=None)",
+    "parallel.context_parallel": "(mesh, *, strategy='auto', layout='contiguous')",
+    "parallel.apply_context_parallel": "(module, mesh, plan=None, *, strategy='auto', layout='contiguous', "
+    "gather_logits=True)",
+    "parallel.CPInput": "(split_dim, expected_dims=None, split_output=False)",
+    "parallel.CPOutput": "(gather_dim, expected_dims=None)",
+}
+OTHER_NAMES = """
+    AttentionProvider AttentionError UnknownProvider ProviderUnavailable UnsupportedCall InvalidArguments
+    FallbackWarning masks masks.Mask parallel parallel.ParamId parallel.CPAttention parallel.average_gradients
+"""
+PROVIDERS = """
+    auto native native_cudnn native_flash native_efficient native_math flex triton fp8 fp8_emulated flash
+    flash_varlen flash_3 flash_4 flash_hub flash_3_hub sage_hub xformers transformer_engine sage sage_varlen
+    sage_qk_int8_pv_fp16_triton sage_qk_int8_pv_fp16_cuda sage_qk_int8_pv_fp8_cuda
+    sage_qk_int8_pv_fp8_cuda_sm90 fla
+"""
+
+
+def test_names():
+    exported = set(attention_dispatch.__all__)
+    exported |= {f"masks.{name}" for name in masks.__all__} | {
+        f"parallel.{name}" for name in parallel.__all__
+    }
+    assert exported == {*SIGNATURES, *OTHER_NAMES.split()} - {"masks.Mask.to_dense"}
+    assert all(pkgutil.resolve_name(f"attention_dispatch:{name}") is not None for name in exported)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    parameters = inspect.signature(pkgutil.resolve_name(f"attention_dispatch:{name}")).parameters.values()
+    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+    assert str(bare) == SIGNATURES[name]
+
+
+def test_providers():
+    assert {member.name: member for member in AttentionProvider} == {x.upper(): x for x in PROVIDERS.split()}
+
+
+def test_variables_and_commands():
+    assert {name for names in settings.VARIABLES.values() for name in names} == {
+        *(
+            f"ATTN_{x}"
+            for x in ("PROVIDER", "OPTIONS", "CHECKS", "FALLBACK", "TUNING_FILE", "LINEAR_PROVIDER")
+        ),
+        *("FINETRAINERS_ATTN_PROVIDER", "FINETRAINERS_ATTN_CHECKS"),
+    }
+    assert set(COMMANDS) == {"list", "verify", "bench", "tune", "plot-mask", "run"}
