@@ -4,7 +4,8 @@ import torch
 
 from attention_dispatch import masks
 
-KINDS = ["causal", "window", "key_padding", "documents", "scattered", "packed", "prefix_lm", "block_sparse", "dense"]  # fmt: skip
+KINDS = ["causal", "window", "key_padding", "documents", "scattered", "packed", "prefix_lm", "block_sparse"]
+KINDS += ["dense"]
 
 
 def _runs(draw, length, runs):

@@ -4,11 +4,10 @@ import os
 
 import torch
 
+from attention_dispatch.backends import native
 from attention_dispatch.request import Request
 
-FEATURES = frozenset(
-    {"causal", "band", "structure", "keep", "bias", "bias_grad", "dropout", "softcap", "sinks", "lse", "gqa", "grad"}
-)  # fmt: skip
+FEATURES = native.FEATURES | {"softcap", "sinks", "lse"}
 MAX_DIM = 256
 INSTALL = "pip install triton"
 

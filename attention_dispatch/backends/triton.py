@@ -1,5 +1,7 @@
 """Our exact kernels: any mask, with empty tiles skipped, forward and backward."""
 
+from typing import Any
+
 import torch
 
 from attention_dispatch.backends import own_kernels
@@ -19,3 +21,10 @@ def run(request: Request, options: None) -> Result:
     import attention_dispatch.kernels.ops as ops  # Late: the package works without triton.
 
     return ops.attend(request)
+
+
+def gradients(request: Request, options: None, *results: Any) -> tuple[torch.Tensor, ...]:
+    """The backward alone, from `(out, lse, grad_out, grad_lse)`, for ring attention."""
+    import attention_dispatch.kernels.ops as ops
+
+    return ops.gradients(request, *results)

@@ -1,6 +1,7 @@
 """What a structured mask is, and how masks combine with each other and with tensors."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,16 @@ from attention_dispatch.masks.tensors import as_4d, common_size, index_grid, loo
 # Layers above may put one function here that draws a mask as a PNG, for notebooks.
 painters: list[Callable[["Mask"], bytes | None]] = []
 
+_AND = (
+    Tensor.__and__,
+    Tensor.__rand__,
+    Tensor.__iand__,
+    Tensor.bitwise_and,
+    Tensor.bitwise_and_,
+    operator.and_,
+)
+_OR = (Tensor.__or__, Tensor.__ror__, Tensor.__ior__, Tensor.bitwise_or, Tensor.bitwise_or_, operator.or_)
+
 
 class Mask:
     """A rule for which keys each query sees. It never changes once built.
@@ -20,6 +31,8 @@ class Mask:
     `batch` and `heads` are the sizes that it was built for; 1 suits any call. `q_len` and `k_len` are the
     lengths that it needs, or None if it suits any.
     """
+
+    tensor_fields: tuple[str, ...] = ()
 
     def __init__(
         self, batch: int = 1, heads: int = 1, q_len: int | None = None, k_len: int | None = None
@@ -36,7 +49,7 @@ class Mask:
 
     def tensors(self) -> list[Tensor]:
         """The tensors that the mask holds."""
-        return [value for value in self.__dict__.values() if isinstance(value, Tensor)]
+        return [getattr(self, name) for name in self.tensor_fields]
 
     def check_lengths(self, q_len: int, k_len: int) -> None:
         for name, own, given in (("queries", self.q_len, q_len), ("keys", self.k_len, k_len)):
@@ -84,6 +97,22 @@ class Mask:
 
     def __ror__(self, other: Tensor) -> "Mask":
         return self | other
+
+    # torch.compile 2.11 looks for these, and does not fall back on the plain operators.
+    __iand__ = __and__
+    __ior__ = __or__
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Mask":
+        """torch.compile gives every `mask & tensor` to the tensor, and this is the only way back."""
+        is_and = any([func is known for known in _AND])
+        if not is_and and not any([func is known for known in _OR]):
+            raise TypeError(
+                f"{func.__name__} takes no structured mask; "
+                "call install() or attention_dispatch, or pass mask.to_dense(q_len, k_len)"
+            )
+        mask, other = args if isinstance(args[0], Mask) else args[::-1]
+        return mask.__and__(other) if is_and else mask.__or__(other)
 
     def __bool__(self) -> bool:
         raise TypeError("a mask has no truth value; combine masks with & and |, not with 'and' and 'or'")
@@ -148,6 +177,8 @@ class AnyOf(Combination):
 
 class Dense(Mask):
     """A 4-D bool tensor, `keep`, whose dimensions of size 1 broadcast."""
+
+    tensor_fields = ("keep",)
 
     def __init__(self, keep: Tensor) -> None:
         super().__init__(*_sizes(keep))

@@ -38,6 +38,8 @@ class Window(Mask):
 class KeyPadding(Mask):
     """`keep` is bool (batch, k_len)."""
 
+    tensor_fields = ("keep",)
+
     def __init__(self, keep: Tensor) -> None:
         super().__init__(keep.shape[0], k_len=keep.shape[1])
         self.keep = keep
@@ -51,6 +53,8 @@ class KeyPadding(Mask):
 
 class Documents(Mask):
     """`ids` is int64 (batch or 1, q_len), and `key_ids` (batch or 1, k_len). Often they are one tensor."""
+
+    tensor_fields = ("ids", "key_ids")
 
     def __init__(self, ids: Tensor, key_ids: Tensor) -> None:
         batch = common_size("batch sizes", [ids.shape[0], key_ids.shape[0]])
@@ -70,6 +74,8 @@ class Packed(Mask):
 
     A token past the last offset lies in no run. `ends` holds both last offsets if they came from the host.
     """
+
+    tensor_fields = ("cu_seqlens", "key_cu_seqlens")
 
     def __init__(
         self, cu_seqlens: Tensor, key_cu_seqlens: Tensor, ends: tuple[int, int] | None = None
@@ -106,6 +112,8 @@ class Packed(Mask):
 class PrefixLM(Mask):
     """`lengths` is int64 (batch or 1,)."""
 
+    tensor_fields = ("lengths",)
+
     def __init__(self, lengths: Tensor) -> None:
         super().__init__(lengths.shape[0])
         self.lengths = lengths
@@ -119,6 +127,8 @@ class PrefixLM(Mask):
 
 class BlockSparse(Mask):
     """`blocks` is bool (batch or 1, heads or 1, row blocks or 1, key blocks or 1)."""
+
+    tensor_fields = ("blocks",)
 
     def __init__(self, blocks: Tensor, block_rows: int, block_keys: int) -> None:
         super().__init__(blocks.shape[0], blocks.shape[1])

@@ -11,8 +11,11 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from attention_dispatch import masks
+from attention_dispatch.chains import resolve
 from attention_dispatch.kernels import launch
 from attention_dispatch.kernels.ops import routing
+from attention_dispatch.request import Request
+from tests import reference
 from tests.provider_checks import assert_close, call, check, expected, inputs, results, run
 
 both_providers = pytest.mark.parametrize("provider", ["triton", "fp8"])
@@ -156,17 +159,13 @@ def test_a_dense_mask_is_analysed_once_for_both_passes_and_never_stale(make, dev
 
 @both_providers
 def test_one_compiled_graph_serves_every_length(make, provider):
-    graphs = []
-
-    def backend(graph, examples):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
-
     function = functools.partial(with_everything, provider)
-    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
-    for length in (40, 72):
-        check_everything(provider, compiled, make(length, length))
-    assert len(graphs) == 1 and "attention_dispatch.attention" in graphs[0].code
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    with mock.patch.object(routing, "forward", wraps=routing.forward) as forward:
+        check_everything(provider, compiled, make(40, 40))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            check_everything(provider, compiled, make(136, 136))
+    assert [each.args[2] for each in forward.call_args_list] == [None if provider == "triton" else "int8"] * 2
 
 
 def test_a_block_mask_compiles(make, device):
@@ -227,3 +226,18 @@ def test_opcheck(make, device, provider):
     given = (out, lse, torch.randn_like(out), None, True, True, *arguments)
     detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in given]
     torch.library.opcheck(ops.attention_backward.default, detached)
+
+
+@both_providers
+def test_blocks_of_keys_share_the_gradients_of_a_merged_result(make, provider):
+    q, k, v = make(k_len=80, dim=61)
+    step = resolve(provider).steps[0]
+    grad_out = torch.ones_like(q)
+    out, lse = reference.attention(q, k, v)
+    wanted = dict(zip(["dq", "dk", "dv"], torch.autograd.grad(out.sum(), (q, k, v)), strict=True))
+    with torch.no_grad():
+        blocks = [Request(q, k[:, :, s], v[:, :, s], 61**-0.5) for s in (slice(40), slice(40, None))]
+        shares = [step.adapter.gradients(block, step.options, out, lse, grad_out, None) for block in blocks]
+    dq, dk, dv = zip(*shares, strict=True)
+    actual = {"out": out.to(q), "dq": sum(dq), "dk": torch.cat(dk, 2), "dv": torch.cat(dv, 2)}
+    assert_close(provider, actual, {"out": out, **wanted})

@@ -2,8 +2,9 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from attention_dispatch.kernels.ops import eager, library
+from attention_dispatch.kernels.ops import eager, library, routing
 from attention_dispatch.request import Request, Result
 
 
@@ -11,10 +12,8 @@ def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) ->
     """Exact attention, or 8-bit with `qk` set."""
     query, key, value, sinks = request.query, request.key, request.value, request.sinks
     head_dim, value_dim = query.shape[3], value.shape[3]
-    if head_dim % 8:
-        query, key = F.pad(query, (0, -head_dim % 8)), F.pad(key, (0, -head_dim % 8))
-    if value_dim % 8:
-        value = F.pad(value, (0, -value_dim % 8))
+    if head_dim % 8 or value_dim % 8:
+        query, key, value = _padded(query), _padded(key), _padded(value)
     if sinks is not None:
         sinks = sinks.float().contiguous()
     seed = torch.randint(2**62, (1,), device=query.device) if request.dropout_p else None
@@ -30,3 +29,29 @@ def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) ->
     if value_dim % 8:
         out = out[..., :value_dim].clone()
     return Result(out, lse if request.return_lse else None)
+
+
+def gradients(
+    request: Request,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    qk: str | None = None,
+    repair_tau: float = -1.0,
+) -> tuple[Tensor, ...]:
+    """This request's share of dQ, dK and dV, where `out` and `lse` cover more keys than its own.
+
+    It has no sinks, dropout or trained bias. Nothing is traced or differentiated.
+    """
+    with torch.cuda.device_of(out):
+        query, key, value, out, grad_out = map(_padded, (*request.qkv, out, grad_out))
+        problem = eager.problem_of(request, query, key, value, None, None)
+        results = routing.conform(out.to(query.dtype)), lse.float().contiguous()
+        seeds = grad_out.to(query.dtype), None if grad_lse is None else grad_lse.float()
+        grads = routing.backward(problem, *results, *seeds, qk, repair_tau, False, False)
+    return tuple(grad[..., : x.shape[3]] for grad, x in zip(grads[:3], request.qkv, strict=True))  # type: ignore[index]
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    return F.pad(tensor, (0, -tensor.shape[3] % 8)) if tensor.shape[3] % 8 else tensor

@@ -30,18 +30,24 @@ def attend(
         with torch.cuda.device(index):
             return attend(request, query, key, value, sinks, seed, qk, repair_tau)
 
+    problem = problem_of(request, query, key, value, sinks, seed)
+    if request.needs_grad:
+        return _apply(*problem[:3], problem.bias, sinks, problem, qk, repair_tau)
+    return routing.forward(problem, request.return_lse, qk, repair_tau)
+
+
+def problem_of(
+    request: Request, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, seed: Tensor | None
+) -> Problem:
     keep, bias = request.keep, request.bias
     tiles = None if keep is None and bias is None else from_dense(keep, bias, query.shape[2], key.shape[2])
     if request.structure is not None:
         structure = tiles_of(request.structure, query, key.shape[2])
         tiles = structure if tiles is None else intersect(structure, tiles)
-    query, key, value = conform(query), conform(key), conform(value)
-    problem = Problem(
-        query, key, value, request.scale, request.band, tiles, bias, request.softcap, sinks, request.dropout_p, seed
+    return Problem(
+        conform(query), conform(key), conform(value), request.scale, request.band, tiles, bias,
+        request.softcap, sinks, request.dropout_p, seed,
     )  # fmt: skip
-    if request.needs_grad:
-        return _apply(query, key, value, bias, sinks, problem, qk, repair_tau)
-    return routing.forward(problem, request.return_lse, qk, repair_tau)
 
 
 class _Attention(torch.autograd.Function):

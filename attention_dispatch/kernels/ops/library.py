@@ -1,5 +1,6 @@
 """The kernels as `torch.library` ops, for torch.compile, torch.export and selective checkpointing."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,10 +9,10 @@ from torch import Tensor
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.ops import routing
 from attention_dispatch.kernels.ops.routing import conform
-from attention_dispatch.kernels.problem import Problem, TileMask
-from attention_dispatch.kernels.tiles.analyse import empty_tiles, from_dense
+from attention_dispatch.kernels.problem import TILE_ROWS, Problem, TileMask
+from attention_dispatch.kernels.tiles.analyse import from_dense, tile_shape
 from attention_dispatch.kernels.tiles.intersect import intersect
-from attention_dispatch.kernels.tiles.storage import budget_for
+from attention_dispatch.kernels.tiles.storage import SLOT_BYTES, budget_for
 from attention_dispatch.kernels.tiles.structured import from_rule
 from attention_dispatch.masks.band import OPEN, Band
 from attention_dispatch.masks.dense import visible
@@ -21,11 +22,11 @@ from attention_dispatch.request import Request
 # A rule is analysed inside the op: how many of its tiles need bits is not known while tracing.
 _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, Tensor? seed, "
-    "Tensor? states, Tensor? bits, Tensor[] rule, int[] term_sizes, SymInt? lower, SymInt? upper, "
+    "Tensor? tiles, Tensor[] rule, SymInt[] tile_shape, int[] term_sizes, SymInt? lower, SymInt? upper, "
     "float scale, float? softcap, float dropout_p, str? qk, float repair_tau"
 )
 _RESULTS = "Tensor out, Tensor lse, Tensor? grad_out, Tensor? grad_lse, bool bias_grad, bool sinks_grad"
-_TENSORS = 8  # The arguments before `rule`.
+_TENSORS = 7  # The arguments before `rule`.
 
 
 def attend(
@@ -43,34 +44,46 @@ def attend(
     rule = None if structure is None else rule_of(structure, q_len, k_len, query.device)
     if structure is not None and rule is None:  # An op can't take a Python function, such as a mask_mod.
         keep = visible(OPEN, structure, keep, structure.batch, structure.heads, q_len, k_len, query.device)
-    states = bits = None
+    tiles, shape = None, []
     if keep is not None or bias is not None:
-        values = None if bias is None else bias.detach()
-        states, bits = torch.ops.attention_dispatch.mask_tiles(keep, values, q_len, k_len)
+        values, shape = None if bias is None else bias.detach(), tile_shape(keep, bias, q_len, k_len)
+        tiles = torch.ops.attention_dispatch.mask_tiles(keep, values, shape, q_len, k_len)
     term_sizes, tensors = ([], []) if rule is None else rule
     return torch.ops.attention_dispatch.attention(
-        *(query, key, value, bias, sinks, seed, states, bits, tensors, term_sizes, *request.band),
+        *(query, key, value, bias, sinks, seed, tiles, tensors, shape, term_sizes, *request.band),
         *(request.scale, request.softcap, request.dropout_p, qk, repair_tau),
     )
 
 
+def _empty_tiles(
+    keep: Tensor | None, bias: Tensor | None, shape: list[int], q_len: int, k_len: int
+) -> Tensor:
+    """Bits and then states, flat: a graph would be specialised on whether any count of tiles is 1."""
+    source = bias if keep is None else keep
+    assert source is not None
+    return source.new_empty(math.prod(shape) * (SLOT_BYTES // 4 + 1), dtype=torch.int32)
+
+
+def _unflattened(tiles: Tensor, shape: list[int]) -> TileMask:
+    slots = math.prod(shape)
+    return TileMask(tiles[-slots:].view(shape), tiles[:-slots].view(slots, TILE_ROWS, -1))
+
+
 @torch.library.custom_op("attention_dispatch::mask_tiles", mutates_args=())
-def _mask_tiles(keep: Tensor | None, bias: Tensor | None, q_len: int, k_len: int) -> tuple[Tensor, Tensor]:
-    with torch.cuda.device_of(bias if keep is None else keep):
-        states, bits = from_dense(keep, bias, q_len, k_len)
-    return states, bits
+def _mask_tiles(keep: Tensor | None, bias: Tensor | None, shape: list[int], q_len: int, k_len: int) -> Tensor:
+    tiles = _empty_tiles(keep, bias, shape, q_len, k_len)
+    with torch.cuda.device_of(tiles):
+        from_dense(keep, bias, q_len, k_len, _unflattened(tiles, shape))
+    return tiles
 
 
-@_mask_tiles.register_fake
-def _(keep: Tensor | None, bias: Tensor | None, q_len: int, k_len: int) -> tuple[Tensor, Tensor]:
-    states, bits = empty_tiles(keep, bias, q_len, k_len)
-    return states, bits
+_mask_tiles.register_fake(_empty_tiles)
 
 
 def _problem(*call: Any) -> Problem:
-    query, key, value, bias, sinks, seed, states, bits, rule, term_sizes, lower, upper = call[:12]
+    query, key, value, bias, sinks, seed, flat_tiles, rule, shape, term_sizes, lower, upper = call[:12]
     scale, softcap, dropout_p = call[12:15]
-    tiles = None if states is None else TileMask(states, bits)
+    tiles = None if flat_tiles is None else _unflattened(flat_tiles, shape)
     if term_sizes:
         structure = from_rule(Rule(term_sizes, [tensor.contiguous() for tensor in rule]), budget_for(query))
         tiles = structure if tiles is None else intersect(structure, tiles)

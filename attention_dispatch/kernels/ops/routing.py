@@ -41,7 +41,7 @@ def families(device_index: int) -> tuple[Family, Family]:
 
 
 def conform(tensor: Tensor) -> Tensor:
-    """`tensor` if its layout is as `Problem` demands, and else a copy whose dimensions are in the same order."""
+    """`tensor` if its layout suits a `Problem`, and else a copy with its dimensions in the same order."""
     batch, head, row, element = strides = tensor.stride()
     if element == 1 and not tensor.data_ptr() & 15:
         if batch and head and row and not (batch | head | row) & 7:

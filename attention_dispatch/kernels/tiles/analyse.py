@@ -1,4 +1,4 @@
-"""Sorts a dense mask into tiles in one pass over its memory. It never waits for the GPU, or keeps a result."""
+"""Sorts a dense mask into tiles in one pass over its memory. It never waits for the GPU or keeps a result."""
 
 import torch
 import triton
@@ -25,28 +25,36 @@ _ABSENT = (0, 0, 0, 0), False
 WARPS = 4
 
 
-def empty_tiles(keep: torch.Tensor | None, bias: torch.Tensor | None, q_len: int, k_len: int) -> TileMask:
-    """The tensors that `from_dense` fills. A dimension that both masks broadcast, or expand, has size 1."""
+def tile_shape(keep: torch.Tensor | None, bias: torch.Tensor | None, q_len: int, k_len: int) -> list[int]:
+    """The shape of `states`. A dimension that both masks broadcast, or expand, has size 1."""
     batch = heads = q_tiles = 1
     for mask in (keep, bias):
         if mask is not None:
-            device, shape, strides = mask.device, mask.shape, mask.stride()
+            shape, strides = mask.shape, mask.stride()
             batch = shape[0] if shape[0] != 1 and strides[0] != 0 else batch
             heads = shape[1] if shape[1] != 1 and strides[1] != 0 else heads
             q_tiles = (q_len + TILE_ROWS - 1) // TILE_ROWS if shape[2] != 1 and strides[2] != 0 else q_tiles
-    k_tiles = (k_len + TILE_KEYS - 1) // TILE_KEYS
-    return TileMask(
-        torch.empty((batch, heads, q_tiles, k_tiles), dtype=torch.int32, device=device),
-        empty_bits(batch * heads * q_tiles * k_tiles, device),
-    )
+    return [batch, heads, q_tiles, (k_len + TILE_KEYS - 1) // TILE_KEYS]
 
 
-def from_dense(keep: torch.Tensor | None, bias: torch.Tensor | None, q_len: int, k_len: int) -> TileMask:
-    """`keep` (bool) and `bias` (float) are 4-D, with any strides; at least one is given."""
-    states, bits = tiles = empty_tiles(keep, bias, q_len, k_len)
+def from_dense(
+    keep: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    q_len: int,
+    k_len: int,
+    tiles: TileMask | None = None,
+) -> TileMask:
+    """`keep` (bool) and `bias` (float) are 4-D, with any strides; one at least is given. Fills `tiles`."""
+    if tiles is None:
+        source = bias if keep is None else keep
+        assert source is not None
+        states = source.new_empty(tile_shape(keep, bias, q_len, k_len), dtype=torch.int32)
+        tiles = TileMask(states, empty_bits(states.numel(), source.device))
+    states, bits = tiles
     keep_strides, keep_aligned = _ABSENT if keep is None else _walk(keep, k_len)
     bias_strides, bias_aligned = _ABSENT if bias is None else _walk(bias, k_len)
-    heads, by_row = states.shape[1], keep_strides[2] or bias_strides[2]
+    _, heads, q_tiles, _ = states.shape
+    by_row = q_tiles > 1 or (q_len <= TILE_ROWS and (keep_strides[2] or bias_strides[2]))
     launch(
         _analyse,
         (states.numel(),),

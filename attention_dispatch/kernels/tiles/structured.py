@@ -14,8 +14,6 @@ from attention_dispatch.kernels.tiles.words import (
     ROWS,
     WORDS,
     inside_words,
-    key_offsets,
-    pack,
     state_of,
     store_tile,
 )
@@ -35,7 +33,7 @@ def from_rule(rule: Rule, budget: int) -> TileMask:
     def fill(slots: int, counter: torch.Tensor | None) -> TileMask:
         bits = empty_bits(max(slots, 1), device)
         arguments = tuple(rule.tensors), states, bits, counter, slots, heads, q_len, k_len
-        launch(_apply_rule, (states.numel(),), *arguments, TERM_ENDS=term_ends, num_warps=2)
+        launch(_apply_rule, (states.numel(),), *arguments, TERM_ENDS=term_ends, num_warps=1)
         return TileMask(states, bits)
 
     if states.numel() * SLOT_BYTES <= budget or current_queue(device) is None:
@@ -54,19 +52,27 @@ def _passes(
     key_start: tl.tensor,
     keys_left: tl.tensor,
 ) -> tl.tensor:
-    keys = key_start + tl.minimum(key_offsets(), keys_left - 1)
-    if first.dtype.element_ty == tl.int64:
-        low, high = tl.load(first + rows), tl.load(by_row + rows)
+    IS_RANGE: tl.constexpr = first.dtype.element_ty == tl.int64
+    words = tl.zeros((ROWS, WORDS), tl.int32)
+    high_or_start = tl.load(by_row + rows)[:, None]
+    doubtful = True
+    if IS_RANGE:
+        # In nearly every tile each row takes all the keys or none, which the two ends show.
+        low = tl.load(first + rows)[:, None]
         marks = tl.load(by_key + key_start + tl.minimum(tl.arange(0, KEYS), keys_left - 1))
         least, most = tl.min(marks), tl.max(marks)
-        whole = (low <= least) & (most <= high)
-        words = tl.broadcast_to(tl.where(whole, -1, 0)[:, None], (ROWS, WORDS))
-        # In nearly every tile each row takes all the keys or none, which the two ends show.
-        if tl.max((~whole & (low <= most) & (least <= high)).to(tl.int32)) != 0:
-            each = tl.load(by_key + keys)
-            words = pack((low[:, None, None] <= each) & (each <= high[:, None, None]))
-    else:
-        words = pack(tl.load(first + tl.load(by_row + rows)[:, None, None] + tl.load(by_key + keys)) != 0)
+        whole = (low <= least) & (most <= high_or_start)
+        words |= tl.where(whole, -1, 0)
+        doubtful = tl.max((~whole & (low <= most) & (least <= high_or_start)).to(tl.int32)) != 0
+    if doubtful:
+        for bit in range(32):  # All at once, this rare path would take the registers of the common one.
+            keys = tl.minimum(32 * tl.arange(0, WORDS)[None, :] + bit, keys_left - 1)
+            each = tl.load(by_key + key_start + keys)
+            if IS_RANGE:
+                passed = (low <= each) & (each <= high_or_start)
+            else:
+                passed = tl.load(first + high_or_start + each) != 0
+            words |= passed.to(tl.int32) << bit
     return words
 
 
