@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.backends import native, native_fused
+from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.backends.native_fused import Inputs
 from attention_dispatch.request import Request, Result
 from attention_dispatch.tracing import constant
 
 FEATURES = native_fused.FEATURES - {"bias_grad"}
-DTYPES = native_fused.HALF
+DTYPES = HALF
 version = native.version
 
 _TILE_KEYS = 128

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.backends import native, native_fused
+from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.backends.native_fused import Inputs
 from attention_dispatch.request import Request, Result
 
 FEATURES = native_fused.FEATURES
-DTYPES = (*native_fused.HALF, torch.float32)
+DTYPES = (*HALF, torch.float32)
 version = native.version
 
 

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.backends import native, native_fused
-from attention_dispatch.backends.native_fused import HALF, Inputs
+from attention_dispatch.backends.lowering.tensors import HALF
+from attention_dispatch.backends.native_fused import Inputs
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
 from attention_dispatch.request import Request, Result
 

@@ -10,12 +10,16 @@ from torch import Tensor
 from attention_dispatch.backends import native
 from attention_dispatch.backends.lowering.call import Answer, Call
 from attention_dispatch.backends.lowering.lse import fold_sinks, with_lse_gradient
-from attention_dispatch.backends.lowering.tensors import align_gradient, aligned, round_up
+from attention_dispatch.backends.lowering.tensors import (
+    MAX_GRID,
+    align_gradient,
+    aligned,
+    round_up,
+    wrong_dtype,
+)
 from attention_dispatch.request import Request, Result
 
-HALF = (torch.float16, torch.bfloat16)
 FEATURES = native.FEATURES | {"sinks", "lse"}
-MAX_GRID = 65535  # CUDA's limit on the grid sizes that hold batch and heads.
 _FIX = "use provider 'auto'"
 
 
@@ -38,9 +42,8 @@ Kernel = Callable[[Inputs], tuple[Tensor, Tensor | None]]
 
 def objection(request: Request, features: frozenset[str], dtypes: tuple[torch.dtype, ...]) -> str | None:
     """The reasons to decline that the fused kernels share."""
-    if request.dtype not in dtypes:
-        names = " or ".join([str(dtype).removeprefix("torch.") for dtype in dtypes])
-        return f"query is {request.dtype}; cast to {names}"
+    if reason := wrong_dtype(request.dtype, dtypes):
+        return reason
     asked = request.features
     if extra := asked - features:
         return f"can't honour {', '.join(sorted(extra))}; {_FIX}"

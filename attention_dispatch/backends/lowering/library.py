@@ -1,5 +1,6 @@
 """The adapter that outside libraries share: it plans a route from what the library can do, and follows it."""
 
+import importlib.metadata
 import math
 from dataclasses import replace
 from functools import partial
@@ -9,12 +10,18 @@ import torch
 
 from attention_dispatch.backends.lowering import additive, bands, lse, opaque, packing
 from attention_dispatch.backends.lowering.call import ABILITIES, Answer, Attend, Call
-from attention_dispatch.backends.lowering.tensors import align_gradient, to_library
+from attention_dispatch.backends.lowering.tensors import (
+    HALF,
+    MAX_GRID,
+    align_gradient,
+    round_up,
+    to_library,
+    wrong_dtype,
+)
 from attention_dispatch.masks.band import OPEN
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.request import Request, Result
 
-HALF = (torch.float16, torch.bfloat16)
 _MASK_FEATURES = frozenset({"causal", "band", "structure", "keep"})
 _FIX = "use provider 'auto'"
 
@@ -46,7 +53,7 @@ class Library:
 
     def head_sizes(self, request: Request) -> tuple[int, int]:
         """What the head sizes of query and value are padded to."""
-        size = -(-max(request.head_dim, request.value_dim) // 8) * 8
+        size = round_up(max(request.head_dim, request.value_dim), 8)
         return size, size
 
     def abilities(self, request: Request) -> frozenset[str]:
@@ -58,11 +65,8 @@ class Library:
         return None if request.capability >= (8, 0) else wrong_gpu(request, "Ampere or newer")
 
     def decline(self, request: Request, options: Any) -> str | None:
-        if reason := self.objection(request):
+        if reason := self.objection(request) or wrong_dtype(request.dtype, self.DTYPES):
             return reason
-        if request.dtype not in self.DTYPES:
-            names = " or ".join([str(dtype).removeprefix("torch.") for dtype in self.DTYPES])
-            return f"query is {request.dtype}; cast to {names}"
         if max(request.head_dim, request.value_dim) > self.MAX_HEAD_DIM:
             sizes = f"query has head size {request.head_dim}, value {request.value_dim}"
             return f"{sizes}; the limit is {self.MAX_HEAD_DIM}, so {_FIX}"
@@ -148,12 +152,17 @@ class Library:
     def _attend(self, options: Any, has_varlen: bool, call: Call) -> Answer:
         if call.sequences is not None and not has_varlen:
             return packing.one_at_a_time(partial(self._attend, options, True), call)
-        limit = max(1, packing.MAX_GRID // call.query.shape[-2])
+        limit = max(1, MAX_GRID // call.query.shape[-2])
         if call.sequences is None and call.query.shape[0] > limit:
             return _in_batches(partial(self._attend, options, True), call, limit)
         out, logs = self.attend(call, options)
         align_gradient(out)
         return out, logs if call.want_lse else None
+
+
+def installed_version(distribution: str) -> str:
+    """A build that is only on the import path has no metadata, and works all the same."""
+    return next((found.version for found in importlib.metadata.distributions(name=distribution)), "unknown")
 
 
 def wrong_gpu(request: Request, wanted: str) -> str:

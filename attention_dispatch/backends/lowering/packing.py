@@ -9,12 +9,11 @@ from torch.utils.checkpoint import checkpoint
 
 from attention_dispatch.backends.lowering import ranges
 from attention_dispatch.backends.lowering.call import Answer, Attend, Call
-from attention_dispatch.backends.lowering.tensors import nothing_seen
+from attention_dispatch.backends.lowering.tensors import MAX_GRID, nothing_seen
 from attention_dispatch.masks.band import OPEN, Band
+from attention_dispatch.masks.base import Mask
 from attention_dispatch.masks.kinds import Documents, Packed
 from attention_dispatch.request import Request
-
-MAX_GRID = 65535  # CUDA's limit on a grid's second and third sizes, where kernels put batch and heads.
 
 
 class Labels(NamedTuple):
@@ -53,19 +52,22 @@ def needs(request: Request) -> set[str]:
 
 
 def labels(request: Request) -> Labels:
-    structure, device = request.structure, request.device
-    if isinstance(structure, Documents):
-        q_ids, k_ids = structure.ids.to(device), structure.key_ids.to(device)
-    elif isinstance(structure, Packed):
-        q_ids = _run_numbers(structure.cu_seqlens.to(device), request.q_len, outside=-1)
-        k_ids = _run_numbers(structure.key_cu_seqlens.to(device), request.k_len, outside=-2)
+    q_ids, k_ids = document_ids(request.structure, request)
+    keep = k_ids.new_ones(1, 1, dtype=torch.bool) if request.keep is None else request.keep[:, 0, 0]
+    return Labels(q_ids, k_ids, keep.expand_as(k_ids))
+
+
+def document_ids(mask: Mask | None, request: Request) -> tuple[Tensor, Tensor]:
+    """The ids of the queries and of the keys. With no mask, each row of the batch is one document."""
+    device = request.device
+    if isinstance(mask, Documents):
+        q_ids, k_ids = mask.ids.to(device), mask.key_ids.to(device)
+    elif isinstance(mask, Packed):
+        q_ids = _run_numbers(mask.cu_seqlens.to(device), request.q_len, outside=-1)
+        k_ids = _run_numbers(mask.key_cu_seqlens.to(device), request.k_len, outside=-2)
     else:
         q_ids = k_ids = torch.zeros(1, 1, dtype=torch.int64, device=device)
-    keep = (
-        torch.ones(1, 1, dtype=torch.bool, device=device) if request.keep is None else request.keep[:, 0, 0]
-    )
-    keys = request.batch, request.k_len
-    return Labels(q_ids.expand(request.batch, request.q_len), k_ids.expand(keys), keep.expand(keys))
+    return q_ids.expand(request.batch, request.q_len), k_ids.expand(request.batch, request.k_len)
 
 
 def _run_numbers(offsets: Tensor, length: int, outside: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Head sizes and memory layouts that every library accepts."""
+"""Dtypes, head sizes and memory layouts that libraries accept."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,15 @@ from torch import Tensor
 
 from attention_dispatch.backends.lowering.call import Answer, Call
 
+HALF = (torch.float16, torch.bfloat16)
+MAX_GRID = 65535  # CUDA's limit on a grid's second and third sizes, where kernels put batch and heads.
 ALIGNMENT = 16  # Bytes: kernels load rows with vector instructions or TMA.
+
+
+def wrong_dtype(dtype: torch.dtype, dtypes: Sequence[torch.dtype]) -> str | None:
+    if dtype in dtypes:
+        return None
+    return f"query is {dtype}; cast to {' or '.join([str(one).removeprefix('torch.') for one in dtypes])}"
 
 
 def round_up(size: int, step: int) -> int:

@@ -1,0 +1,39 @@
+"""flash-linear-attention's softmax attention, which is always causal."""
+
+from typing import Any
+
+from attention_dispatch.backends.lowering.call import Answer, Call
+from attention_dispatch.backends.lowering.library import Library
+from attention_dispatch.backends.lowering.tensors import round_up
+from attention_dispatch.request import Request
+
+
+class Fla(Library):
+    ABILITIES = frozenset({"causal", "window", "varlen", "sinks", "grad"})
+    INSTALL = "pip install fla-core"
+
+    def version(self) -> str:
+        import fla
+        from fla.ops.attn import parallel_attn
+
+        self.parallel_attn = parallel_attn
+        return fla.__version__
+
+    def head_sizes(self, request: Request) -> tuple[int, int]:
+        size = round_up(max(request.head_dim, request.value_dim), 16)
+        return size, size
+
+    def attend(self, call: Call, options: Any) -> Answer:
+        assert call.window is not None
+        sequences, left = call.sequences, call.window.left
+        out = self.parallel_attn(
+            *(call.qkv if sequences is None else (x[None] for x in call.qkv)),
+            scale=call.scale,
+            window_size=None if left is None else left + 1,
+            cu_seqlens=None if sequences is None else sequences.q_offsets,
+            sink_bias=call.sinks,
+        )
+        return out if sequences is None else out[0], None
+
+
+FLA = Fla("fla")

@@ -1,0 +1,112 @@
+"""torch's FlexAttention, compiled."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import count
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._dynamo.exc import FailOnRecompileLimitHit
+from torch.nn.attention.flex_attention import AuxRequest, flex_attention
+
+from attention_dispatch.backends import native
+from attention_dispatch.backends.lowering import flex_blocks, flex_mods
+from attention_dispatch.backends.lowering.lse import fold_sinks
+from attention_dispatch.backends.lowering.tensors import HALF, MAX_GRID, aligned, wrong_dtype
+from attention_dispatch.request import Request, Result
+
+FEATURES = (native.FEATURES - {"dropout"}) | {"softcap", "sinks", "score_mod", "lse"}
+DTYPES = (*HALF, torch.float32)
+MAX_HEAD_DIM = 256
+version = native.version
+
+# Up to here a CPU call takes under a second and 64 MiB unfused, and building its C++ kernel takes over ten.
+UNFUSED_CPU_SCORES = 2**24
+_LEAST_HEAD_DIM = 16
+_FIX = "use provider 'auto'"
+
+
+def decline(request: Request, options: None) -> str | None:
+    if extra := request.features - FEATURES:
+        return f"can't honour {', '.join(sorted(extra))}; {_FIX}"
+    if reason := wrong_dtype(request.dtype, DTYPES):
+        return reason
+    if request.query.is_cpu:
+        return _cpu_objection(request)
+    if request.capability < (8, 0):
+        return f"query is on {request.device}; use the CPU, or an Ampere or newer NVIDIA GPU"
+    if request.head_dim > MAX_HEAD_DIM or request.value_dim > MAX_HEAD_DIM:
+        return f"the head size is over {MAX_HEAD_DIM}; {_FIX}"
+    if request.batch > MAX_GRID or request.heads > MAX_GRID:
+        return f"the batch or the number of heads is over {MAX_GRID}; {_FIX}"
+    return None
+
+
+def _cpu_objection(request: Request) -> str | None:
+    if request.needs_grad or flex_mods.holds_parameters(request):
+        return f"it has no backward on the CPU; {_FIX}"
+    if (request.return_lse or request.sinks is not None) and _is_fused(request):
+        return f"its CPU kernel has no log-sum-exp, which sinks need too; {_FIX}"
+    return None
+
+
+def _is_fused(request: Request) -> bool:
+    if torch.compiler.is_compiling() or not request.query.is_cpu:
+        return True
+    return request.batch * request.heads * request.q_len * request.k_len > UNFUSED_CPU_SCORES
+
+
+def run(request: Request, options: None) -> Result:
+    fused = _is_fused(request)
+    query, key, value = (_prepared(x, fused) for x in request.qkv)
+    want_lse = request.return_lse or request.sinks is not None
+    mods = flex_mods.score_mod(request), flex_blocks.block_mask(request, fused)
+    arguments = query, key, value, *mods, request.scale, want_lse
+    out, lse = _flex(*arguments) if torch.compiler.is_compiling() else _compiled(request, fused, arguments)
+    if out.shape[3] != request.value_dim:
+        out = out[..., : request.value_dim].contiguous()
+    if request.sinks is not None:
+        out_blhd, lse = fold_sinks(out.transpose(1, 2), lse, request.sinks)
+        out = out_blhd.transpose(1, 2)
+    return Result(out.to(request.dtype), lse if request.return_lse else None)
+
+
+def _prepared(x: Tensor, fused: bool) -> Tensor:
+    if not x.is_cpu:
+        return aligned(F.pad(x, (0, _LEAST_HEAD_DIM - x.shape[3])) if x.shape[3] < _LEAST_HEAD_DIM else x)
+    # The CPU kernel refuses one tensor in two roles, and `requires_grad` even where gradients are off.
+    return x.detach().clone(memory_format=torch.contiguous_format) if fused else x.detach().float()
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Any, scale: float, lse: bool) -> Any:
+    grouped = bool(q.shape[1] != k.shape[1])
+    out, aux = flex_attention(q, k, v, score_mod, block_mask, scale, grouped, return_aux=AuxRequest(lse=lse))
+    return out, aux.lse
+
+
+def _compiled(request: Request, fused: bool, arguments: tuple[Any, ...]) -> Any:
+    """Dynamo keeps eight graphs for a function, so each kind of call gets a function of its own."""
+    sizes = request.heads, request.kv_heads, request.head_dim, request.value_dim
+    mods = type(request.structure), getattr(request.score_mod, "__code__", None), request.softcap
+    slot = _slot(fused, request.device, request.dtype, request.features, request.scale, sizes, mods)
+    if slot:
+        try:
+            return slot[0](*arguments)
+        except FailOnRecompileLimitHit:
+            pass
+    # Dynamo learns which sizes vary by the function's name.
+    code = _flex.__code__.replace(co_name=f"flex_{next(_numbers)}")
+    backend, dynamic = ("inductor", False if request.query.is_cpu else None) if fused else ("eager", None)
+    slot[:] = [torch.compile(FunctionType(code, globals()), backend=backend, dynamic=dynamic, fullgraph=True)]
+    return slot[0](*arguments)
+
+
+_numbers = count()
+
+
+@lru_cache(maxsize=256)
+def _slot(*kind: object) -> list[Callable[..., Any]]:
+    return []

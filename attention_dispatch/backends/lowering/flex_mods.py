@@ -1,0 +1,104 @@
+"""A request's masks and score changes as FlexAttention's functions of one score."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from attention_dispatch.backends.lowering.packing import document_ids
+from attention_dispatch.masks.band import CAUSAL, Band
+from attention_dispatch.masks.base import AllOf, AnyOf, Dense, Mask
+from attention_dispatch.masks.kinds import BlockSparse, Documents, KeyPadding, Packed, PrefixLM, Window
+from attention_dispatch.request import Request
+
+Mod = Callable[..., Tensor]
+
+
+def score_mod(request: Request) -> Mod | None:
+    softcap, own = request.softcap, request.score_mod
+    bias = None if request.bias is None else _reader(request.bias, request.k_len)
+    if softcap is None and bias is None:
+        return own
+
+    def modify(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor) -> Tensor:
+        if softcap is not None:
+            score = softcap * torch.tanh(score / softcap)
+        if own is not None:
+            score = own(score, b, h, q_idx, k_idx)
+        return score if bias is None else score + bias(b, h, q_idx, k_idx)
+
+    return modify
+
+
+def holds_parameters(request: Request) -> bool:
+    """Whether `score_mod` reads a tensor that needs a gradient. It is tried on one score."""
+    if request.score_mod is None or not torch.is_grad_enabled():
+        return False
+    index = torch.zeros(1, dtype=torch.int64, device=request.device)
+    return torch.vmap(request.score_mod)(index.float(), index, index, index, index).requires_grad
+
+
+def mask_mod(request: Request) -> Mod:
+    parts = [_band(request.band, request.device)] if request.band != Band() else []
+    if request.structure is not None:
+        parts.append(_structure(request.structure, request))
+    if request.keep is not None:
+        parts.append(_reader(request.keep, request.k_len))
+    return _joined(parts, torch.logical_and)
+
+
+def _structure(mask: Mask, request: Request) -> Mod:
+    device, q_len, k_len = request.device, request.q_len, request.k_len
+    if isinstance(mask, (AllOf, AnyOf)):
+        join = torch.logical_and if isinstance(mask, AllOf) else torch.logical_or
+        return _joined([_structure(part, request) for part in mask.parts], join)
+    if isinstance(mask, Window):
+        return _band(mask.band(q_len, k_len), device)
+    if isinstance(mask, (KeyPadding, Dense)):
+        return _reader((mask.keep if isinstance(mask, Dense) else mask.keep[:, None, None]).to(device), k_len)
+    if isinstance(mask, (Documents, Packed)):
+        q_ids, k_ids = (ids.contiguous() for ids in document_ids(mask, request))
+        return lambda b, h, q_idx, k_idx: q_ids[b, q_idx] == k_ids[b, k_idx]
+    if isinstance(mask, PrefixLM):
+        lengths = mask.lengths.to(device).expand(request.batch).contiguous()
+        return lambda b, h, q_idx, k_idx: (k_idx < lengths[b]) | (k_idx <= q_idx)
+    if isinstance(mask, BlockSparse):
+        rows, keys = mask.block_rows, mask.block_keys
+        blocks = _reader(mask.blocks.to(device), -(-k_len // keys))
+        return lambda b, h, q_idx, k_idx: blocks(b, h, q_idx // rows, k_idx // keys)
+    return _reader(mask.to_dense(q_len, k_len, device=device), k_len)
+
+
+def _band(band: Band, device: torch.device) -> Mod:
+    if band == CAUSAL:
+        return lambda b, h, q_idx, k_idx: k_idx <= q_idx
+    # As tensors: a decoder's band moves at every step, and a new number would mean a new kernel.
+    far = 2**30
+    sides = -far if band.lower is None else band.lower, far if band.upper is None else band.upper
+    lower, upper = (
+        torch.full((), min(max(side, -far), far), dtype=torch.int32, device=device) for side in sides
+    )
+    return lambda b, h, q_idx, k_idx: (k_idx - q_idx >= lower) & (k_idx - q_idx <= upper)
+
+
+def _reader(tensor: Tensor, k_len: int) -> Mod:
+    """Reads a 4-D tensor whose dimensions of size 1 broadcast."""
+    varies = [bool(size != 1) for size in tensor.shape[:3]]
+    table = tensor[tuple([slice(None) if used else 0 for used in varies])]
+    table = table.expand(*table.shape[:-1], k_len) if table.shape[-1] == 1 else table
+
+    def read(b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor) -> Tensor:
+        indices = [index for index, used in zip((b, h, q_idx), varies, strict=True) if used]
+        return table[(*indices, k_idx)]
+
+    return read
+
+
+def _joined(parts: list[Mod], join: Callable[[Tensor, Tensor], Tensor]) -> Mod:
+    def joined(b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor) -> Tensor:
+        keep = parts[0](b, h, q_idx, k_idx)
+        for part in parts[1:]:
+            keep = join(keep, part(b, h, q_idx, k_idx))
+        return keep
+
+    return joined

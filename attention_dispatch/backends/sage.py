@@ -1,0 +1,177 @@
+"""SageAttention 1 and 2: 8-bit, forward only."""
+
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from attention_dispatch.backends import sage_guards
+from attention_dispatch.backends.flash import as_sequences
+from attention_dispatch.backends.lowering.call import Answer, Call
+from attention_dispatch.backends.lowering.library import Library, installed_version, wrong_gpu
+from attention_dispatch.backends.lowering.tensors import HALF, smallest_fit
+from attention_dispatch.request import Request
+
+_BASIC = frozenset({"open", "causal"})
+_VERSION_2_GPUS = ((8, 0), (8, 6), (8, 9), (9, 0), (12, 0), (12, 1))
+
+
+class SmoothingOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    smooth_k: bool = True
+
+
+class TritonOptions(SmoothingOptions):
+    quantization_backend: Literal["triton", "cuda"] = "triton"
+
+
+class CudaOptions(SmoothingOptions):
+    qk_quant_gran: Literal["per_thread", "per_warp"] = "per_thread"
+
+
+class Fp16CudaOptions(CudaOptions):
+    pv_accum_dtype: Literal["fp32", "fp16", "fp16+fp32"] = "fp32"
+    smooth_v: bool = False
+
+
+class Fp8CudaOptions(CudaOptions):
+    pv_accum_dtype: Literal["fp32", "fp32+fp32", "fp32+fp16"] = "fp32+fp16"
+    smooth_v: bool = False
+
+
+class Sage(Library):
+    """`sageattn`, which picks a kernel for the GPU. Version 2 ignores every option."""
+
+    ABILITIES = _BASIC | {"lse"}
+    INSTALL = "pip install sageattention  # version 1; for version 2, build thu-ml/SageAttention"
+    LOSSY = True
+    MAX_HEAD_DIM = 128
+    GPUS: tuple[tuple[int, int], ...] = _VERSION_2_GPUS
+
+    is_version_1 = False
+
+    def version(self) -> str:
+        import sageattention
+
+        self.module = sageattention
+        self.is_version_1 = not hasattr(sageattention, "sageattn_qk_int8_pv_fp16_triton")
+        self.DTYPES = (*HALF, torch.float32) if self.is_version_1 else HALF
+        return installed_version("sageattention")
+
+    def functions(self, options: Any) -> Any:
+        return self.module
+
+    def abilities(self, request: Request) -> frozenset[str]:
+        return self.ABILITIES - {"lse"} if self.is_version_1 else self.ABILITIES
+
+    def objection(self, request: Request) -> str | None:
+        if reason := super().objection(request):
+            return reason
+        if self.GPUS and not self.is_version_1 and request.capability not in self.GPUS:
+            names = ", ".join([f"{major}.{minor}" for major, minor in self.GPUS])
+            return wrong_gpu(request, f"of compute capability {names}")
+        for x in request.qkv:
+            span = max([size * stride for size, stride in zip(x.shape, x.stride(), strict=True)])
+            if max(span, x.numel() // x.shape[3] * self.MAX_HEAD_DIM) >= 2**31:
+                return "an input is too large for its 32-bit offsets; use provider 'fp8'"
+        return None
+
+    def head_sizes(self, request: Request) -> tuple[int, int]:
+        size = smallest_fit(max(request.head_dim, request.value_dim), (64, 128)) or self.MAX_HEAD_DIM
+        return size, size
+
+    def has_float16_values(self, call: Call) -> bool:
+        return self.is_version_1 or torch.cuda.get_device_capability(call.query.device) < (8, 9)
+
+    def attend(self, call: Call, options: Any) -> Answer:
+        attend = partial(self.call_kernel, options=options)
+        return sage_guards.with_any_values(attend, call) if self.has_float16_values(call) else attend(call)
+
+    def call_kernel(self, call: Call, options: Any) -> Answer:
+        def kernel(*qkv: Tensor, **own: Any) -> Any:
+            sageattn = self.functions(options).sageattn
+            return sageattn(*qkv, tensor_layout="NHD", is_causal=call.causal, sm_scale=call.scale, **own)
+
+        if self.is_version_1:
+            return sage_guards.version_1(kernel, call, smooth_k=True), None
+        return kernel(*call.qkv, return_lse=True) if call.want_lse else (kernel(*call.qkv), None)
+
+
+class SageVarlen(Sage):
+    ABILITIES = _BASIC | {"varlen"}
+    GPUS = ()  # Triton compiles it for any.
+    Options = SmoothingOptions
+
+    def has_float16_values(self, call: Call) -> bool:
+        return True
+
+    def call_kernel(self, call: Call, options: Any) -> Answer:
+        if call.sequences is None:
+            return self.call_kernel(as_sequences(call), options)[0].unflatten(0, call.query.shape[:2]), None
+        q_lengths, k_lengths, q_offsets, k_offsets = call.sequences
+
+        def kernel(*qkv: Tensor, smooth_k: bool) -> Tensor:
+            sizes = q_offsets, k_offsets, max(q_lengths), max(k_lengths)
+            return self.module.sageattn_varlen(
+                *qkv, *sizes, is_causal=call.causal, sm_scale=call.scale, smooth_k=smooth_k
+            )
+
+        if self.is_version_1:
+            return sage_guards.version_1(kernel, call, options.smooth_k), None
+        return kernel(*call.qkv, smooth_k=options.smooth_k), None
+
+
+class SageKernel(Sage):
+    """One of version 2's named kernels. `flag` says whether the build has it, and `gpus` where it runs."""
+
+    INSTALL = "pip install --no-build-isolation git+https://github.com/thu-ml/SageAttention"
+
+    def __init__(
+        self, kernel: str, options: type[BaseModel], flag: str | None, gpus: tuple[tuple[int, int], ...]
+    ) -> None:
+        self.Options, self.flag, self.GPUS = options, flag, gpus
+        self.function_name = f"sageattn_qk_int8_pv_{kernel}"
+        if flag is None:
+            self.ABILITIES = self.ABILITIES | {"keep"}
+        super().__init__(f"sage_qk_int8_pv_{kernel}")
+
+    def version(self) -> str:
+        version = super().version()
+        if self.is_version_1:
+            raise ImportError(f"sageattention {version} has no {self.function_name}; it came in version 2")
+        if self.flag is not None and not getattr(self.module.core, self.flag):
+            raise ImportError(f"this build of sageattention {version} left out {self.function_name}")
+        return version
+
+    def has_float16_values(self, call: Call) -> bool:
+        return "fp16" in self.function_name
+
+    def call_kernel(self, call: Call, options: Any) -> Answer:
+        query, key, value = call.qkv
+        own = {name: getattr(options, name) for name in self.option_names}
+        if call.bias is not None:
+            own["attn_mask"] = keep = call.bias == 0
+            # Keys that nobody sees must not set the mean or the scales.
+            seen = keep.any(2).expand(-1, query.shape[2], -1).unflatten(1, (key.shape[2], -1)).any(2)
+            key, value = (torch.where(seen.mT[..., None], x, 0) for x in (key, value))
+        result = getattr(self.module, self.function_name)(
+            query,
+            key,
+            value,
+            tensor_layout="NHD",
+            is_causal=call.causal,
+            sm_scale=call.scale,
+            return_lse=call.want_lse,
+            **own,
+        )
+        return result if call.want_lse else (result, None)
+
+
+SAGE = Sage("sage")
+VARLEN = SageVarlen("sage_varlen")
+FP16_TRITON = SageKernel("fp16_triton", TritonOptions, None, ())
+FP16_CUDA = SageKernel("fp16_cuda", Fp16CudaOptions, "SM80_ENABLED", _VERSION_2_GPUS)
+FP8_CUDA = SageKernel("fp8_cuda", Fp8CudaOptions, "SM89_ENABLED", _VERSION_2_GPUS[2:])
+FP8_CUDA_SM90 = SageKernel("fp8_cuda_sm90", CudaOptions, "SM90_ENABLED", ((9, 0),))

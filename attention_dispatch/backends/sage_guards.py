@@ -1,0 +1,46 @@
+"""Ways round the faults of SageAttention's kernels."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from attention_dispatch.backends.lowering.call import Answer, Attend, Call
+
+_KEY_BLOCK = 64
+# The kernels with 16-bit values cast them to float16, and sum a block of keys in it.
+_LARGEST_VALUE = 2**15 // _KEY_BLOCK
+
+
+def with_any_values(attend: Attend, call: Call) -> Answer:
+    """Scales down values that would overflow. Few do, so their size is read while the plain call runs."""
+    top = torch.linalg.vector_norm(call.value, torch.inf)
+    if not (top.is_cuda and torch.cuda.is_current_stream_capturing()):
+        on_host = top.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event() if top.is_cuda else None
+        answer = attend(call)
+        if copied is not None:
+            copied.synchronize()
+        if on_host <= _LARGEST_VALUE:
+            return answer
+    factor = (top.float() / _LARGEST_VALUE).log2().ceil().clamp_min(0).exp2()
+    out, lse = attend(call._replace(value=call.value / factor))
+    return out * factor, lse
+
+
+def version_1(kernel: Callable[..., Tensor], call: Call, smooth_k: bool) -> Tensor:
+    """Calls `kernel(q, k, v, smooth_k=...)` round two faults of version 1."""
+    query, key, value = call.qkv
+    if smooth_k:  # Its own smoothing overwrites the caller's keys.
+        key = key - key.mean(-3, keepdim=True)
+    out = kernel(query, key, value, smooth_k=False)
+
+    # Unless it is causal, it fills the last block with keys of score 0 and value 0, and counts their weight.
+    lengths = [key.shape[1]] if call.sequences is None else call.sequences.k_lengths
+    fillers = max(-length % _KEY_BLOCK for length in lengths)
+    # Centred scores have a mean weight of 1 or more, so here the fillers take under 1/64: Sage's own error.
+    negligible = smooth_k and len(lengths) == 1 and fillers * _KEY_BLOCK <= lengths[0]
+    if call.causal or not fillers or negligible:
+        return out
+    real_share = kernel(query, key, torch.ones_like(value), smooth_k=False)
+    return out / real_share.clamp_min(torch.finfo(out.dtype).tiny)

@@ -1,0 +1,81 @@
+"""What an adapter adds to calling its library directly, on the flux workload. Needs a GPU.
+
+python benchmarks/adapter_overhead.py flash_3 xformers --json benchmarks/results/adapter-overhead.json
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attention_dispatch import attention_dispatch, attention_provider, registry
+from attention_dispatch.bench.timing import time_alternately
+from attention_dispatch.bench.workloads import WORKLOADS
+from attention_dispatch.environment import describe
+from attention_dispatch.files import write_atomically
+
+
+def direct_call(provider: str, qkv: list[torch.Tensor]) -> Callable[[], Any]:
+    """The library's own function, on views that are already in its layout."""
+    qkv_blhd = [x.transpose(1, 2) for x in qkv]
+    if provider in ("flash", "flash_3", "flash_4"):
+        return partial(registry.load(provider).adapter.module.flash_attn_func, *qkv_blhd)
+    if provider == "xformers":
+        return partial(import_module("xformers.ops").memory_efficient_attention, *qkv_blhd)
+    if provider == "sage":  # Version 1 overwrites its keys.
+        query, key, value = qkv
+        return partial(import_module("sageattention").sageattn, query, key.clone(), value)
+    if provider == "fla":
+        return partial(import_module("fla.ops.attn").parallel_attn, *qkv_blhd)
+    if provider == "flex":
+        flex = import_module("torch.nn.attention.flex_attention").flex_attention
+        return partial(torch.compile(flex, dynamic=False), *qkv)
+    return {
+        "native_cudnn": partial(torch._scaled_dot_product_cudnn_attention, *qkv, None, False),
+        "native_flash": partial(torch._scaled_dot_product_flash_attention, *qkv),
+        "native_efficient": partial(torch._scaled_dot_product_efficient_attention, *qkv, None, False),
+    }[provider]
+
+
+def contenders(provider: str, qkv: list[torch.Tensor]) -> dict[str, Callable[[], Any]]:
+    # fla has only causal attention.
+    adapter = partial(attention_dispatch, *qkv, is_causal=provider == "fla", provider=provider)
+    pair = {"direct": direct_call(provider, qkv), "adapter": adapter}
+    for call in pair.values():
+        call()
+    return pair
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("providers", nargs="+")
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    device = torch.device("cuda")
+    qkv = [torch.randn(WORKLOADS["flux"].shape, device=device, dtype=torch.bfloat16) for _ in range(3)]
+    figures = {}
+    with attention_provider("native", fallback="error"):
+        for provider in args.providers:
+            timings = time_alternately(contenders(provider, qkv), device, rounds=16, calls=10)
+            figures[provider] = {name: timing._asdict() for name, timing in timings.items()}
+            direct, adapter = (timing.ms for timing in timings.values())
+            print(f"{provider}: {direct:.4f} ms direct, {adapter:.4f} ms through us, {adapter / direct - 1:+.1%}")
+    if args.json:
+        results = {
+            "format": "attention-dispatch-adapter-overhead",
+            "version": 1,
+            "command": " ".join(["python benchmarks/adapter_overhead.py", *args.providers]),
+            "environment": describe(device).model_dump(mode="json"),
+            "providers": figures,
+        }
+        write_atomically(args.json, json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

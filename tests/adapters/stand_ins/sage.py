@@ -1,0 +1,81 @@
+"""SageAttention 1 and 2, with their faults but without their 8-bit rounding."""
+
+import torch
+import torch.nn.functional as F
+
+from tests.adapters.stand_ins.core import HALF, attend, each_sequence, real
+
+KERNELS = [f"sageattn_qk_int8_pv_{x}" for x in ("fp16_triton", "fp16_cuda", "fp8_cuda", "fp8_cuda_sm90")]
+
+
+def _kernel(q, k, v, scale, causal, *, version, keep=None, float16_values=True):
+    assert not causal or (q.shape[1] == k.shape[1] and keep is None), "causal needs equal lengths, no mask"
+    assert q.shape[3] == v.shape[3] and q.shape[3] <= 128 and (version == 2 or q.shape[3] in (64, 96, 128))
+    assert q.stride(3) == k.stride(3) == v.stride(3) == 1
+    assert q.dtype in HALF or (version == 1 and q.dtype == torch.float32)
+    q, k, v = q.detach(), k.detach(), v.detach()
+    if float16_values:
+        v = v.half().to(v.dtype)
+    if version == 1 and not causal:  # The end of the last block of keys is counted, with scores of 0.
+        k, v = (F.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % 64)) for x in (k, v))
+    bias = None if keep is None else torch.where(keep, 0, -1e6)
+    return attend(q, k, v, scale, None, 0 if causal else None, bias=bias)
+
+
+def _smoothed(k, version):
+    mean = k.mean(-3, keepdim=True)
+    return k.sub_(mean) if version == 1 else k - mean
+
+
+def _batched(version, name):
+    def body(
+        *,
+        q,
+        k,
+        v,
+        tensor_layout,
+        is_causal,
+        sm_scale,
+        smooth_k=True,
+        return_lse=False,
+        attn_mask=None,
+        quantization_backend="triton",
+        qk_quant_gran="per_thread",
+        pv_accum_dtype="fp32+fp32",
+        smooth_v=False,
+    ):
+        assert quantization_backend in ("triton", "cuda") and qk_quant_gran in ("per_warp", "per_thread")
+        assert not name.endswith("sm90") or pv_accum_dtype == "fp32+fp32"
+        assert attn_mask is None or attn_mask.dtype == torch.bool
+        if tensor_layout == "HND":
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        if smooth_k and version == 1:
+            k = _smoothed(k, version)
+        float16 = version == 1 or "fp16" in name
+        out, lse = _kernel(
+            q, k, v, sm_scale, is_causal, version=version, keep=attn_mask, float16_values=float16
+        )
+        out = out.transpose(1, 2) if tensor_layout == "HND" else out
+        return (out, lse) if return_lse else out
+
+    return real(f"sage_{version}", name, body)
+
+
+def _varlen(version):
+    def body(
+        *, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, is_causal, sm_scale, smooth_k
+    ):
+        def one(q, k, v):
+            return _kernel(q, k, v, sm_scale, is_causal, version=version)
+
+        k = _smoothed(k, version) if smooth_k else k
+        return each_sequence(one, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)[0]
+
+    return real(f"sage_{version}", "sageattn_varlen", body)
+
+
+SAGE_1 = {"sageattention": {"sageattn": _batched(1, "sageattn"), "sageattn_varlen": _varlen(1)}}
+SAGE_2 = {
+    "sageattention": {"sageattn_varlen": _varlen(2), **{x: _batched(2, x) for x in ("sageattn", *KERNELS)}},
+    "sageattention.core": {"SM80_ENABLED": True, "SM89_ENABLED": True, "SM90_ENABLED": True},
+}
