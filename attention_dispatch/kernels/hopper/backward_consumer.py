@@ -1,0 +1,262 @@
+"""A consumer warpgroup of the backward. With keys as rows, P and dS come out ready to be register operands:
+
+    S = K Q'        P = exp(S - lse)            dV += P dO
+    dP = V dO'      dS = P (dP - row term)      dK += dS Q      dQ += dS' K
+
+dQ needs the dS of both warpgroups, and each computes half of its columns. It runs one step late, so that the
+warpgroups need not keep pace, and one's pointwise work falls under the other's products.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+
+from attention_dispatch.kernels.hopper.backward_layout import (
+    HALF,
+    KEYS,
+    ROWS,
+    SPILL_TILES,
+    STAGES,
+    STEP_FREE,
+    HALF_READY,
+    ITEM_FREE,
+    Exchange,
+    Item,
+    Rows,
+    Steps,
+    advance,
+    arrive,
+    meet,
+    read_note,
+)
+from attention_dispatch.kernels.hopper.backward_results import add_from_registers, send_staged, stage_sums, store_keys
+from attention_dispatch.kernels.hopper.backward_scores import Rules, adjust
+from attention_dispatch.kernels.hopper.pipeline import matrix, sync_warps
+from attention_dispatch.kernels.hopper.scores import LOG2_E, accumulator_layout
+
+
+class Results(NamedTuple):
+    query_sums: tma.tensor_descriptor
+    spills: gl.tensor
+    key: Rows
+    value: Rows
+
+
+@gluon.jit
+def _start(steps: Steps, stage: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
+    LAYOUT: gl.constexpr = gl.DistributedLinearLayout(
+        [[0, 1], [1, 0], [2, 0], [4, 0]], [[0, 2], [0, 4], [0, 0], [0, 0], [0, 0]], [[0, 0], [0, 0]], [], [8, 8]
+    )
+    row = steps.starts.index(stage).slice(WHICH * 8, 8).load(LAYOUT).reshape([ROWS])
+    row = gl.convert_layout(row, gl.SliceLayout(0, accumulator_layout(ROWS, 16)), assert_trivial=True)
+    return row[None, :].broadcast_to([HALF, ROWS])
+
+
+@gluon.jit
+def _pinned(tile: gl.tensor) -> gl.tensor:
+    """Keeps an accumulator's copies ahead of the products' fence; behind it, ptxas makes the products wait."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _read_item(item: Item, turn: gl.tensor) -> gl.tuple:
+    mbarrier.wait(item.ready.index(0), turn & 1)
+    count, key, _, _ = read_note(item.notes.index(0))
+    # A shuffle tells ptxas that all threads agree, so that it keeps the loop's addresses in uniform registers.
+    shuffle: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+    return gl.inline_asm_elementwise(shuffle, "=r,r", [count], gl.int32, is_pure=False, pack=1), key
+
+
+@gluon.jit
+def _start_grad_query(
+    exchange: Exchange, step: gl.tensor, keys: gl.shared_memory_descriptor, GROUP: gl.constexpr
+) -> gl.tensor:
+    COLUMNS: gl.constexpr = keys.shape[1] // 2
+    meet(HALF_READY + 2 * (1 - GROUP) + (step & 1), 256, step >= 0)
+    return warpgroup_mma(
+        exchange.grad_scores.index(step & 1).permute([1, 0]),
+        keys.slice(GROUP * COLUMNS, COLUMNS, 1),
+        gl.zeros([ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS, 16)),
+        use_acc=False,
+        is_async=True,
+    )
+
+
+@gluon.jit
+def _hold(tile: gl.shared_memory_descriptor, COLUMNS: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
+    if COLUMNS == 0:
+        return 0
+    else:
+        return tile.slice(GROUP * HALF, HALF).slice(0, COLUMNS, 1).load(gl.DotOperandLayout(0, accumulator_layout(ROWS, 16), 2))
+
+
+@gluon.jit
+def _product(held, tile, rows, start, HELD: gl.constexpr, USE: gl.constexpr, GROUP: gl.constexpr):
+    own = tile.slice(GROUP * HALF, HALF)
+    if HELD == 0:
+        return warpgroup_mma(own, rows.permute([1, 0]), start, use_acc=USE, is_async=True)
+    elif HELD == tile.shape[1]:
+        return warpgroup_mma(held, rows.permute([1, 0]), start, use_acc=USE, is_async=True)
+    else:
+        part = warpgroup_mma(held, rows.slice(0, HELD, 1).permute([1, 0]), start, use_acc=USE, is_async=True)
+        return warpgroup_mma(own.slice(HELD, HELD, 1), rows.slice(HELD, HELD, 1).permute([1, 0]), part, is_async=True)
+
+
+@gluon.jit
+def consume(
+    item: Item,
+    steps: Steps,
+    exchange: Exchange,
+    rules: Rules,
+    results: Results,
+    GROUP: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+    VALUE_DIM: gl.constexpr,
+    OPT: gl.constexpr,
+) -> None:
+    WIDTH: gl.constexpr = item.key.shape[4]
+    DTYPE: gl.constexpr = item.key.dtype
+    SUMS: gl.constexpr = accumulator_layout(WIDTH, 16)
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
+    FMA: gl.constexpr = OPT & 1 != 0 or rules.softcap is not None
+    SUB: gl.constexpr = OPT & 2 != 0
+    EARLY: gl.constexpr = OPT & 4 != 0
+    DEFER: gl.constexpr = OPT & 8 != 0
+    MERGE: gl.constexpr = OPT & 16 != 0
+    LATE: gl.constexpr = OPT & 32 != 0
+    HELD_K: gl.constexpr = OPT & 192
+    HELD_V: gl.constexpr = OPT >> 2 & 192
+    log2_scale = rules.scale * LOG2_E
+    staging = exchange.grad_query.index(GROUP)
+    nowhere = results.query_sums.shape[0] // (2 * WIDTH)
+    for unused in gl.static_range(STAGES):
+        arrive(STEP_FREE + unused, 288, True)
+    arrive(ITEM_FREE, 288, True)
+    turn, stage, phase = 0, 0, 0
+    count, key = _read_item(item, turn)
+    while count >= 0:
+        key += GROUP * HALF
+        batch = read_note(item.notes.index(1))[0]
+        grad_key = gl.zeros([HALF, WIDTH], gl.float32, SUMS)
+        grad_value = gl.zeros([HALF, WIDTH], gl.float32, SUMS)
+        held_keys, held_values = _hold(matrix(item.key, 0), HELD_K, GROUP), _hold(matrix(item.value, 0), HELD_V, GROUP)
+        if DEFER:
+            grad_key = warpgroup_mma_init(grad_key)
+        last_place, staged_place, last_stage = nowhere, nowhere, 0
+        step, more = 0, count > 0
+        while more:
+            # Zero, but LLVM cannot tell: it would keep two dozen constant matrix descriptors in registers.
+            keys, values = matrix(item.key, stage >> 2), matrix(item.value, stage >> 2)
+            queries, grad_out = matrix(steps.query, stage), matrix(steps.grad_out, stage)
+            mbarrier.wait(steps.ready.index(stage), phase)
+            note = read_note(steps.notes.index(stage))
+
+            scores = gl.zeros([HALF, ROWS], gl.float32, accumulator_layout(ROWS, 16))
+            grad_weights = scores
+            if not FMA:
+                scores = _pinned(_start(steps, stage, 0))
+            if not SUB and not DEFER:
+                grad_weights = _pinned(_start(steps, stage, 1))
+            scores = _product(held_keys, keys, queries, scores, HELD_K, not FMA, GROUP)
+            if DEFER:
+                summed_key = warpgroup_mma_wait(1, deps=[grad_key])
+                arrive(STEP_FREE + last_stage, 288, step > 0)
+                if not SUB:
+                    grad_weights = _pinned(_start(steps, stage, 1))
+            else:
+                summed_key = grad_key
+            if FMA and OPT & 1024:
+                start = _start(steps, stage, 0)
+            grad_weights = _product(held_values, values, grad_out, grad_weights, HELD_V, not SUB, GROUP)
+            if FMA and not OPT & 1024:
+                start = _start(steps, stage, 0)
+            if LATE:
+                send_staged(results.query_sums, 2 * staged_place + GROUP, staging)
+            scores = warpgroup_mma_wait(2 if HELD_V * 2 == WIDTH else 1, deps=[scores])
+            if rules.softcap is not None:
+                scores *= gl.fdiv(rules.scale, rules.softcap)
+                tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [scores], gl.float32, True, 1)
+                slopes = gl.exp2(adjust(tanh * (rules.softcap * LOG2_E) + start, LOG2_E, rules, batch, key, note, GROUP))
+            elif FMA:
+                slopes = gl.exp2(adjust(scores * log2_scale + start, LOG2_E, rules, batch, key, note, GROUP))
+            else:
+                slopes = gl.exp2(adjust(scores * log2_scale, LOG2_E, rules, batch, key, note, GROUP))
+            weights = gl.convert_layout(slopes.to(DTYPE), OPERAND, assert_trivial=True)
+            if rules.softcap is not None:
+                slopes *= 1 - tanh * tanh
+            if EARLY:
+                new_value = warpgroup_mma(weights, grad_out, grad_value, is_async=True)
+            elif not OPT & 2048:
+                mbarrier.wait(steps.ready.index(stage), phase)
+            grad_weights = warpgroup_mma_wait(1 if EARLY else 0, deps=[grad_weights])
+            if OPT & 4096:
+                weights = gl.convert_layout(_pinned(slopes).to(DTYPE), OPERAND, assert_trivial=True)
+            if SUB:
+                grad_weights += _start(steps, stage, 1)
+            grad_scores = (slopes * grad_weights).to(DTYPE)
+
+            # An item's first step has no dQ to catch up on. A branch here would serialise the products.
+            grad_query = _start_grad_query(exchange, step - 1, keys, GROUP)
+            if not EARLY:
+                new_value = warpgroup_mma(weights, grad_out, grad_value, is_async=True)
+            operand = gl.convert_layout(grad_scores, OPERAND, assert_trivial=True)
+            new_key = warpgroup_mma(operand, queries, summed_key, is_async=True)
+            tma.store_wait(0)
+            sync_warps()
+            exchange.grad_scores.index(step & 1).slice(GROUP * HALF, HALF).store(grad_scores)
+            if not MERGE:
+                fence_async_shared()
+            grad_query = warpgroup_mma_wait(1 if EARLY else 2, deps=[grad_query])
+            if not MERGE:
+                arrive(HALF_READY + 2 * GROUP + (step & 1), 256, True)
+            stage_sums(grad_query, staging)
+            if not LATE:
+                send_staged(results.query_sums, 2 * last_place + GROUP, staging)
+            if MERGE:
+                arrive(HALF_READY + 2 * GROUP + (step & 1), 256, True)
+            if DEFER:
+                grad_key, grad_value = new_key, warpgroup_mma_wait(1, deps=[new_value])
+            else:
+                grad_key, grad_value = warpgroup_mma_wait(0, deps=[new_key, new_value])
+                arrive(STEP_FREE + stage, 288, True)
+            staged_place, last_place, last_stage = last_place, note[2], stage
+            stage, phase = advance(stage, phase)
+            step += 1
+            more = step < count
+            if DEFER:
+                if not more:
+                    grad_key = warpgroup_mma_init(warpgroup_mma_wait(0, deps=[grad_key]))
+
+        if DEFER:
+            grad_key = warpgroup_mma_wait(0, deps=[grad_key])
+            arrive(STEP_FREE + last_stage, 288, count > 0)
+        if LATE:
+            send_staged(results.query_sums, 2 * staged_place + GROUP, staging)
+        batch, kv_head, spill, _ = read_note(item.notes.index(1))
+        grad_query = _start_grad_query(exchange, count - 1, matrix(item.key, stage >> 2), GROUP)
+        grad_query = warpgroup_mma_wait(0, deps=[grad_query])
+        arrive(ITEM_FREE, 288, True)
+        if count > 0:
+            tma.store_wait(0)
+            sync_warps()
+            stage_sums(grad_query, staging)
+            send_staged(results.query_sums, 2 * last_place + GROUP, staging)
+        if spill >= 0:
+            sums = results.spills + (spill * SPILL_TILES + GROUP) * (HALF * WIDTH)
+            add_from_registers(sums, grad_key)
+            add_from_registers(sums + KEYS * WIDTH, grad_value)
+        else:
+            store_keys(results.key, grad_key * rules.scale, batch, kv_head, key, rules.shape.k_len, HEAD_DIM)
+            store_keys(results.value, grad_value, batch, kv_head, key, rules.shape.k_len, VALUE_DIM)
+        turn += 1
+        count, key = _read_item(item, turn)
+    tma.store_wait(0)
