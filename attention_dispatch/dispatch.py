@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from attention_dispatch import execution, recording
@@ -13,16 +13,16 @@ from attention_dispatch.backends.auto import DIRECT
 from attention_dispatch.chains import Chain, resolve
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.scope import current
-from attention_dispatch.selection import sdpa_only_kind, shortcut
-from attention_dispatch.state import Choice, state
+from attention_dispatch.selection import shortcut
+from attention_dispatch.state import Choice, read_block, read_interceptor, state
 from attention_dispatch.tables import table
 from attention_dispatch.tracing import constant
 
 
 def attention_dispatch(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
     attn_mask: Any = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
@@ -32,8 +32,8 @@ def attention_dispatch(
     *,
     provider: str | None = None,
     softcap: float | None = None,
-    sinks: torch.Tensor | None = None,
-    score_mod: Callable[..., torch.Tensor] | None = None,
+    sinks: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`F.scaled_dot_product_attention`, on the chosen provider. The first eight arguments are SDPA's.
@@ -49,11 +49,14 @@ def attention_dispatch(
     """
     if is_dynamo_compiling():
         _note_dispatch()
-        watched = False
+        choice, interceptor, watched = current(), state.interceptor, False
     else:
         state.dispatched = True
-        watched = bool(recording.active)
-    choice, interceptor = state.block or state.default, state.interceptor
+        choice, interceptor, watched = (
+            read_block() or state.default,
+            read_interceptor(),
+            bool(recording.active),
+        )
     if attention_kwargs is not None:
         chain = _chain_for_this_call(choice, provider, attention_kwargs)
     elif provider is not None:
@@ -66,6 +69,8 @@ def attention_dispatch(
     if unwatched and softcap is None and sinks is None and score_mod is None and not return_lse:
         direct = shortcut(chain, query, key, value, attn_mask, dropout_p, is_causal, scale)
         if direct is not None:
+            if scale is None and not enable_gqa:  # torch takes half a microsecond to parse keywords.
+                return DIRECT[direct](query, key, value, attn_mask, dropout_p, is_causal)
             return DIRECT[direct](
                 query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )
@@ -74,7 +79,8 @@ def attention_dispatch(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
         softcap, sinks, score_mod, return_lse,
     )  # fmt: skip
-    if unwatched and sdpa_only_kind(arguments) is None:
+    plain = type(query) is type(key) is type(value) is Tensor and not (query.is_nested or key.is_nested)
+    if unwatched and plain:
         return execution.run_unwatched(arguments, chain, choice.fallback)
     run = execution.run if interceptor is None else interceptor
     return run(Arguments(*arguments), Choice(chain, choice.fallback, choice.checks))
@@ -97,9 +103,9 @@ class Explanation:
 
 
 def explain(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
     attn_mask: Any = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
@@ -109,8 +115,8 @@ def explain(
     *,
     provider: str | None = None,
     softcap: float | None = None,
-    sinks: torch.Tensor | None = None,
-    score_mod: Callable[..., torch.Tensor] | None = None,
+    sinks: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
     return_lse: bool = False,
 ) -> Explanation:
     """Say which provider would serve this call, and why others would not. It runs no attention.

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._C import _is_any_autocast_enabled
 
 from attention_dispatch import checks, recording
 from attention_dispatch.arguments import Arguments
@@ -65,7 +66,10 @@ def run_unwatched(arguments: tuple[Any, ...], chain: Chain, fallback: str) -> An
     step, declined, fell_back = walk(request, chain)
     if fell_back:
         _fall_back(fallback, declined)
-    return _returned(run_step(step, request), leading, request.return_lse)
+    result = run_step(step, request)
+    if leading is None and not request.return_lse:
+        return result[0]
+    return _returned(result, leading, request.return_lse)
 
 
 def _returned(result: Result, leading: Leading | None, return_lse: bool) -> Any:
@@ -119,7 +123,7 @@ def _fall_back(policy: str, declined: Declined) -> None:
 def run_step(step: Step, request: Request) -> Result:
     """Run a provider that has accepted this request. It needs no block, so any thread may call it."""
     name, adapter, options, _, _ = step
-    if torch._C._is_any_autocast_enabled() and autocast_dtype(request.query) is not None:
+    if _is_any_autocast_enabled() and autocast_dtype(request.query) is not None:
         # The inputs are cast already, and adapters choose their own precision from here on.
         with torch.autocast(request.query.device.type, enabled=False):
             result = adapter.run(request, options)

@@ -1,5 +1,6 @@
 """Choosing a provider for one module."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -20,6 +21,11 @@ class _ScopedForward:
     def __wrapped__(self) -> Any:
         """The forward proper. Libraries read its signature through this name."""
         return type(self.module).forward.__get__(self.module) if self.replaced is None else self.replaced
+
+    @property
+    def __code__(self) -> Any:
+        """torch.export asks every forward for this."""
+        return inspect.unwrap(self).__code__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.blocks:

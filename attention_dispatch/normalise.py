@@ -4,6 +4,8 @@ import math
 from typing import Any
 
 import torch
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.band import CAUSAL, OPEN
@@ -21,7 +23,7 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
     query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, softcap, sinks, mod, lse = (
         arguments
     )
-    cast_to = autocast_dtype(query) if torch._C._is_any_autocast_enabled() else None
+    cast_to = autocast_dtype(query) if _is_any_autocast_enabled() else None
     if cast_to is not None:
         query, key, value = _autocast(query, cast_to), _autocast(key, cast_to), _autocast(value, cast_to)
     dtype, device = query.dtype, query.device
@@ -34,7 +36,10 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
 
     leading = None
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
-    if not _is_canonical(q_shape, k_shape, v_shape, enable_gqa):
+    # Self-attention is told quickly. In a trace, that comparison would tie one dynamic length to another.
+    is_real = type(query) is torch.Tensor and not is_dynamo_compiling()
+    all_alike = is_real and q_shape == k_shape == v_shape and len(q_shape) == 4
+    if not (all_alike or _is_canonical(q_shape, k_shape, v_shape, enable_gqa)):
         query, key, value, leading = _broadcast(query, key, value, enable_gqa)
         q_shape, k_shape = query.shape, key.shape
 
@@ -59,7 +64,7 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
         if bias is not None:
             _check_mask(bias, scores, device)
             bias = bias if cast_to is None else _autocast(bias, cast_to)
-        fields.update({"band": band, "structure": structure, "keep": keep, "bias": bias})
+        fields["band"], fields["structure"], fields["keep"], fields["bias"] = band, structure, keep, bias
 
     if dropout_p != 0:
         if not 0 <= dropout_p <= 1:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
 from attention_dispatch.tracing import constant
@@ -136,12 +137,15 @@ class Result(NamedTuple):
     lse: torch.Tensor | None = None
 
 
+_new, _set = object.__new__, object.__setattr__
+
+
 def make_request(fields: dict[str, Any]) -> Request:
     """`Request(**fields)`, less the microseconds that a frozen dataclass takes to set every field."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return Request(**fields)
-    request = object.__new__(Request)
-    request.__dict__.update(fields)
+    request = _new(Request)
+    _set(request, "__dict__", fields)
     return request
 
 

@@ -24,6 +24,8 @@ Interceptor = Callable[[Any, Choice], Any]
 
 _block: ContextVar[Choice | None] = ContextVar("attention_dispatch.block", default=None)
 _interceptor: ContextVar[Interceptor | None] = ContextVar("attention_dispatch.interceptor", default=None)
+# Quicker than `state`'s properties, for eager code only.
+read_block, read_interceptor = _block.get, _interceptor.get
 
 
 class _State(ModuleType):

@@ -193,6 +193,14 @@ def test_export_with_a_dynamic_length(strict, provider, factor):
     torch.testing.assert_close(program.module()(longer), stack(factor)(longer))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_each_modules_provider(strict):
+    model = stack(1, 1)
+    apply_provider(model, "times_2"), apply_provider(model[1], "times_3")
+    program = torch.export.export(model, (X,), strict=strict)
+    torch.testing.assert_close(program.module()(X), stack(2, 3)(X))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("provider", CUDA_PROVIDERS)
 def test_inductor_on_the_gpu(provider):

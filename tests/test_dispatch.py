@@ -226,6 +226,14 @@ def test_record_nests_and_prints_a_table():
     ]
 
 
+def test_a_long_table_folds_its_rare_shapes():
+    with record() as calls:
+        for length in range(1, 41):
+            attention_dispatch(*qkv(1, 1, length, 2))
+    lines = str(calls).splitlines()
+    assert len(lines) == 32 and lines[-1].split() == ["10", "other", "shapes", "float32", "native"]
+
+
 def test_an_observer_sees_arguments_and_modules_but_not_its_own_calls(installed):
     seen = []
 
