@@ -120,7 +120,8 @@ def _first_calls(
     """As `first_calls`, keeping only the steps that ran on every rank."""
     slices = [context.split(x, 2) for x in (*trial.inputs, trial.grad_out)]
     sliced = replace(trial, inputs=slices[:-1], grad_out=slices[-1])
-    steps, outcomes = {}, {}
+    steps: dict[str, Callable[[], torch.Tensor]] = {}
+    outcomes = {}
     for contender in trial.contenders:
         own, entered = (trial, contender) if contender.baseline else (sliced, _on_slices(contender, context))
         step, outcome = first_calls(replace(own, contenders=[entered]), passes)

@@ -20,7 +20,7 @@ class Side(NamedTuple):
     """A tensor's shape, and for each rank the parts of it that travel. Together they cover it."""
 
     shape: Sequence[int]
-    parts: list[list[Part]]
+    parts: Sequence[Sequence[Part]]
     overlaps: bool = False
 
 

@@ -59,7 +59,7 @@ _FLUX_ENDS: Plan = {
 }
 
 
-def plan_for(module: torch.nn.Module, gather_logits: bool) -> tuple[torch.nn.Module, Plan]:
+def plan_for(module: Any, gather_logits: bool) -> tuple[torch.nn.Module, Plan]:
     """The model proper, inside any wrapper of DDP's or PEFT's, and its plan."""
     if isinstance(module, torch.nn.parallel.DistributedDataParallel):
         module = module.module

@@ -102,7 +102,7 @@ class ModulePlan:
         for entry in entries:
             self._add(entry)
 
-        lengths = [] if self.mark is None else [self.mark.whole_prefix, self.mark.split_prefix]
+        lengths: list[int | ParamId] = [] if self.mark is None else [self.mark.whole_prefix, self.mark.split_prefix]
         kinds = {p.kind for p in parameters}
         names = [p.name for p in parameters]
         for param in [param for param, _ in self.inputs] + [x for x in lengths if isinstance(x, ParamId)]:
@@ -192,7 +192,7 @@ class ModulePlan:
         if isinstance(output, torch.Tensor) and param.index == 0:
             return self._each(output, action, context, what)
         if isinstance(output, MutableMapping):  # The output classes of transformers and diffusers too.
-            keys = dict(enumerate(output))
+            keys: dict[int | None, Any] = dict(enumerate(output))
             key = param.name if param.name in output else keys.get(param.index)
             if key is not None:
                 output = copy.copy(output)
@@ -201,7 +201,7 @@ class ModulePlan:
         elif isinstance(output, list | tuple):
             fields = getattr(output, "_fields", ())
             index = fields.index(param.name) if param.name in fields else param.index
-            if index in range(len(output)):
+            if index is not None and 0 <= index < len(output):
                 items = list(output)
                 items[index] = self._each(items[index], action, context, what)
                 return _rebuilt(output, items)
