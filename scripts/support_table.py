@@ -1,0 +1,137 @@
+"""Writes the support table and the adapters' overhead into docs/providers.md.
+
+Each cell is an adapter's own answer to a call on a pretended H100, so no GPU and no library is needed. The last
+column is read from the reports of `verify` in benchmarks/results/. With `--check` nothing is written, and the exit
+status says whether the page is current.
+"""
+
+import json
+import pkgutil
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from attention_dispatch import masks
+from attention_dispatch.conformance import Report
+from attention_dispatch.environment import Environment
+from attention_dispatch.files import write_atomically
+from attention_dispatch.masks.band import CAUSAL, OPEN, Band
+from attention_dispatch.providers import ADAPTER_PATHS
+from attention_dispatch.request import Request
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE, RESULTS = ROOT / "docs/providers.md", ROOT / "benchmarks/results"
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+# By the start of a provider's name. The rest are torch's or ours.
+PACKAGES = {
+    r".*_hub": ["kernels"],
+    "flash_3": ["flash-attn-3", "fa3-fwd"],
+    "flash_4": ["flash-attn-4"],
+    "flash": ["flash-attn"],
+    "xformers": ["xformers"],
+    "transformer_engine": ["transformer-engine"],
+    "sage": ["sageattention"],
+    "fla": ["fla-core"],
+    "triton|fp8$": ["triton"],
+    "": ["torch"],
+}
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def causal_call(dim=128, dtype=torch.bfloat16, grad=False):
+    qkv = (empty(2, 4, 256, dim, dtype=dtype).requires_grad_(grad) for _ in range(3))
+    return Request(*qkv, scale=0.1, band=CAUSAL)
+
+
+def probes():
+    """Each adds one thing to a causal call, which every provider takes."""
+    call = causal_call()
+    return {
+        "Backward": causal_call(grad=True),
+        "Not causal": replace(call, band=OPEN),
+        "Window": replace(call, band=Band(-16, 0)),
+        "Key mask": replace(call, keep=empty(2, 1, 1, 256, dtype=torch.bool)),
+        "Documents": replace(call, structure=masks.documents(torch.arange(256)[None] // 64)),
+        "Any bool mask": replace(call, keep=empty(2, 4, 256, 256, dtype=torch.bool)),
+        "Float mask": replace(call, bias=empty(2, 4, 256, 256)),
+        "Dropout": replace(call, dropout_p=0.25),
+        "Softcap": replace(call, softcap=20.0),
+        "Sinks": replace(call, sinks=empty(4)),
+        "score_mod": replace(call, score_mod=lambda score, *indices: score),
+        "LSE": replace(call, return_lse=True),
+    }
+
+
+def support_row(name, path):
+    adapter = pkgutil.resolve_name(path)
+    options = adapter.Options() if hasattr(adapter, "Options") else None
+
+    def takes(request):
+        return adapter.decline(request, options) is None
+
+    dtypes = [label for label, dtype in DTYPES.items() if takes(causal_call(dtype=dtype))]
+    widest = max(dim for dim in (64, 128, 192, 256, 512) if takes(causal_call(dim)))
+    title = f"`{name}`" + (" (lossy)" if getattr(adapter, "LOSSY", False) else "")
+    marks = ["✓" if takes(request) else "" for request in probes().values()]
+    return [title, " ".join(dtypes), "any" if widest == 512 else str(widest), *marks]
+
+
+def real_runs(name):
+    packages = next(packages for start, packages in PACKAGES.items() if re.match(start, name))
+    runs = set()
+    for path in RESULTS.glob("verify*.json"):
+        report = Report.model_validate_json(path.read_bytes())
+        own = [x.status for x in report.outcomes if x.provider.partition(":")[0] == name]
+        versions = report.environment.versions
+        if "right" in own and "wrong" not in own and not report.unfinished and "cuda" in versions:
+            library = next(f"{package} {versions[package]}" for package in packages if package in versions)
+            runs.add(f"{library}, {report.environment.hardware.split()[1]}")
+    return "; ".join(sorted(runs)) or ("no" if packages[0] in ("torch", "triton") else "no: stand-in only")
+
+
+def support_table():
+    with (
+        mock.patch.object(Request, "capability", (9, 0)),
+        mock.patch("attention_dispatch.backends.native_cudnn._cudnn_version", lambda: 91900),
+        mock.patch("attention_dispatch.backends.hub._problem", lambda *source: None),
+    ):
+        paths = {str(name): path for name, path in ADAPTER_PATHS.items() if name != "auto"}
+        rows = [[*support_row(name, path), real_runs(name)] for name, path in paths.items()]
+    header = ["Provider", "Dtypes", "Head size", *probes(), "Run against the real library: version, GPU"]
+    return markdown(header, rows)
+
+
+def overhead_table():
+    rows, sources = [], []
+    for path in sorted(RESULTS.glob("adapter-overhead*.json")):
+        results = json.loads(path.read_bytes())
+        for name, timings in results["providers"].items():
+            direct, adapter = timings["direct"]["ms"], timings["adapter"]["ms"]
+            rows.append(
+                [f"`{name}`", f"{direct:.3f} ms", f"{adapter:.3f} ms", f"{adapter / direct - 1:+.1%}"]
+            )
+        link = f"[{path.name}](../benchmarks/results/{path.name})"
+        sources.append(f"{link}, from `{results['command']}` on {Environment(**results['environment'])}.")
+    return "\n\n".join([markdown(["Provider", "Direct", "Through the adapter", "Added"], rows), *sources])
+
+
+def markdown(header, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+if __name__ == "__main__":
+    before = PAGE.read_text(encoding="utf-8")
+    tables = {"support": support_table(), "overhead": overhead_table()}
+    section = re.compile(r"^(<!-- (support|overhead) -->\n).*?^<!-- end -->$", re.M | re.S)
+    after = section.sub(lambda found: f"{found[1]}{tables[found[2]]}\n<!-- end -->", before)
+    if "--check" not in sys.argv:
+        write_atomically(PAGE, after)
+    elif after != before:
+        sys.exit(f"{PAGE.name} is out of date; run: python scripts/support_table.py")
