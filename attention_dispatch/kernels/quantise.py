@@ -55,12 +55,13 @@ def _load_keys(
     seen: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
+    EVICTION: tl.constexpr,
 ) -> tl.tuple:
     live = (keys >= first) & (keys < end)
     if seen is not None:
         live &= tl.load(seen + keys, mask=live, other=0) != 0
     at = base + (keys.to(tl.int64) * stride * 8)[:, None] + dims[None, :]
-    return tl.load(at, mask=live[:, None] & (dims < DIM)[None, :], other=0.0), live
+    return tl.load(at, mask=live[:, None] & (dims < DIM)[None, :], other=0.0, eviction_policy=EVICTION), live
 
 
 @triton.jit(
@@ -93,8 +94,11 @@ def _quantise(
     INT8: tl.constexpr,
     INTERLEAVE: tl.constexpr,
     RESTORE: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> None:
     """Strides count 8 elements, so that loads are 16 bytes wide with no recompile for a new length."""
+    if INTERLEAVE:  # Hopper's attention kernel may set itself up while the last tiles are rounded.
+        tl.extra.cuda.gdc_launch_dependents()
     tiles = tl.cdiv(k_len, _KEYS)
     tile, flat_head = tl.program_id(0) // 2 % tiles, tl.program_id(0) // 2 // tiles
     batch, head = flat_head // kv_heads, flat_head % kv_heads
@@ -109,8 +113,8 @@ def _quantise(
         # Softmax ignores a vector taken off every key, so a sampled mean does, and saves a whole pass.
         picks = tl.arange(0, _SAMPLES)
         picks = tl.where(picks < samples, first + picks * (end - first).to(tl.int64) // _SAMPLES, -1)
-        sample, picked = _load_keys(k_ptr, k_row, picks, dims, K_DIM, seen, first, end)
-        k, live = _load_keys(k_ptr, k_row, keys, dims, K_DIM, seen, first, end)
+        sample, picked = _load_keys(k_ptr, k_row, picks, dims, K_DIM, seen, first, end, "")
+        k, live = _load_keys(k_ptr, k_row, keys, dims, K_DIM, seen, first, end, EVICTION)
         mean = tl.sum(sample.to(tl.float32), 0) / tl.maximum(tl.sum(picked.to(tl.float32)), 1.0)
         centred = tl.where(live[:, None], k.to(tl.float32) - mean[None, :], 0.0)
         scale = scale_for(tl.max(tl.abs(centred)), _INT8_MAX if INT8 else _FP8_MAX)
@@ -128,7 +132,7 @@ def _quantise(
         v_ptr += (batch * v_batch + head * v_head) * 8
         if INTERLEAVE:
             keys = (keys & ~15) | ((keys & 2) << 2) | ((keys & 12) >> 1) | (keys & 1)
-        v = _load_keys(v_ptr, v_row, keys, dims, V_DIM, seen, first, end)[0].to(tl.float32)
+        v = _load_keys(v_ptr, v_row, keys, dims, V_DIM, seen, first, end, EVICTION)[0].to(tl.float32)
         scale = scale_for(tl.max(tl.abs(v)), _FP8_MAX)
         v8 = to_8_bits(v * (1 / scale), False)
         if RESTORE:
@@ -141,6 +145,7 @@ def _quantise(
 
 
 WARPS = 8
+EVICTION = "evict_first"
 
 
 def _run(
@@ -171,6 +176,7 @@ def _run(
         INT8=qk == "int8",
         INTERLEAVE=interleave,
         RESTORE=restore,
+        EVICTION=EVICTION,
         num_warps=WARPS,
     )
 

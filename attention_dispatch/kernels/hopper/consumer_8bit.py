@@ -40,6 +40,7 @@ from attention_dispatch.kernels.hopper.scores import (
     accumulator_layout,
     finish_scores,
     quad_layout,
+    row_max,
 )
 
 INT8_MAX = gl.constexpr(eight_bit.INT8_MAX)
@@ -91,29 +92,31 @@ def _query_layout(width: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _round_query(queries: Queries, rounding: Rounding, stats: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
+def _round_query(queries: Queries, rounding: Rounding, stats: gl.tensor, want_offset: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
     """Rounds this group's rows into shared memory. Returns their scales and products with the key mean."""
     WIDTH: gl.constexpr = rounding.queries.shape[2]
     INT8: gl.constexpr = rounding.queries.dtype == gl.int8
     LAYOUT: gl.constexpr = _query_layout(WIDTH)
     ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS, 8))
-    mean = gl.load(stats + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT)))[None, :]
     q = matrix(queries.buffers, GROUP).load(LAYOUT).to(gl.float32)
     mbarrier.arrive(queries.free.index(0))
-    top = gl.max(gl.abs(q), 1)
+    top = row_max(gl.abs(q))
     scale = gl.where(top == 0, 1.0, gl.maximum(top, TINY)) * (1 / (INT8_MAX if INT8 else FP8_MAX))
     codes = q * (1 / scale)[:, None]
     if INT8:  # Adding 1.5 * 2**23 leaves the nearest integer in the low bits.
         codes += 12582912.0
         rounding.queries.index(GROUP).store(codes.to(gl.int32, bitcast=True).to(gl.int8))
-        codes -= 12582912.0
     else:
-        codes = codes.to(gl.float8e4nv)
-        rounding.queries.index(GROUP).store(codes)
+        rounding.queries.index(GROUP).store(codes.to(gl.float8e4nv))
     fence_async_shared()
     sync_warps()
-    # Repaired tiles are merged with exact ones, whereas the backward sees the rounded query.
-    offset = gl.sum(codes.to(gl.float32) * mean, 1) * scale if rounding.tau is None else gl.sum(q * mean, 1)
+    offset = gl.zeros_like(scale)
+    if want_offset:
+        mean = gl.load(stats + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT)))[None, :]
+        if rounding.tau is None:  # The backward sees the rounded query.
+            offset = gl.sum(rounding.queries.index(GROUP).load(LAYOUT).to(gl.float32) * mean, 1) * scale
+        else:  # Repaired tiles are merged with exact ones.
+            offset = gl.sum(q * mean, 1)
     return gl.convert_layout(scale, ROW, assert_trivial=True), gl.convert_layout(
         offset, ROW, assert_trivial=True
     )
@@ -249,7 +252,7 @@ def consume_8bit(
         entry = list_entry(rules.lists, work, work.begin, GROUP, GROUPS)
         end = gl.maximum(work.end, work.begin + 1)
         stats = rounding.stats + work.flat_kv_head.to(gl.int64) * (WIDTH + 2 * gl.cdiv(shape.k_len, KEYS))
-        row_scale, offset = _round_query(queries, rounding, stats, GROUP)
+        row_scale, offset = _round_query(queries, rounding, stats, results.lse | results.sinks != 0, GROUP)
         row_scale *= rules.log2_scale
         lowest = gl.full([ROWS], LOWEST, gl.float32, ROW)
         running = Running(lowest, lowest, 0.0)
@@ -261,13 +264,14 @@ def consume_8bit(
             products = _start_scores(q, keys, step)
             scale, v_scale = _tile_scales(stats + WIDTH, entry[0], row_scale)
             next_entry = list_entry(rules.lists, work, work.begin + 1, GROUP, GROUPS)
+            wait_ready(keys, step + 1, work.begin + 1 < end)
+            sync_warps()
             products = warpgroup_mma_wait(0, deps=[products])
             release(keys, step)
             scored = finish_scores(products, scale, work, entry, rules, GROUP)
             codes, shrinks, running = _softmax_step(scored, v_scale, running)
             p = _pack(codes, WIDTH)
             part, acc_shrink, next_shrink = gl.zeros_like(acc), gl.zeros_like(row_scale), shrinks[1]
-            wait_ready(keys, step + 1, work.begin + 1 < end)
             # Three tiles are under way: the next is scored, this one is multiplied out, the last is added in.
             for position in range(work.begin + 1, end):
                 entry = next_entry
@@ -276,6 +280,7 @@ def consume_8bit(
                 products = _start_scores(q, keys, step + 1)
                 scale, v_scale = _tile_scales(stats + WIDTH, entry[0], row_scale)
                 wait_ready(values, step)
+                wait_ready(keys, step + 2, position + 1 < end)
                 if CONFIG.defer:
                     acc = _add_in(acc, acc_shrink, part)
                 part, sums = _start_output(p, values, step, rounding.ones)
@@ -287,11 +292,9 @@ def consume_8bit(
                 products = warpgroup_mma_wait(2, deps=[products])
                 release(keys, step + 1)
                 scored = finish_scores(products, scale, work, entry, rules, GROUP)
-                codes, shrinks, running = _softmax_step(scored, v_scale, running)
-                # This wait is a branch, which also keeps ptxas from hoisting the next one above the softmax.
-                wait_ready(keys, step + 2, position + 1 < end)
                 part, sums = warpgroup_mma_wait(0, deps=[part, sums])
                 release(values, step)
+                codes, shrinks, running = _softmax_step(scored, v_scale, running)
                 total = (total + _row_sums(sums)) * _by_row(shrinks[0], total)
                 next_shrink = shrinks[1]
                 if not CONFIG.defer:
@@ -318,14 +321,13 @@ def consume_8bit(
                     pass_turn(GROUP, GROUPS)
                 scale, v_scale = _tile_scales(stats + WIDTH, entry[0], row_scale)
                 next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
+                wait_ready(values, step)
                 sync_warps()
                 products = warpgroup_mma_wait(0, deps=[products])
                 release(keys, step)
                 scored = finish_scores(products, scale, work, entry, rules, GROUP)
                 codes, shrinks, running = _softmax_step(scored, v_scale, running)
-                p = _pack(codes, WIDTH)
-                wait_ready(values, step)
-                part, sums = _start_output(p, values, step, rounding.ones)
+                part, sums = _start_output(_pack(codes, WIDTH), values, step, rounding.ones)
                 part, sums = warpgroup_mma_wait(0, deps=[part, sums])
                 release(values, step)
                 tile_sums = _row_sums(sums)

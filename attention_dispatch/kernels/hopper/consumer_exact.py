@@ -50,7 +50,9 @@ def _softmax_step(scored: gl.tuple, top: gl.tensor, sums: gl.tensor) -> gl.tuple
 
 @gluon.jit
 def _rescale(acc: gl.tensor, shrink: gl.tensor) -> gl.tensor:
-    return acc * gl.convert_layout(shrink, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+    shrink = gl.convert_layout(shrink, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+    # Marked impure, so that it stays where it is written.
+    return gl.inline_asm_elementwise("mul.f32 $0, $1, $2;", "=f,f,f", (acc, shrink), gl.float32, False, 1)
 
 
 @gluon.jit
@@ -88,55 +90,61 @@ def consume_exact(
         sums = gl.zeros([ROWS, 4], gl.float32, quad_layout())
         acc = gl.zeros([ROWS, WIDTH], gl.float32, OUT)
 
+        wait_ready(keys, step)
         if CONFIG.overlap:
-            wait_ready(keys, step)
             products = _start_scores(q, keys, step)
             next_entry = list_entry(rules.lists, work, work.begin + 1, GROUP, GROUPS)
+            wait_ready(keys, step + 1, work.begin + 1 < end)
+            sync_warps()
             products = warpgroup_mma_wait(0, deps=[products])
             release(keys, step)
             scored = finish_scores(products, scale, work, entry, rules, GROUP)
             weights, shrink, top, sums = _softmax_step(scored, top, sums)
             p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
-            wait_ready(keys, step + 1, work.begin + 1 < end)
-            # Each round starts the next tile's scores and this tile's output, and does softmax under them.
+            # Each round starts the next tile's scores and this tile's output. Barriers are read under them.
             for position in range(work.begin + 1, end):
                 entry = next_entry
                 if CONFIG.ordered:
                     take_turn(GROUP)
                 products = _start_scores(q, keys, step + 1)
-                acc = _rescale(acc, shrink)
+                if CONFIG.defer:
+                    acc = _rescale(acc, shrink)
                 wait_ready(values, step)
                 acc = warpgroup_mma(p, tile_of(values, step), acc, is_async=True)
                 if CONFIG.ordered:
                     pass_turn(GROUP, GROUPS)
                 next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
+                wait_ready(keys, step + 2, position + 1 < end)
                 sync_warps()  # Triton wants one in each round; here it costs nothing.
                 products = warpgroup_mma_wait(1, deps=[products])
                 release(keys, step + 1)
                 scored = finish_scores(products, scale, work, entry, rules, GROUP)
-                weights, shrink, top, sums = _softmax_step(scored, top, sums)
-                # This wait is a branch, which also keeps ptxas from hoisting the next one above the softmax.
-                wait_ready(keys, step + 2, position + 1 < end)
+                # Waiting here lets the rescaling and packing fill the gaps between the exponentials.
                 acc = warpgroup_mma_wait(0, deps=[acc])
                 release(values, step)
+                weights, shrink, top, sums = _softmax_step(scored, top, sums)
+                if not CONFIG.defer:
+                    acc = _rescale(acc, shrink)
                 p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
                 step += 1
             if not CONFIG.query_in_registers:
                 mbarrier.arrive(queries.free.index(0))
-            acc = _rescale(acc, shrink)
+            if CONFIG.defer:
+                acc = _rescale(acc, shrink)
             wait_ready(values, step)
             acc = warpgroup_mma(p, tile_of(values, step), acc)
             release(values, step)
             step += 1
         else:
             for position in range(work.begin, end):
-                wait_ready(keys, step)
                 if CONFIG.ordered:
                     take_turn(GROUP)
                 products = _start_scores(q, keys, step)
                 if CONFIG.ordered:
                     pass_turn(GROUP, GROUPS)
                 next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
+                if CONFIG.value_stages > 1:
+                    wait_ready(values, step)
                 sync_warps()
                 products = warpgroup_mma_wait(0, deps=[products])
                 release(keys, step)
@@ -144,8 +152,11 @@ def consume_exact(
                 weights, shrink, top, sums = _softmax_step(scored, top, sums)
                 p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
                 acc = _rescale(acc, shrink)
-                wait_ready(values, step)
-                acc = warpgroup_mma(p, tile_of(values, step), acc)
+                if CONFIG.value_stages == 1:
+                    wait_ready(values, step)
+                acc = warpgroup_mma(p, tile_of(values, step), acc, is_async=True)
+                wait_ready(keys, step + 1, position + 1 < end)
+                acc = warpgroup_mma_wait(0, deps=[acc])
                 release(values, step)
                 entry = next_entry
                 step += 1

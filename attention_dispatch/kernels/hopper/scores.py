@@ -48,6 +48,24 @@ def quad_layout() -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
+def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    # Opaque to LLVM, which would turn each row's chain into a tree that ptxas has no registers to overlap.
+    MAX: gl.constexpr = "max.s32 $0, $1, $2;" if a.dtype == gl.int32 else "max.f32 $0, $1, $2;"
+    return gl.inline_asm_elementwise(MAX, "=r,r,r", [a, b], a.dtype, True, 1)
+
+
+@gluon.jit
+def row_max(x: gl.tensor) -> gl.tensor:
+    return gl.reduce(x, 1, _larger)
+
+
+@gluon.jit
+def _afresh(x: gl.tensor) -> gl.tensor:
+    """`x`, hidden from LLVM, which would keep what a rare branch derives from it in registers all the time."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)
+
+
+@gluon.jit
 def _bits_from(start: gl.tensor) -> gl.tensor:
     # PTX defines a shift by 32 or more as zero, which LLVM's own shift does not.
     return gl.inline_asm_elementwise("shl.b32 $0, -1, $1;", "=r,r", [gl.maximum(start, 0)], gl.int32, True, 1)
@@ -119,6 +137,7 @@ def finish_scores(
     if rules.lists is not None:
         partial |= state != FULL
     if partial:
+        row, key = _afresh(row), _afresh(key)
         scores = products.to(gl.float32)
         if rules.bias.start is not None and (state != EMPTY) & (state & BIASED != 0):
             # Scaled here: a multiply-add's residue on a huge bias would overflow the exponential.
@@ -126,8 +145,8 @@ def finish_scores(
             scores = scores * scale[:, None] + bias.to(gl.float32) * LOG2_E
             scale = gl.full_like(scale, 1.0)
         scores = _hide(scores, row, key, state, rules)
-        top = gl.max(scores, 1)
+        top = row_max(scores)
     else:
-        top = gl.max(products, 1).to(gl.float32)
+        top = row_max(products).to(gl.float32)
         scores = products.to(gl.float32)
     return scores, scale, top * scale
