@@ -6,11 +6,12 @@ A page asks for a section with one of these comments, and closes it with `<!-- e
 
     <!-- table: FILE [--show ms|error|host_us|peak_mib|tflops] [--against BASELINE] [SELECTION] -->
     <!-- plot: FILE --image NAME.png [SELECTION] -->
-    <!-- verify: FILE ... -->
-    <!-- dinov2: FILE -->
+    <!-- KIND: FILE ... -->
 
-SELECTION is --workloads, --providers and --pass, as `attention-dispatch bench --from` takes them.
-`--brief` leaves out the command, for a page that links to the full figures.
+The first two read the files of `bench`. SELECTION is --workloads, --providers and --pass, as
+`attention-dispatch bench --from` takes them. `--describe` adds each workload's shape, and `--brief` leaves
+out the command, for a page that links to the full figures. The other kinds are those of `TABLES`. FILE may
+hold a `*`.
 """
 
 import argparse
@@ -18,9 +19,12 @@ import hashlib
 import json
 import os
 import re
+import runpy
 import shlex
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from attention_dispatch import cli
 from attention_dispatch.bench import plot
@@ -32,62 +36,69 @@ from attention_dispatch.files import read_versioned, write_atomically
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
+IMAGES = ROOT / "docs" / "images"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SECTION = re.compile(r"^(<!-- (table|plot|verify|dinov2): (.*?) -->\n).*?^<!-- end -->$", re.M | re.S)
-FIGURES = {
-    "ms": "{:.3g} ms",
-    "error": "{:.2g}",
-    "host_us": "{:.0f} µs",
-    "peak_mib": "{:.0f} MiB",
-    "tflops": "{:.0f}",
+SECTION = re.compile(r"^(<!-- (?!needs:)(\w+): ([^\n]*) -->\n).*?^<!-- end -->$", re.M | re.S)
+FIGURES: dict[str, Callable[[float], str]] = {
+    "ms": lambda ms: f"{ms:.3g} ms" if ms < 999.5 else f"{ms:,.0f} ms",
+    "error": "{:.2g}".format,
+    "host_us": "{:.0f} µs".format,
+    "peak_mib": "{:,.0f} MiB".format,
+    "tflops": "{:.0f}".format,
 }
+# What one GPU is assumed to send, in GB/s: over NVLink within a machine, and 400 Gb/s InfiniBand between two.
+LINKS = (300, 40)
 
 OPTIONS = argparse.ArgumentParser(allow_abbrev=False)
-OPTIONS.add_argument("files", nargs="+", type=RESULTS.joinpath)
+OPTIONS.add_argument("files", nargs="+")
 OPTIONS.add_argument("--show", choices=FIGURES)
 OPTIONS.add_argument("--against")
-OPTIONS.add_argument("--image", type=(ROOT / "docs" / "images").joinpath)
+OPTIONS.add_argument("--image")
+OPTIONS.add_argument("--describe", action="store_true")
 OPTIONS.add_argument("--brief", action="store_true")
 
 
-def refreshed(page: Path, *, draw: bool) -> str:
+def refreshed(page: Path, *, draw: bool, folder: Path = RESULTS) -> str:
     """The page's text with its sections filled in. `draw` also writes their plots."""
 
     def fill(match: re.Match[str]) -> str:
-        return f"{match[1]}{section(page, match[2], shlex.split(match[3]), draw)}\n<!-- end -->"
+        return f"{match[1]}{section(page, folder, match[2], shlex.split(match[3]), draw)}\n<!-- end -->"
 
     return SECTION.sub(fill, page.read_text(encoding="utf-8"))
 
 
-def section(page: Path, kind: str, words: list[str], draw: bool) -> str:
+def section(page: Path, folder: Path, kind: str, words: list[str], draw: bool) -> str:
+    if kind not in ("table", "plot", *TABLES):
+        raise SystemExit(f"{page.name} asks for a section {kind!r}; use table, plot, {', '.join(TABLES)}")
     options, selection = OPTIONS.parse_known_args(words)
-    files = [path for path in options.files if path.exists()]
+    files = [path for pattern in options.files for path in sorted(folder.glob(pattern))]
     if not files:
         return "Not measured."
-    if kind == "verify":
-        return verify_table(page, {path: read_versioned(path, Report) for path in files})
-    if kind == "dinov2":
-        return dinov2_table(page, files[0])
-    results = stored_results(cli.parse(["bench", "--from", str(files[0]), *selection]))
-    if kind == "plot":
-        if draw:
-            plot.save(results, options.image)
-        # Pixels vary with matplotlib's version, so the digest is what shows a stale plot.
-        digest = hashlib.sha256(results.model_dump_json(exclude_none=True).encode()).hexdigest()[:12]
-        title = f"Providers against SDPA on {results.environment.hardware}"
-        return f"![{title}]({link(page, options.image)})\n<!-- drawn from {digest} -->"
-    table = bench_table(results, options.show, options.against)
-    return (
-        table
-        if options.brief
-        else f"{table}\n\n{source(page, files[0], results.environment, results.command)}"
-    )
+    if kind in TABLES:
+        parts = [TABLES[kind](files)]
+        if options.image and (IMAGES / options.image).exists():  # The script that measured has drawn it.
+            parts.append(f"![The same figures, drawn]({link(page, IMAGES / options.image)})")
+    else:
+        results = stored_results(cli.parse(["bench", "--from", str(files[0]), *selection]))
+        if kind == "plot":
+            return bench_plot(page, results, IMAGES / options.image, draw)
+        parts = [bench_table(results, options.show, options.against, options.describe)]
+    return "\n\n".join(parts if options.brief else [*parts, *(source(page, path) for path in files)])
 
 
-def bench_table(results: Results, show: str | None, against: str | None) -> str:
+def bench_plot(page: Path, results: Results, image: Path, draw: bool) -> str:
+    if draw:
+        plot.save(results, image)
+    # Pixels vary with matplotlib's version, so the digest is what shows a stale plot.
+    digest = hashlib.sha256(results.model_dump_json(exclude_none=True).encode()).hexdigest()[:12]
+    title = f"Providers against SDPA on {results.environment.hardware}"
+    return f"![{title}]({link(page, image)})\n<!-- drawn from {digest} -->"
+
+
+def bench_table(results: Results, show: str | None, against: str | None, describe: bool) -> str:
     """A row for each workload. Without `show`: the baseline's time, and the others' speed-ups over it."""
     timed = [one for one in results.measurements if one.status == "timed"]
-    baseline = against or next(name for one in timed for name in one.speedups)
+    baseline = against or next((name for one in timed for name in one.speedups), timed[0].contender)
     cells = {(one.workload, one.passes, one.contender): one for one in timed}
     passes = list(dict.fromkeys(one.passes for one in timed))
     contenders = dict.fromkeys([baseline, *(one.contender for one in timed)])
@@ -96,53 +107,174 @@ def bench_table(results: Results, show: str | None, against: str | None) -> str:
         if one is None:
             return "-"
         if figure := show or ("ms" if one.contender == baseline else None):
-            return FIGURES[figure].format(getattr(one, figure))
-        return f"{one.speedups[baseline]:.2f}×" if baseline in one.speedups else "-"
+            return "-" if (value := getattr(one, figure)) is None else FIGURES[figure](value)
+        return times(one.speedups[baseline]) if baseline in one.speedups else "-"
 
     rows = [
-        [workload, *(" / ".join(cell(cells.get((workload, x, name))) for x in passes) for name in contenders)]
-        for workload in dict.fromkeys(one.workload for one in timed)
+        [label, *(" / ".join(cell(cells.get((workload, x, name))) for x in passes) for name in contenders)]
+        for workload, label in {x.workload: x.description if describe else x.workload for x in timed}.items()
     ]
-    title = " / ".join(name.replace("+", " and ") for name in passes).capitalize()
-    return markdown([title, *(f"`{name}`" for name in contenders)], rows)
+    return markdown([" / ".join(map(pass_name, passes)).capitalize(), *map(code, contenders)], rows)
 
 
-def verify_table(page: Path, reports: dict[Path, Report]) -> str:
+def verify_table(paths: list[Path]) -> str:
     counts: dict[str, Counter[str]] = {}
-    for path, report in reports.items():
+    for path in paths:
+        report = read_versioned(path, Report)
         if report.unfinished:
             raise SystemExit(f"{path} is of a run that was cut short; run it again")
         for outcome in report.outcomes:
             counts.setdefault(outcome.provider, Counter())[outcome.status] += 1
     statuses = ("right", "declined", "wrong", "torch_fault", "skipped")
-    rows = [[f"`{name}`", *(str(count[status]) for status in statuses)] for name, count in counts.items()]
-    table = markdown(["Provider", "Right", "Declined", "Wrong", "torch's fault", "Skipped"], rows)
-    return "\n\n".join(
-        [table, *(source(page, path, x.environment, x.command) for path, x in reports.items())]
-    )
+    rows = [[code(name), *(str(count[status]) for status in statuses)] for name, count in counts.items()]
+    return markdown(["Provider", "Right", "Declined", "Wrong", "torch's fault", "Skipped"], rows)
 
 
-def dinov2_table(page: Path, path: Path) -> str:
-    figures = json.loads(path.read_bytes())
+def dinov2_table(paths: list[Path]) -> str:
+    figures = load(paths[0])
     (_, sdpa_ms), (provider, our_ms) = figures["ms"].items()
-    header = ["Attention shape", "SDPA", f"`{provider}`", "Speed-up", "Mean cosine", "Worst photo"]
+    header = ["Attention shape", "SDPA", code(provider), "Speed-up", "Mean cosine", "Worst photo"]
     row = [
         f"{tuple(figures['query_shape'])}, {figures['dtype']}",
         *(f"{ms:.1f} ms" for ms in (sdpa_ms, our_ms)),
-        f"{sdpa_ms / our_ms:.2f}×",
+        times(sdpa_ms / our_ms),
         *(f"{x:.4f}" for x in (figures["mean_cosine"], min(figures["mean_cosine_by_photo"]))),
     ]
-    environment = Environment(**figures["environment"])
-    return f"{markdown(header, [row])}\n\n{source(page, path, environment, figures['command'])}"
+    return markdown(header, [row])
+
+
+def models_table(paths: list[Path]) -> str:
+    rows = []
+    for model in map(load, paths):
+        sdpa_ms = {row["mode"]: row["ms"] for row in model["rows"] if row["route"] == "SDPA"}
+        rows += [
+            [
+                *(model["workload"], code(model["provider"]), row["mode"], code(row["route"])),
+                *map(FIGURES["ms"], (sdpa_ms[row["mode"]], row["ms"])),
+                *(times(row["speedup"]), FIGURES["error"](row["difference"])),
+            ]
+            for row in model["rows"]
+            if row["route"] != "SDPA"
+        ]
+    return markdown(["Step", "Provider", "Mode", "Way in", "SDPA", "Ours", "Speed-up", "Difference"], rows)
+
+
+def shares_table(path: Path, header: list[str], cells: Callable[[Any], list[str]]) -> str:
+    # The script's own model reads its file, so that the estimate has one formula.
+    results = read_versioned(path, runpy.run_path(str(ROOT / "benchmarks" / "rank_compute.py"))["Shares"])
+    rows = [
+        [code(one.provider), pass_name(one.passes), one.strategy, str(one.ranks), *cells(one)]
+        for one in results.shares
+    ]
+    return f"For {results.workload}:\n\n{markdown(['Provider', 'Pass', 'Strategy', 'Ranks', *header], rows)}"
+
+
+def ranks_table(paths: list[Path]) -> str:
+    def cells(one: Any) -> list[str]:
+        excess = one.rank_ms * one.ranks / one.whole_ms - 1
+        return [*map(FIGURES["ms"], (one.whole_ms, one.rank_ms)), f"{excess:+.1%}", f"{one.sent_mb:,.1f} MB"]
+
+    return shares_table(paths[0], ["The whole", "One rank", "Over an even share", "Sent by a rank"], cells)
+
+
+def scaling_table(paths: list[Path]) -> str:
+    header = [f"Estimate at {speed} GB/s" for speed in LINKS]
+    return shares_table(paths[0], header, lambda one: [f"{one.estimated_speedup(x):.1f}×" for x in LINKS])
+
+
+def training_table(paths: list[Path]) -> str:
+    figures = load(paths[0])
+    first = next(iter(figures["runs"].values()))
+    rows = [
+        [
+            *(code(name), f"{run['final_loss']:.4f}", f"{run['final_loss'] / first['final_loss'] - 1:+.2%}"),
+            *(FIGURES["ms"](run["step_ms"]), times(first["step_ms"] / run["step_ms"])),
+        ]
+        for name, run in figures["runs"].items()
+    ]
+    size = "{layers} layers, {heads} heads of size {head_dim}, {steps} steps of {batch} × {length:,} tokens:"
+    table = markdown(["Provider", "Held-out loss", "Change", "Median step", "Speed-up"], rows)
+    return f"{size.format(**figures['size'])}\n\n{table}"
+
+
+def overhead_table(paths: list[Path]) -> str:
+    figures = load(paths[0])
+    calls = {"CPU": figures["cpu_call_us"], "GPU": figures.get("gpu_call_host_us", {})}
+    rows = [
+        [device, re.sub(r"^\w+", r"`\g<0>`", name), f"{us:.1f} µs", f"{us - by_name['sdpa']:+.1f} µs"]
+        for device, by_name in calls.items()
+        for name, us in by_name.items()
+    ]
+    table = markdown(["Tensors on", "Provider", "Host time", "Against SDPA"], rows)
+    return f"{table}\n\nImporting the package, after torch, takes {figures['import_s']:.3f} s."
+
+
+def adapters_table(paths: list[Path]) -> str:
+    rows = []
+    for path in paths:
+        for name, timings in load(path)["providers"].items():
+            direct, ours = timings["direct"]["ms"], timings["adapter"]["ms"]
+            rows.append([code(name), f"{direct:.3f} ms", f"{ours:.3f} ms", f"{ours / direct - 1:+.1%}"])
+    return markdown(["Provider", "Direct", "Through the adapter", "Added"], rows)
+
+
+def tuning_table(paths: list[Path]) -> str:
+    rows = [
+        [
+            *(row["workload"], pass_name(row["passes"])),
+            *(code(row[choice]) for choice in ("untuned", "tuned", "best")),
+            f"{row['auto_over_best'] - 1:+.1%}",
+        ]
+        for row in load(paths[0])["rows"]
+    ]
+    return markdown(["Workload", "Pass", "Untuned", "Tuned", "Fastest", "`auto` over the fastest"], rows)
+
+
+TABLES: dict[str, Callable[[list[Path]], str]] = {
+    "adapters": adapters_table,
+    "dinov2": dinov2_table,
+    "models": models_table,
+    "overhead": overhead_table,
+    "ranks": ranks_table,
+    "scaling": scaling_table,
+    "training": training_table,
+    "tuning": tuning_table,
+    "verify": verify_table,
+}
+# The formats that record no command.
+SCRIPTS = {
+    "attention-dispatch-overhead": "python benchmarks/overhead.py",
+    "attention-dispatch-training": "python examples/train_packed_gpt.py",
+    "attention-dispatch-tuning-check": "python benchmarks/tuning.py",
+}
+
+
+def source(page: Path, path: Path) -> str:
+    figures = load(path)
+    command = re.sub(r" --(json|out) \S+", "", figures.get("command") or SCRIPTS.get(figures["format"], ""))
+    machine = figures.get("environment") or f"{figures['device']}; torch {figures['torch']}"
+    machine = Environment(**machine) if isinstance(machine, dict) else machine
+    return f"[{path.name}]({link(page, path)}), from `{command}` on {machine}."
+
+
+def load(path: Path) -> Any:
+    return json.loads(path.read_bytes())
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def source(page: Path, path: Path, environment: Environment, command: str | None) -> str:
-    command = re.sub(r" --json \S+", "", command or "")
-    return f"[{path.name}]({link(page, path)}), from `{command}` on {environment}."
+def code(name: str) -> str:
+    return f"`{name}`"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}×"
+
+
+def pass_name(passes: str) -> str:
+    return passes.replace("+", " and ")
 
 
 def link(page: Path, target: Path) -> str:

@@ -1,11 +1,10 @@
-"""Writes the support table and the adapters' overhead into docs/providers.md.
+"""Writes the support table into docs/providers.md.
 
-Each cell is an adapter's own answer to a call on a pretended H100, so no GPU and no library is needed. The last
-column is read from the reports of `verify` in benchmarks/results/. With `--check` nothing is written, and the exit
-status says whether the page is current.
+Each cell is an adapter's own answer to a call on a pretended H100, so no GPU and no library is needed. The
+last column is read from the reports of `verify` in benchmarks/results/. With `--check` nothing is written,
+and the exit status says whether the page is current.
 """
 
-import json
 import pkgutil
 import re
 import sys
@@ -17,7 +16,6 @@ import torch
 
 from attention_dispatch import masks
 from attention_dispatch.conformance import Report
-from attention_dispatch.environment import Environment
 from attention_dispatch.files import write_atomically
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
 from attention_dispatch.providers import ADAPTER_PATHS
@@ -108,29 +106,14 @@ def support_table():
     return markdown(header, rows)
 
 
-def overhead_table():
-    rows, sources = [], []
-    for path in sorted(RESULTS.glob("adapter-overhead*.json")):
-        results = json.loads(path.read_bytes())
-        for name, timings in results["providers"].items():
-            direct, adapter = timings["direct"]["ms"], timings["adapter"]["ms"]
-            rows.append(
-                [f"`{name}`", f"{direct:.3f} ms", f"{adapter:.3f} ms", f"{adapter / direct - 1:+.1%}"]
-            )
-        link = f"[{path.name}](../benchmarks/results/{path.name})"
-        sources.append(f"{link}, from `{results['command']}` on {Environment(**results['environment'])}.")
-    return "\n\n".join([markdown(["Provider", "Direct", "Through the adapter", "Added"], rows), *sources])
-
-
-def markdown(header, rows):
+def markdown(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
 if __name__ == "__main__":
     before = PAGE.read_text(encoding="utf-8")
-    tables = {"support": support_table(), "overhead": overhead_table()}
-    section = re.compile(r"^(<!-- (support|overhead) -->\n).*?^<!-- end -->$", re.M | re.S)
-    after = section.sub(lambda found: f"{found[1]}{tables[found[2]]}\n<!-- end -->", before)
+    section = re.compile(r"^(<!-- support -->\n).*?^<!-- end -->$", re.M | re.S)
+    after = section.sub(lambda found: f"{found[1]}{support_table()}\n<!-- end -->", before)
     if "--check" not in sys.argv:
         write_atomically(PAGE, after)
     elif after != before:
