@@ -17,6 +17,7 @@ from attention_dispatch.bench.results import Results
 from attention_dispatch.files import read_versioned
 from tests.parallel.models import MODEL_ROUNDING
 from tests.parallel.worlds import LOOPBACK, world
+from tests.test_docs import blocks
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "parallel"
@@ -66,6 +67,12 @@ def test_training_follows_one_process_however_the_ranks_are_arranged():
     same = pytest.approx(expected, abs=1e-4)
     assert last_figures(torchrun(script, *steps, "--strategy", "ring")) == same
     assert losses(4, "--replicas", "2", "--wrapper", "ddp") == same
+
+
+def test_the_manuals_block_runs_under_torchrun(tmp_path):
+    (block,) = [x for x in blocks(ROOT / "docs" / "context-parallelism.md") if x.needs == "torchrun"]
+    (tmp_path / "block.py").write_text(f"{block.code}print(own.shape[2], end=' ')")
+    assert sorted(torchrun(tmp_path / "block.py").split()) == ["50", "51"]
 
 
 def test_bench_under_torchrun(tmp_path):
