@@ -101,16 +101,15 @@ def test_layers_compiled_one_by_one_keep_their_own():
 
 @pytest.mark.parametrize("provider", ["auto", "native", "native_flash", "native_math"])
 def test_one_graph_serves_every_length(provider):
-    counter = CompileCounterWithBackend("aot_eager")
-
     def function(q, k, v, keep):
         window = masks.sliding_window(4) & masks.key_padding(keep)
         return attention_dispatch(q, k, v, is_causal=True), attention_dispatch(q, k, v, window)
 
-    compiled = whole(function, dynamic=True, backend=counter)
-    for length in (9, 16, 33):
+    compiled = whole(function, dynamic=True)
+    # Counting the backend's calls won't do: Dynamo starts its first compile again to fix a dynamic float.
+    for length, stance in [(9, "default"), (16, "fail_on_recompile"), (33, "fail_on_recompile")]:
         inputs, keep = qkv(2, 3, length, 8, requires_grad=True), torch.rand(2, length) < 0.8
-        with attention_provider(provider, fallback="error"):
+        with attention_provider(provider, fallback="error"), torch.compiler.set_stance(stance):
             found = sum(compiled(*inputs, keep))
         window = torch.ones(length, length).bool().tril().triu(-4) & keep[:, None, None]
         expected = reference.attention(*inputs, causal=True)[0] + reference.attention(*inputs, keep=window)[0]
@@ -119,7 +118,6 @@ def test_one_graph_serves_every_length(provider):
             relative_error(*(torch.autograd.grad(x.square().sum(), inputs[1])[0] for x in (found, expected)))
             < 1e-5
         )
-    assert counter.frame_count == 1
 
 
 def test_every_extra_in_chunks_under_autocast(monkeypatch):
