@@ -60,12 +60,8 @@ class ContextParallel:
     """What `context_parallel` returns. `split` and `gather` also work outside the block."""
 
     def __init__(self, ranks: Ranks, strategy: str, layout: str, ulysses_first: bool = False) -> None:
-        self._ranks, self._strategy, self._layout, self._ulysses_first = (
-            ranks,
-            strategy,
-            layout,
-            ulysses_first,
-        )
+        self._ranks, self._strategy, self._layout = ranks, strategy, layout
+        self._ulysses_first = ulysses_first
 
     def __enter__(self) -> "ContextParallel":
         checkpointing.bind_recomputes(bind)

@@ -102,7 +102,8 @@ class ModulePlan:
         for entry in entries:
             self._add(entry)
 
-        lengths: list[int | ParamId] = [] if self.mark is None else [self.mark.whole_prefix, self.mark.split_prefix]
+        mark = self.mark or CPAttention()
+        lengths = [mark.whole_prefix, mark.split_prefix]
         kinds = {p.kind for p in parameters}
         names = [p.name for p in parameters]
         for param in [param for param, _ in self.inputs] + [x for x in lengths if isinstance(x, ParamId)]:
@@ -127,15 +128,8 @@ class ModulePlan:
                 self.around = item
             elif isinstance(item, Mapping) and all(isinstance(x, CPInput | CPOutput) for x in item.values()):
                 for key, action in item.items():
-                    param = (
-                        key
-                        if isinstance(key, ParamId)
-                        else ParamId(index=key)
-                        if type(key) is int
-                        else ParamId(key)
-                    )
                     is_input = isinstance(action, CPInput) and not action.split_output
-                    (self.inputs if is_input else self.outputs).append((param, action))
+                    (self.inputs if is_input else self.outputs).append((_param_id(key), action))
             else:
                 raise InvalidArguments(
                     f"the plan gives {self.name} {item!r}; give it {{ParamId: CPInput}}, a CPOutput, "
@@ -208,6 +202,12 @@ class ModulePlan:
         raise InvalidArguments(
             f"{self.name} returned a {type(output).__name__} with no {what}; correct the plan"
         )
+
+
+def _param_id(key: Any) -> ParamId:
+    if isinstance(key, ParamId):
+        return key
+    return ParamId(index=key) if type(key) is int else ParamId(key)
 
 
 def _label(param: ParamId) -> str:

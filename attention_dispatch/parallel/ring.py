@@ -71,10 +71,8 @@ class Ring:
                 parcel if self.busy[reader][following] else parcel[:0], reader, source, forms
             )
             yield step, held
-            step, held[:] = (
-                following,
-                unpack(transfer.wait(), forms),
-            )  # In place, which frees the caller's too.
+            step = following
+            held[:] = unpack(transfer.wait(), forms)  # In place, which frees the caller's too.
         del parcel
         yield step, held
 
