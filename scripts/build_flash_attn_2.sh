@@ -39,13 +39,16 @@ for dtype in $dtypes; do
     for unit in flash_{fwd,bwd}_hdim128_"$dtype"{,_causal}_sm80; do
         objects+=("$unit.o")
         [[ -f $unit.o ]] || nvcc "${common[@]}" -O3 -gencode arch=compute_90,code=sm_90 --use_fast_math \
-            --expt-relaxed-constexpr --expt-extended-lambda -Xcompiler -fPIC -c "src/$unit.cu" -o "$unit.o"
+            --expt-relaxed-constexpr --expt-extended-lambda -Xcompiler -fPIC -c "src/$unit.cu" -o "$unit.o" &
     done
 done
-mkdir -p "$target/flash_attn"
-g++ "${common[@]}" -O1 -fPIC -shared -s -include trimmed.h -DTORCH_EXTENSION_NAME=flash_attn_2_cuda \
+g++ "${common[@]}" -O1 -fPIC -c -include trimmed.h -DTORCH_EXTENSION_NAME=flash_attn_2_cuda \
     -I"$site/torch/include/torch/csrc/api/include" -I"$headers" -I"$site/nvidia/cu13/include" \
-    -I"${CUDA_HOME:-/usr/local/cuda}"/include{,/cccl} flash_api.cpp "${objects[@]}" \
+    -I"${CUDA_HOME:-/usr/local/cuda}"/include{,/cccl} flash_api.cpp
+wait
+mkdir -p "$target"/flash_attn{,.egg-info}
+g++ -shared -s flash_api.o "${objects[@]}" \
     -L"$site/torch/lib" -lc10 -lc10_cuda -ltorch_cpu -ltorch_cuda -ltorch_python \
     -L"$site/nvidia/cu13/lib" -l:libcudart.so.13 -o "$target/flash_attn_2_cuda.so"
 cp "$source"/flash_attn/{__init__,flash_attn_interface}.py "$target/flash_attn/"
+cp "$source/PKG-INFO" "$target/flash_attn.egg-info/"

@@ -3,55 +3,80 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 import triton
 
+from attention_dispatch.kernels.tensor_maps import TensorMaps, Tiled, descriptor, make_context_current
+
 # The direct call follows the argument order of this release's C launcher. Others take Triton's own path.
 _DIRECT = triton.__version__.startswith("3.6.")
-_MAX_TENSOR_MAPS = 512
+_MAX_GEOMETRIES = 512
+STREAM_AT = 3  # In the launcher's arguments, after the grid.
 
 
-class Tiled(NamedTuple):
-    """A kernel argument that arrives as a TMA descriptor with this block shape and `tile_layout`."""
+class Address(NamedTuple):
+    """An int64 argument: the address of a tensor's byte, or 0 for None, which spares a compiled variant."""
 
-    tensor: torch.Tensor
-    block: tuple[int, ...]
+    tensor: torch.Tensor | None
+    offset: int = 0
+
+    def __int__(self) -> int:
+        return 0 if self.tensor is None else self.tensor.data_ptr() + self.offset
 
 
-class _Loaded(NamedTuple):
+class Loaded(NamedTuple):
+    """A compiled kernel's C launcher, and the arguments that are the same for each of its launches."""
+
     call: Callable[..., None]
     header: tuple[Any, ...]
     constants: tuple[Any, ...]
     map_formats: Sequence[dict[str, Any]]
-    tensor_maps: dict[tuple[Any, ...], list[Any]]
+    geometries: dict[tuple[Any, ...], TensorMaps]
+
+    def tensor_maps(self, index: int, tiled: Tiled) -> TensorMaps:
+        """Those of the kernel's `index`th `Tiled` argument."""
+        geometry = (index, tiled.tensor.shape, tiled.tensor.stride())
+        maps = self.geometries.get(geometry)
+        if maps is None:
+            if len(self.geometries) >= _MAX_GEOMETRIES:
+                self.geometries.clear()
+            maps = self.geometries[geometry] = TensorMaps(tiled.tensor, self.map_formats[index])
+        return maps
 
 
-_loaded: dict[tuple[Any, ...], _Loaded] = {}
+_loaded: dict[tuple[Any, ...], Loaded] = {}
+# Told of each launch: its `Loaded` (None on Triton's own path), its arguments, and the launcher's.
+listener: ContextVar[Callable[[Loaded | None, Sequence[Any], list[Any]], None] | None] = ContextVar(
+    "attention_dispatch.launch_listener", default=None
+)
 
 
 def launch(kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
     """`kernel[grid](*args, **options)`, on the current device and stream.
 
-    `args` are tensors, `Tiled`, ints, floats, bools, None, or tuples of these without `Tiled`. Keywords are
-    the constexpr parameters, which come last in the kernel's signature, and compile options.
+    `args` are `Tiled`, `Address`, tensors, ints, floats, bools, None, or tuples of all but the first two.
+    Keywords are the constexpr parameters, which come last in the kernel's signature, and compile options.
     """
     key = [kernel.fn, *options.items()]
     tiled: list[int] = []
     flat = _lower(args, key, tiled)
-    if not _loaded:
-        return _launch_by_triton(kernel, grid, args, options, key)
-    device = torch._C._cuda_getDevice()
+    device = torch._C._cuda_getDevice() if _loaded else None
     loaded = _loaded.get((device, *key))
     if loaded is None:
-        return _launch_by_triton(kernel, grid, args, options, key)
-    while tiled:
-        at = tiled.pop()
-        flat[at : at + 1] = _tensor_map(loaded, len(tiled), flat[at])
-    x, y, z = (*grid, 1, 1)[:3]
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    return loaded.call(x, y, z, stream, *loaded.header, *flat, *loaded.constants)
+        _launch_by_triton(kernel, grid, args, options, key)
+    else:
+        while tiled:
+            at = tiled.pop()
+            maps = loaded.tensor_maps(len(tiled), flat[at])
+            flat[at : at + 1] = maps[flat[at].tensor.data_ptr()], *maps.geometry
+        stream = torch._C._cuda_getCurrentRawStream(device)  # type: ignore[arg-type]
+        flat = [*(*grid, 1, 1)[:STREAM_AT], stream, *loaded.header, *flat, *loaded.constants]
+        loaded.call(*flat)
+    if tell := listener.get():
+        tell(loaded, args, flat)
 
 
 def _lower(args: Sequence[Any], key: list[Any], tiled: list[int]) -> list[Any]:
@@ -64,6 +89,8 @@ def _lower(args: Sequence[Any], key: list[Any], tiled: list[int]) -> list[Any]:
         elif kind is Tiled:
             key += (arg.tensor.dtype, arg.block)
             tiled.append(len(flat))
+        elif kind is Address:
+            arg = int(arg)
         elif kind is float or arg is None:
             key.append(kind)
         elif isinstance(arg, tuple):
@@ -79,58 +106,20 @@ def _lower(args: Sequence[Any], key: list[Any], tiled: list[int]) -> list[Any]:
     return flat
 
 
-def tile_layout(block: Sequence[int], itemsize: int) -> Any:
-    """The shared-memory layout of a `Tiled` argument: the widest swizzle that its rows allow."""
-    from triton.experimental.gluon.language import NVMMASharedLayout
-
-    return NVMMASharedLayout(min(128, block[-1] * itemsize), 8 * itemsize, rank=len(block))
-
-
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _descriptor(tiled: Tiled) -> Any:
-    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
-    tensor, block = tiled
-    # A dimension of size 1 may have any stride in torch, but not in a tensor map.
-    strides = [
-        16 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
-    layout = tile_layout(block, tensor.itemsize)
-    return TensorDescriptor(tensor, list(tensor.shape), [*strides[:-1], 1], list(block), layout)
-
-
-def _tensor_map(loaded: _Loaded, index: int, tiled: Tiled) -> list[Any]:
-    # A map holds an address and a geometry, never contents, so one kept for reused memory is still right.
-    tensor = tiled.tensor
-    key = (index, tensor.data_ptr(), tensor.shape, tensor.stride())
-    encoded = loaded.tensor_maps.get(key)
-    if encoded is None:
-        from triton.backends.nvidia.driver import make_tensordesc_arg
-
-        if len(loaded.tensor_maps) >= _MAX_TENSOR_MAPS:
-            loaded.tensor_maps.clear()
-        _make_context_current()
-        encoded = loaded.tensor_maps[key] = make_tensordesc_arg(_descriptor(tiled), loaded.map_formats[index])
-    return encoded
-
-
-def _make_context_current() -> None:
-    # Encoding a map needs a CUDA context, which a new thread (autograd's, say) lacks until it calls CUDA.
-    torch.cuda.set_device(torch.cuda.current_device())
-
-
 def _run(kernel: Any, grid: Sequence[int], args: Sequence[Any], options: dict[str, Any]) -> Any:
     if any(type(arg) is Tiled for arg in args):
-        _make_context_current()
+        make_context_current()
     return kernel[tuple(grid)](*args_for_triton(args), **options)
 
 
 def args_for_triton(args: Sequence[Any]) -> list[Any]:
-    return [_descriptor(arg) if type(arg) is Tiled else arg for arg in args]
+    convert: dict[type, Callable[[Any], Any]] = {Tiled: descriptor, Address: int}
+    return [convert[type(arg)](arg) if type(arg) in convert else arg for arg in args]
 
 
 def _launch_by_triton(
@@ -151,4 +140,4 @@ def _launch_by_triton(
     constants = (None,) * (len(kernel.params) - len(args))
     formats = getattr(compiled.metadata, "tensordesc_meta", ())
     if all(param.is_constexpr for param in kernel.params[len(args) :]):
-        _loaded[(torch.cuda.current_device(), *key)] = _Loaded(call, header, constants, formats, {})
+        _loaded[(torch.cuda.current_device(), *key)] = Loaded(call, header, constants, formats, {})

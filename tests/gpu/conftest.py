@@ -21,8 +21,12 @@ def own_kernels(request):
 @pytest.fixture(params=[pytest.param("hopper", marks=pytest.mark.hopper), "portable"])
 def family(request, own_kernels):
     """Runs the test on the Hopper kernels, and again on the portable ones that other GPUs get."""
+    from attention_dispatch.kernels import replay
     from attention_dispatch.kernels.ops import routing
 
     chosen = routing._family(request.param), routing._family("portable")
-    with mock.patch.object(routing, "families", lambda index: chosen):
+    with (
+        mock.patch.object(routing, "families", lambda index: chosen),
+        mock.patch.object(replay, "_tapes", {}),
+    ):
         yield request.param

@@ -8,16 +8,17 @@ import torch
 from attention_dispatch.kernels.hopper.backward_kernel import attention_backward
 from attention_dispatch.kernels.hopper.backward_layout import SPILL_TILES, SUM_COLUMNS
 from attention_dispatch.kernels.hopper.backward_passes import finish, prepare
-from attention_dispatch.kernels.launch import Tiled, launch, multiprocessors
+from attention_dispatch.kernels.launch import launch, multiprocessors
 from attention_dispatch.kernels.layout import empty_like_rows, padded_width
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Gradients, Problem
+from attention_dispatch.kernels.tensor_maps import Tiled
 from attention_dispatch.kernels.tiles.lists import by_key
 from attention_dispatch.masks.band import OPEN
 
 _MAX_PADDING_ROWS = 2**23  # dQ is summed in whole tiles of rows: this is 4 GiB of padding.
 _MIN_SHARE = 6  # Steps. Sharing an item costs about 4, for loading its keys again and summing dK and dV.
 _MIN_SAVING = 4
-OPTIONS = {'OPT': 1}
+OPTIONS = {"OPT": 1}
 # Under a bias this low, float32 cannot tell scores apart, and their rounding would overflow the exponential.
 _LOWEST_BIASED_LSE = -(2.0**20)
 
@@ -40,7 +41,7 @@ def plan_work(lanes: int, k_tiles: int, steps: int, even: bool, programs: int) -
     if shares <= shared or steps * (shares - shared) < _MIN_SAVING * shares:
         shared, shares = 0, 1
     # Enough causal items, which average half the longest, to keep every program busy while the longest runs.
-    section = 1 if even else min(lanes, OPTIONS.get('section') or max(round(2 * programs / k_tiles), 1))
+    section = 1 if even else min(lanes, OPTIONS.get("section") or max(round(2 * programs / k_tiles), 1))
     return Plan(lanes, section, items - shared, shared, shares)
 
 
@@ -105,7 +106,13 @@ def backward(
         prepare,
         (sum_tiles,),
         *(lse, grad_lse, row_terms, starts, sums, tickets),
-        *(math.log2(math.e) if OPTIONS['OPT'] & 1 or problem.softcap is not None else 1 / scale, -math.inf if bias is None else _LOWEST_BIASED_LSE, heads, q_len, places),
+        *(
+            math.log2(math.e) if OPTIONS["OPT"] & 1 or problem.softcap is not None else 1 / scale,
+            -math.inf if bias is None else _LOWEST_BIASED_LSE,
+            heads,
+            q_len,
+            places,
+        ),
         *_rows(out),
         *_rows(grad_out),
         WIDTH=width,
@@ -120,7 +127,12 @@ def backward(
     launch(
         attention_backward,
         (min(programs, plan.whole + (plan.shares if plan.shared else 0)),),
-        *(Tiled(query, row_block), Tiled(key, key_block), Tiled(value, key_block), Tiled(grad_out, row_block)),
+        *(
+            Tiled(query, row_block),
+            Tiled(key, key_block),
+            Tiled(value, key_block),
+            Tiled(grad_out, row_block),
+        ),
         Tiled(starts, (16, 8)),
         Tiled(sums, (sum_rows // 2, SUM_COLUMNS.value)),
         *(sums, tickets, scale, None if problem.softcap is None else float(problem.softcap)),
@@ -130,7 +142,7 @@ def backward(
         BIAS_HAS_ROWS=bias is not None and bias.shape[2] > 1,
         HEAD_DIM=head_dim,
         VALUE_DIM=value_dim,
-        OPT=OPTIONS['OPT'],
+        OPT=OPTIONS["OPT"],
         num_warps=4,
         maxnreg=168,
         launch_pdl=True,

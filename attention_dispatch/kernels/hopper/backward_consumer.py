@@ -22,13 +22,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from attention_dispatch.kernels.hopper.backward_layout import (
     HALF,
+    HALF_READY,
+    ITEM_FREE,
     KEYS,
     ROWS,
     SPILL_TILES,
     STAGES,
     STEP_FREE,
-    HALF_READY,
-    ITEM_FREE,
     Exchange,
     Item,
     Rows,
@@ -38,7 +38,12 @@ from attention_dispatch.kernels.hopper.backward_layout import (
     meet,
     read_note,
 )
-from attention_dispatch.kernels.hopper.backward_results import add_from_registers, send_staged, stage_sums, store_keys
+from attention_dispatch.kernels.hopper.backward_results import (
+    add_from_registers,
+    send_staged,
+    stage_sums,
+    store_keys,
+)
 from attention_dispatch.kernels.hopper.backward_scores import Rules, adjust
 from attention_dispatch.kernels.hopper.pipeline import matrix, sync_warps
 from attention_dispatch.kernels.hopper.scores import LOG2_E, accumulator_layout
@@ -54,7 +59,11 @@ class Results(NamedTuple):
 @gluon.jit
 def _start(steps: Steps, stage: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
     LAYOUT: gl.constexpr = gl.DistributedLinearLayout(
-        [[0, 1], [1, 0], [2, 0], [4, 0]], [[0, 2], [0, 4], [0, 0], [0, 0], [0, 0]], [[0, 0], [0, 0]], [], [8, 8]
+        [[0, 1], [1, 0], [2, 0], [4, 0]],
+        [[0, 2], [0, 4], [0, 0], [0, 0], [0, 0]],
+        [[0, 0], [0, 0]],
+        [],
+        [8, 8],
     )
     row = steps.starts.index(stage).slice(WHICH * 8, 8).load(LAYOUT).reshape([ROWS])
     row = gl.convert_layout(row, gl.SliceLayout(0, accumulator_layout(ROWS, 16)), assert_trivial=True)
@@ -96,7 +105,11 @@ def _hold(tile: gl.shared_memory_descriptor, COLUMNS: gl.constexpr, GROUP: gl.co
     if COLUMNS == 0:
         return 0
     else:
-        return tile.slice(GROUP * HALF, HALF).slice(0, COLUMNS, 1).load(gl.DotOperandLayout(0, accumulator_layout(ROWS, 16), 2))
+        return (
+            tile.slice(GROUP * HALF, HALF)
+            .slice(0, COLUMNS, 1)
+            .load(gl.DotOperandLayout(0, accumulator_layout(ROWS, 16), 2))
+        )
 
 
 @gluon.jit
@@ -104,11 +117,13 @@ def _product(held, tile, rows, start, HELD: gl.constexpr, USE: gl.constexpr, GRO
     own = tile.slice(GROUP * HALF, HALF)
     if HELD == 0:
         return warpgroup_mma(own, rows.permute([1, 0]), start, use_acc=USE, is_async=True)
-    elif HELD == tile.shape[1]:
+    elif tile.shape[1] == HELD:
         return warpgroup_mma(held, rows.permute([1, 0]), start, use_acc=USE, is_async=True)
     else:
         part = warpgroup_mma(held, rows.slice(0, HELD, 1).permute([1, 0]), start, use_acc=USE, is_async=True)
-        return warpgroup_mma(own.slice(HELD, HELD, 1), rows.slice(HELD, HELD, 1).permute([1, 0]), part, is_async=True)
+        return warpgroup_mma(
+            own.slice(HELD, HELD, 1), rows.slice(HELD, HELD, 1).permute([1, 0]), part, is_async=True
+        )
 
 
 @gluon.jit
@@ -148,7 +163,10 @@ def consume(
         batch = read_note(item.notes.index(1))[0]
         grad_key = gl.zeros([HALF, WIDTH], gl.float32, SUMS)
         grad_value = gl.zeros([HALF, WIDTH], gl.float32, SUMS)
-        held_keys, held_values = _hold(matrix(item.key, 0), HELD_K, GROUP), _hold(matrix(item.value, 0), HELD_V, GROUP)
+        held_keys, held_values = (
+            _hold(matrix(item.key, 0), HELD_K, GROUP),
+            _hold(matrix(item.value, 0), HELD_V, GROUP),
+        )
         if DEFER:
             grad_key = warpgroup_mma_init(grad_key)
         last_place, staged_place, last_stage = nowhere, nowhere, 0
@@ -184,8 +202,12 @@ def consume(
             scores = warpgroup_mma_wait(2 if HELD_V * 2 == WIDTH else 1, deps=[scores])
             if rules.softcap is not None:
                 scores *= gl.fdiv(rules.scale, rules.softcap)
-                tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [scores], gl.float32, True, 1)
-                slopes = gl.exp2(adjust(tanh * (rules.softcap * LOG2_E) + start, LOG2_E, rules, batch, key, note, GROUP))
+                tanh = gl.inline_asm_elementwise(
+                    "tanh.approx.f32 $0, $1;", "=r,r", [scores], gl.float32, True, 1
+                )
+                slopes = gl.exp2(
+                    adjust(tanh * (rules.softcap * LOG2_E) + start, LOG2_E, rules, batch, key, note, GROUP)
+                )
             elif FMA:
                 slopes = gl.exp2(adjust(scores * log2_scale + start, LOG2_E, rules, batch, key, note, GROUP))
             else:

@@ -31,7 +31,9 @@ def _notes(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(gl.int32, [COUNT, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
-@gluon.jit(do_not_specialize=_SIZES + _STRIDES + _MASK_STRIDES, do_not_specialize_on_alignment=["bias_values"])
+@gluon.jit(
+    do_not_specialize=_SIZES + _STRIDES + _MASK_STRIDES, do_not_specialize_on_alignment=["bias_values"]
+)
 def attention_backward(
     q_desc: tma.tensor_descriptor,
     k_desc: tma.tensor_descriptor,

@@ -93,7 +93,9 @@ def locate(item: gl.tensor, k_tiles: gl.tensor, lanes: gl.tensor, section: gl.te
 
 
 @gluon.jit
-def write_note(note: gl.shared_memory_descriptor, a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor) -> None:
+def write_note(
+    note: gl.shared_memory_descriptor, a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor
+) -> None:
     at = gl.arange(0, 4, gl.BlockedLayout([4], [32], [1], [0]))
     note.store(gl.where(at == 0, a, gl.where(at == 1, b, gl.where(at == 2, c, d))))
 

@@ -27,7 +27,13 @@ def follow_previous_kernel() -> None:
 
 @triton.jit
 def _tile_of(
-    tensor: Rows, lane: tl.tensor, heads: tl.tensor, start: tl.tensor, length: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr
+    tensor: Rows,
+    lane: tl.tensor,
+    heads: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
 ) -> tl.tuple:
     rows, dims = start + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     at = lane // heads * tensor.batch_stride + lane % heads * tensor.head_stride + rows * tensor.row_stride
@@ -71,7 +77,9 @@ def prepare(
         rows = tl.arange(0, ROWS)
         at, real = lane.to(tl.int64) * q_len + start + rows, start + rows < q_len
         top = tl.load(lse + at, real, _HIDDEN)
-        terms = tl.sum(tl.load(at_out, inside, 0.0).to(tl.float32) * tl.load(at_grad, inside, 0.0).to(tl.float32), 1)
+        terms = tl.sum(
+            tl.load(at_out, inside, 0.0).to(tl.float32) * tl.load(at_grad, inside, 0.0).to(tl.float32), 1
+        )
         alive = ~(top <= lowest_lse)
         if grad_lse is not None:
             terms -= tl.where(alive, tl.load(grad_lse + at, real), 0.0)
@@ -86,7 +94,13 @@ def prepare(
 
 @triton.jit
 def _store(
-    tile: tl.tensor, result: Rows, lane: tl.tensor, heads: tl.tensor, start: tl.tensor, length: tl.tensor, DIM: tl.constexpr
+    tile: tl.tensor,
+    result: Rows,
+    lane: tl.tensor,
+    heads: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    DIM: tl.constexpr,
 ) -> None:
     at, inside = _tile_of(result, lane, heads, start, length, tile.shape[1], DIM)
     tl.store(at, tile.to(result.start.dtype.element_ty), inside)

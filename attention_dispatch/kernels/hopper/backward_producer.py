@@ -135,7 +135,9 @@ def _send_work(
     work = Work(batch, kv_head, key, total, index - order.whole)
     if total == 0:
         _send_item(sources, item, work)
-    ahead = gl.minimum(total, STAGES - 1)  # These steps load while the last item still holds the keys' buffer.
+    ahead = gl.minimum(
+        total, STAGES - 1
+    )  # These steps load while the last item still holds the keys' buffer.
     for member in range(0, shape.group, together):
         if lists is not None:
             own_list = listed + member * lists.head_stride

@@ -29,7 +29,9 @@ selp.b32 $0, x, a, high; selp.b32 $2, c, x, high; selp.b32 $1, y, b, high; selp.
 def _tma_add(sums: Any, coordinates: Any, tile: Any, _semantic: Any = None) -> None:
     """`tma.async_atomic_add`, which triton 3.6 and 3.7 have in the compiler but not in Gluon."""
     coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, sums.handle, coordinates, tile.handle)
+    _semantic.builder.create_async_tma_reduce(
+        ir.DESCRIPTOR_REDUCE_KIND.ADD, sums.handle, coordinates, tile.handle
+    )
 
 
 @gluon.jit
@@ -80,7 +82,13 @@ def _trading_layout(width: int, traded: bool) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def store_keys(
-    result: Rows, tile: gl.tensor, batch: gl.tensor, head: gl.tensor, key: gl.tensor, k_len: gl.tensor, DIM: gl.constexpr
+    result: Rows,
+    tile: gl.tensor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    key: gl.tensor,
+    k_len: gl.tensor,
+    DIM: gl.constexpr,
 ) -> None:
     """Stores 16 bytes at a time without passing through shared memory, which is full."""
     WIDTH: gl.constexpr = tile.shape[1]

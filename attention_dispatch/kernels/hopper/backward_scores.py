@@ -43,7 +43,13 @@ def _load_bias(
 
 @gluon.jit
 def adjust(
-    scores: gl.tensor, bias_scale: gl.tensor, rules: Rules, batch: gl.tensor, key: gl.tensor, note: gl.tuple, GROUP: gl.constexpr
+    scores: gl.tensor,
+    bias_scale: gl.tensor,
+    rules: Rules,
+    batch: gl.tensor,
+    key: gl.tensor,
+    note: gl.tuple,
+    GROUP: gl.constexpr,
 ) -> gl.tensor:
     """Adds the bias to unscaled scores, and hides those that do not count. `key` is this warpgroup's first."""
     LAYOUT: gl.constexpr = scores.type.layout

@@ -92,7 +92,9 @@ def _query_layout(width: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _round_query(queries: Queries, rounding: Rounding, stats: gl.tensor, want_offset: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
+def _round_query(
+    queries: Queries, rounding: Rounding, stats: gl.tensor, want_offset: gl.tensor, GROUP: gl.constexpr
+) -> gl.tuple:
     """Rounds this group's rows into shared memory. Returns their scales and products with the key mean."""
     WIDTH: gl.constexpr = rounding.queries.shape[2]
     INT8: gl.constexpr = rounding.queries.dtype == gl.int8

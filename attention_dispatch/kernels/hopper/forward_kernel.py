@@ -29,15 +29,15 @@ from attention_dispatch.kernels.hopper.schedule import (
     split_last_wave,
 )
 from attention_dispatch.kernels.hopper.scores import LOG2_E, Bias, Rules
-from attention_dispatch.kernels.launch import Tiled, launch, multiprocessors
+from attention_dispatch.kernels.launch import Address, launch, multiprocessors
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Problem
+from attention_dispatch.kernels.tensor_maps import Tiled
 from attention_dispatch.kernels.tiles.lists import by_query
 from attention_dispatch.masks.band import OPEN
 
-_L2_BUDGET = (
-    16 * 2**20
-)  # Of keys and values in use at once. The H100's 50 MB are two halves that mirror reads.
+# Of keys and values in use at once. The H100's 50 MB are two halves that mirror reads.
+_L2_BUDGET = 16 * 2**20
 _MERGE_STRIP = 16
 
 
@@ -198,8 +198,7 @@ def run(
     programs = multiprocessors(query.device)
     out = empty_like_rows(query, value_dim)
     lse = query.new_empty((batch, heads, q_len), dtype=torch.float32) if want_lse else None
-    lse_at = 0 if lse is None else lse.data_ptr()
-    sinks_at = 0 if problem.sinks is None else problem.sinks.data_ptr()
+    lse_at, sinks_at = Address(lse), Address(problem.sinks)
 
     counter, section = None, 1
     if problem.band == OPEN and (tiles is None or tiles.states.numel() == k_tiles) and repairs is None:
@@ -212,10 +211,10 @@ def run(
         section = min(fitting * (heads // kv_heads), batch * heads)
         if items > programs:
             counter = torch.zeros(1, dtype=torch.int32, device=query.device)
-    pieces, piece_lse_at = out, 0
+    pieces, piece_lse_at = out, Address(None)
     if split.slots:  # The float32 log-sum-exps follow the pieces, to save an allocation.
         pieces = query.new_empty((1, split.slots + -(-2 * split.slots // width), block_rows, width))
-        piece_lse_at = pieces.data_ptr() + 2 * split.slots * block_rows * width
+        piece_lse_at = Address(pieces, 2 * split.slots * block_rows * width)
 
     row_block, key_block = (1, 1, TILE_ROWS, width), (1, 1, TILE_KEYS, width)
     launch(
@@ -226,7 +225,7 @@ def run(
         Tiled(value, key_block if stats is None else (1, 1, width, TILE_KEYS)),
         Tiled(out, row_block),
         Tiled(pieces, row_block),
-        *(lse_at, piece_lse_at, sinks_at, 0 if counter is None else counter.data_ptr()),
+        *(lse_at, piece_lse_at, sinks_at, Address(counter)),
         *(k_len, *problem.band.bounds(q_len, k_len), section, split.whole, split.share),
         problem.scale * LOG2_E.value,
         None if problem.softcap is None else float(problem.softcap),

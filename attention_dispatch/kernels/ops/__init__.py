@@ -5,13 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.kernels.ops import eager, library, routing
+from attention_dispatch.masks.band import OPEN
 from attention_dispatch.request import Request, Result
 
 
 def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> Result:
     """Exact attention, or 8-bit with `qk` set."""
     query, key, value, sinks = request.query, request.key, request.value, request.sinks
-    head_dim, value_dim = query.shape[3], value.shape[3]
+    (batch, heads, q_len, head_dim), (_, kv_heads, _, value_dim) = query.shape, value.shape
+    stacked = q_len == 1 and heads != kv_heads and _heads_are_alike(request)
+    if stacked:  # When decoding, a group's heads become the rows of one tile, which reads their keys once.
+        query = query.view(batch, kv_heads, heads // kv_heads, head_dim)
     if head_dim % 8 or value_dim % 8:
         query, key, value = _padded(query), _padded(key), _padded(value)
     if sinks is not None:
@@ -28,6 +32,9 @@ def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) ->
     out, lse = (library if traced else eager).attend(request, query, key, value, sinks, seed, qk, repair_tau)
     if value_dim % 8:
         out = out[..., :value_dim].clone()
+    if stacked:
+        out = out.reshape(batch, heads, 1, value_dim)
+        lse = lse.reshape(batch, heads, 1) if request.return_lse else None
     return Result(out, lse if request.return_lse else None)
 
 
@@ -46,11 +53,23 @@ def gradients(
     """
     with torch.cuda.device_of(out):
         query, key, value, out, grad_out = map(_padded, (*request.qkv, out, grad_out))
-        problem = eager.problem_of(request, query, key, value, None, None)
+        problem = eager.problem_of(request, query, key, value)
         results = routing.conform(out.to(query.dtype)), lse.float().contiguous()
         seeds = grad_out.to(query.dtype), None if grad_lse is None else grad_lse.float()
-        grads = routing.backward(problem, *results, *seeds, qk, repair_tau, False, False)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        grads = routing.backward(problem, *results, *seeds, qk, repair_tau, False, False, deterministic)
     return tuple(grad[..., : x.shape[3]] for grad, x in zip(grads[:3], request.qkv, strict=True))  # type: ignore[index]
+
+
+def _heads_are_alike(request: Request) -> bool:
+    keep, bias = request.keep, request.bias
+    return (
+        request.band == OPEN
+        and request.structure is None
+        and request.sinks is None
+        and (keep is None or keep.shape[1] == 1)
+        and (bias is None or bias.shape[1] == 1)
+    )
 
 
 def _padded(tensor: Tensor) -> Tensor:

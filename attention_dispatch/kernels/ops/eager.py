@@ -5,14 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attention_dispatch.kernels import replay
 from attention_dispatch.kernels.ops import routing
 from attention_dispatch.kernels.ops.routing import conform
 from attention_dispatch.kernels.problem import Problem, TileMask
+from attention_dispatch.kernels.replay import Tensors
 from attention_dispatch.kernels.tiles.analyse import from_dense
 from attention_dispatch.kernels.tiles.intersect import intersect
 from attention_dispatch.kernels.tiles.kept import tiles_of
 from attention_dispatch.kernels.tiles.storage import KeptTiles
 from attention_dispatch.request import Request
+
+# Plain tuples, which are quicker to make than named ones.
+Operands = Any  # query, key, value, bias, sinks, seed
+Settings = tuple[Any, ...]  # scale, band, softcap, dropout_p, qk, repair_tau
 
 
 def attend(
@@ -24,79 +30,93 @@ def attend(
     seed: Tensor | None,
     qk: str | None,
     repair_tau: float,
-) -> tuple[Tensor, Tensor | None]:
+) -> Any:
     index = query.get_device()
     if index >= 0 and index != torch._C._cuda_getDevice():
         with torch.cuda.device(index):
             return attend(request, query, key, value, sinks, seed, qk, repair_tau)
 
-    problem = problem_of(request, query, key, value, sinks, seed)
+    tensors = query, key, value, request.bias, sinks, seed, request.keep
+    settings = request.scale, request.band, request.softcap, request.dropout_p, qk, repair_tau
+    structure = None if request.structure is None else tiles_of(request.structure, query, key.shape[2])
     if request.needs_grad:
-        return _apply(*problem[:3], problem.bias, sinks, problem, qk, repair_tau)
-    return routing.forward(problem, request.return_lse, qk, repair_tau)
+        return _apply(*tensors, structure, settings)
+    return _run(_forward, tensors, structure, settings, request.return_lse)[:2]
 
 
-def problem_of(
-    request: Request, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, seed: Tensor | None
-) -> Problem:
-    keep, bias = request.keep, request.bias
-    tiles = None if keep is None and bias is None else from_dense(keep, bias, query.shape[2], key.shape[2])
-    if request.structure is not None:
-        structure = tiles_of(request.structure, query, key.shape[2])
-        tiles = structure if tiles is None else intersect(structure, tiles)
-    return Problem(
-        conform(query), conform(key), conform(value), request.scale, request.band, tiles, bias,
-        request.softcap, sinks, request.dropout_p, seed,
-    )  # fmt: skip
+def problem_of(request: Request, query: Tensor, key: Tensor, value: Tensor) -> Problem:
+    """For a request with no sinks or dropout."""
+    operands = query, key, value, request.bias, None, None
+    structure = None if request.structure is None else tiles_of(request.structure, query, key.shape[2])
+    tiles = _tiles(operands, request.keep, structure)
+    return _problem(operands, tiles, (request.scale, request.band, request.softcap, 0.0))
+
+
+def _run(function: Any, tensors: Tensors, structure: TileMask | None, *settings: Any) -> Tensors:
+    if structure is None:
+        return replay.call(function, tensors, None, *settings)
+    return function(*tensors, structure, *settings)
+
+
+def _tiles(operands: Operands, keep: Tensor | None, structure: TileMask | None) -> TileMask | None:
+    query, key, _, bias, _, _ = operands
+    if keep is None and bias is None:
+        return structure
+    tiles = from_dense(keep, bias, query.shape[2], key.shape[2])
+    return tiles if structure is None else intersect(structure, tiles)
+
+
+def _problem(operands: Operands, tiles: TileMask | None, settings: Settings) -> Problem:
+    query, key, value, bias, sinks, seed = operands
+    scale, band, softcap, dropout_p = settings[:4]
+    qkv = conform(query), conform(key), conform(value)
+    return Problem(*qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, seed)
+
+
+def _forward(*arguments: Any) -> Tensors:
+    """The output and the log-sum-exp, then the states and bits of tiles that no mask keeps."""
+    *operands, keep, structure, settings, want_lse = arguments
+    tiles = _tiles(operands, keep, structure)
+    out, lse = routing.forward(_problem(operands, tiles, settings), want_lse, *settings[4:])
+    return out, lse, *((None, None) if tiles is None or type(tiles) is KeptTiles else tiles)
+
+
+def _backward(*arguments: Any) -> Tensors:
+    *operands, states, bits, out, lse, grad_out, grad_lse, kept, settings, wanted, deterministic = arguments
+    problem = _problem(operands, kept if states is None else TileMask(states, bits), settings)
+    return routing.backward(problem, out, lse, grad_out, grad_lse, *settings[4:], *wanted, deterministic)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        bias: Tensor | None,
-        sinks: Tensor | None,
-        problem: Problem,
-        qk: str | None,
-        repair_tau: float,
-    ) -> tuple[Tensor, Tensor | None]:
-        out, lse = routing.forward(problem, True, qk, repair_tau)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, Tensor | None]:
+        *operands, keep, structure, settings = arguments
+        out, lse, states, bits = _run(_forward, (*operands, keep), structure, settings, True)
         # Whatever is this call's own goes through `save_for_backward`, so that checkpointing can drop it.
-        tiles = problem.tiles
-        shared = tiles is None or type(tiles) is KeptTiles
-        ctx.save_for_backward(
-            query, key, value, bias, sinks, problem.seed, out, lse, *(() if shared else tiles)
-        )
-        ctx.rest = problem.scale, problem.band, tiles if shared else None, problem.softcap, problem.dropout_p
-        ctx.rounding = qk, repair_tau
+        ctx.save_for_backward(*operands, states, bits, out, lse)
+        ctx.rest = structure if states is None else None, settings
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        query, key, value, bias, sinks, seed, out, lse, *own_tiles = ctx.saved_tensors
-        scale, band, tiles, softcap, dropout_p = ctx.rest
-        tiles = TileMask(*own_tiles) if own_tiles else tiles
-        # Hooks that offload saved tensors may hand them back in another layout.
-        qkv = conform(query), conform(key), conform(value)
-        problem = Problem(*qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, seed)
-        arguments = problem, out, lse, grad_out, grad_lse, *ctx.rounding, *ctx.needs_input_grad[3:5]
+        tensors = *ctx.saved_tensors, grad_out, grad_lse
+        rest = *ctx.rest, ctx.needs_input_grad[3:5], torch._C._get_deterministic_algorithms()
         if torch.is_grad_enabled():
-            grads = _Gradients.apply(arguments, query, key, value, bias, sinks, grad_out, grad_lse)
+            grads = _Gradients.apply(*tensors, *rest)
+        elif torch._C._len_torch_dispatch_stack():  # A mode must see every allocation.
+            grads = _backward(*tensors, *rest)
         else:
-            grads = routing.backward(*arguments)
-        return *grads, None, None, None
+            grads = _run(_backward, tensors, *rest)
+        return *grads, None, None, None, None
 
 
 class _Gradients(torch.autograd.Function):
     """Under `create_graph`, ties the gradients to what they depend on, so that differentiating them fails."""
 
     @staticmethod
-    def forward(ctx: Any, arguments: tuple[Any, ...], *inputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        return routing.backward(*arguments)
+    def forward(ctx: Any, *arguments: Any) -> Tensors:
+        return _backward(*arguments)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> None:

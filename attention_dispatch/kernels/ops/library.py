@@ -118,7 +118,8 @@ def _attention_backward(*arguments: Any) -> list[Tensor]:
     """The gradients of query, key and value, then those of bias and sinks that were asked for."""
     results, wanted, call = arguments[:4], arguments[4:6], arguments[6:]
     with torch.cuda.device_of(call[0]):
-        grads = routing.backward(_problem(*call), *results, *call[-2:], *wanted)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        grads = routing.backward(_problem(*call), *results, *call[-2:], *wanted, deterministic)
         asked = [grad.contiguous() for grad in grads[3:] if grad is not None]
         return [*map(_laid_out, grads[:3], call[:3]), *asked]
 

@@ -71,6 +71,7 @@ def backward(
     repair_tau: float,
     bias_grad: bool,
     sinks_grad: bool,
+    deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """The gradients of query, key, value, bias and sinks."""
     # Probabilities are recomputed against the forward's log-sum-exp, so they need the forward's inputs.
@@ -79,7 +80,6 @@ def backward(
         problem = rounded(problem, qk)
     grad_out = torch.zeros_like(out) if grad_out is None else conform(grad_out)
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
-    deterministic = torch._C._get_deterministic_algorithms()
     first, portable = families(problem.query.get_device())
     serves = first.backward.serves(problem, bias_grad=bias_grad, deterministic=deterministic)
     grads = (first if serves else portable).backward.backward(

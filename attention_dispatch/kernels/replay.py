@@ -1,0 +1,176 @@
+"""Repeats a call's allocations and launches without the Python that worked them out.
+
+Launch arguments depend on the tensors' geometry and addresses, never on their contents. So the second call
+with one geometry is recorded, and later ones only fill in new addresses. A call that runs any other torch
+operator, or uses a tensor that it was not given, is never replayed.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from attention_dispatch.kernels.launch import STREAM_AT, Address, Loaded, listener
+from attention_dispatch.kernels.tensor_maps import TensorMaps, Tiled
+
+Tensors = Sequence[Tensor | None]
+
+_aten = torch.ops.aten
+_EMPTY = (_aten.empty, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
+_MAX_TAPES = 512
+# Inductor's way to allocate, in half the time of `torch.empty_strided`.
+_allocate = torch._C._dynamo.guards._empty_strided_cuda
+
+
+class _Launch(NamedTuple):
+    """`pointers` are (place in `arguments`, slot, byte offset), and `maps` those with the maps to look in."""
+
+    call: Callable[..., None]
+    arguments: list[Any]
+    pointers: list[tuple[int, int, int]]
+    maps: list[tuple[int, int, int, TensorMaps]]
+
+
+class _Tape(NamedTuple):
+    """Slots number the inputs, then the allocations. `results` are slots, or None."""
+
+    allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
+    zeroed: list[int]
+    launches: list[_Launch]
+    results: list[int | None]
+
+
+_SEEN_ONCE, _UNREPEATABLE = object(), object()
+_tapes: dict[tuple[Any, ...], Any] = {}
+
+
+def call(function: Callable[..., Tensors], tensors: Tensors, *settings: Hashable) -> Tensors:
+    """`function(*tensors, *settings)`, which depends on nothing else. The tensors are on the current GPU."""
+    device = tensors[0].get_device()  # type: ignore[union-attr]
+    key: list[Any] = [function, device, settings]
+    addresses = []
+    for tensor in tensors:
+        if tensor is None:
+            key.append(None)
+            addresses.append(0)
+        else:
+            address = tensor.data_ptr()
+            key += (tensor.shape, tensor.stride(), tensor.dtype, address & 15)
+            addresses.append(address)
+    tape = _tapes.get(signature := tuple(key))
+    if type(tape) is _Tape:
+        return _play(tape, tensors, addresses, device)
+    if tape is _SEEN_ONCE:
+        results, _tapes[signature] = _record(function, tensors, settings)
+        return results
+    if tape is None:  # Recording is slow, and a length that changes on every call would never repay it.
+        if len(_tapes) >= _MAX_TAPES:
+            _tapes.clear()
+        _tapes[signature] = _SEEN_ONCE
+    return function(*tensors, *settings)
+
+
+def _play(tape: _Tape, inputs: Tensors, addresses: list[int], device: int) -> Tensors:
+    allocations, zeroed, launches, results = tape
+    slots: list[Any] = [*inputs]
+    for shape, strides, dtype in allocations:
+        tensor = _allocate(shape, strides, dtype)
+        slots.append(tensor)
+        addresses.append(tensor.data_ptr())
+    for slot in zeroed:
+        slots[slot].zero_()
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    for launcher, arguments, pointers, maps in launches:
+        arguments = arguments.copy()
+        arguments[STREAM_AT] = stream
+        for at, slot, offset in pointers:
+            arguments[at] = addresses[slot] + offset
+        for at, slot, offset, encoded in maps:
+            arguments[at] = encoded[addresses[slot] + offset]
+        launcher(*arguments)
+    return [None if slot is None else slots[slot] for slot in results]
+
+
+def _record(function: Callable[..., Tensors], tensors: Tensors, settings: tuple[Hashable, ...]) -> Any:
+    # Detached, so that one tensor passed twice counts as two inputs.
+    recorder = _Recorder([None if tensor is None else tensor.detach() for tensor in tensors])
+    inputs, token = recorder.slots.copy(), listener.set(recorder.launched)
+    try:
+        with recorder:
+            results = function(*inputs, *settings)
+    finally:
+        listener.reset(token)
+    for result in results:
+        recorder.returned(result, len(inputs))
+    return results, recorder.tape if recorder.repeatable else _UNREPEATABLE
+
+
+class _Recorder(TorchDispatchMode):
+    """Holds every tensor that it meets, so that no id and no memory is used twice."""
+
+    def __init__(self, inputs: list[Any]) -> None:
+        super().__init__()
+        self.slots, self.tape, self.repeatable = inputs, _Tape([], [], [], []), True
+        self.views = {id(tensor): (slot, tensor) for slot, tensor in enumerate(inputs) if tensor is not None}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first recording would import Dynamo, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func.is_view and isinstance(result, Tensor):
+            self.views[id(result)] = self._locate(args[0])[0], result
+        elif func.overloadpacket in _EMPTY or func.overloadpacket is _aten.zeros:
+            if func.overloadpacket is _aten.zeros:
+                self.tape.zeroed.append(len(self.slots))
+            self.tape.allocations.append(_geometry(result))
+            self.views[id(result)] = len(self.slots), result
+            self.slots.append(result)
+        else:
+            self.repeatable = False
+        return result
+
+    def launched(self, loaded: Loaded | None, args: Sequence[Any], arguments: list[Any]) -> None:
+        if loaded is None:
+            self.repeatable = False
+            return
+        launch, at = _Launch(loaded.call, arguments, [], []), STREAM_AT + 1 + len(loaded.header)
+        for arg in args:
+            if type(arg) is Tiled:
+                maps = loaded.tensor_maps(len(launch.maps), arg)
+                launch.maps.append((at, *self._locate(arg.tensor), maps))
+                at += len(maps.geometry)
+            elif type(arg) is Address:
+                if arg.tensor is not None:
+                    slot, offset = self._locate(arg.tensor)
+                    launch.pointers.append((at, slot, offset + arg.offset))
+            elif isinstance(arg, Tensor):
+                launch.pointers.append((at, *self._locate(arg)))
+            elif isinstance(arg, tuple):  # It may hold addresses.
+                self.repeatable = False
+            at += 1
+        self.tape.launches.append(launch)
+
+    def returned(self, result: Tensor | None, inputs: int) -> None:
+        slot = None
+        if result is not None:
+            slot, offset = self._locate(result)
+            self.repeatable &= (
+                slot >= inputs and not offset and _geometry(result) == _geometry(self.slots[slot])
+            )
+        self.tape.results.append(slot)
+
+    def _locate(self, tensor: Tensor) -> tuple[int, int]:
+        """The slot that `tensor` is a view of, and its byte offset there."""
+        if id(tensor) not in self.views:
+            self.repeatable = False
+            return 0, 0
+        slot = self.views[id(tensor)][0]
+        return slot, tensor.data_ptr() - self.slots[slot].data_ptr()
+
+
+def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
