@@ -4,10 +4,12 @@ import inspect
 import pkgutil
 
 import pytest
+import torch
 
 import attention_dispatch
-from attention_dispatch import AttentionProvider, masks, parallel, settings
+from attention_dispatch import AttentionProvider, conformance, masks, parallel, plotting, settings
 from attention_dispatch.cli import COMMANDS
+from attention_dispatch.request import Request, Result
 
 CALL = (
     "(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False, "
@@ -42,10 +44,19 @@ SIGNATURES = {
     "gather_logits=True)",
     "parallel.CPInput": "(split_dim, expected_dims=None, split_output=False)",
     "parallel.CPOutput": "(gather_dim, expected_dims=None)",
+    "parallel.CPAttention": "(*, whole=None, whole_prefix=0, split_prefix=0)",
+    "parallel.ParamId": "(name=None, index=None)",
+    "parallel.average_gradients": "(module, mesh)",
+    "plotting.plot_mask": "(mask, q_len=None, k_len=None, *, batch=0, head=0, tile=(64, 128))",
+    "conformance.verify": "(providers=None, *, cases='*', device=None, jobs=0, timeout=300.0, progress=None)",
 }
 OTHER_NAMES = """
     AttentionProvider AttentionError UnknownProvider ProviderUnavailable UnsupportedCall InvalidArguments
-    FallbackWarning masks masks.Mask parallel parallel.ParamId parallel.CPAttention parallel.average_gradients
+    FallbackWarning masks masks.Mask parallel conformance.Outcome conformance.Report
+"""
+REQUEST_FIELDS = """
+    query key value qkv scale band structure keep bias dropout_p softcap sinks score_mod return_lse features
+    batch heads kv_heads q_len k_len head_dim value_dim dtype device capability
 """
 PROVIDERS = """
     auto native native_cudnn native_flash native_efficient native_math flex triton fp8 fp8_emulated flash
@@ -57,9 +68,8 @@ PROVIDERS = """
 
 def test_names():
     exported = set(attention_dispatch.__all__)
-    exported |= {f"masks.{name}" for name in masks.__all__} | {
-        f"parallel.{name}" for name in parallel.__all__
-    }
+    for module in (masks, parallel, plotting, conformance):
+        exported |= {f"{module.__name__.partition('.')[2]}.{name}" for name in module.__all__}
     assert exported == {*SIGNATURES, *OTHER_NAMES.split()} - {"masks.Mask.to_dense"}
     assert all(pkgutil.resolve_name(f"attention_dispatch:{name}") is not None for name in exported)
 
@@ -69,6 +79,12 @@ def test_signature(name):
     parameters = inspect.signature(pkgutil.resolve_name(f"attention_dispatch:{name}")).parameters.values()
     bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
     assert str(bare) == SIGNATURES[name]
+
+
+def test_what_a_plugin_reads_and_returns():
+    request = Request(*torch.zeros(3, 1, 1, 2, 4), scale=1.0)
+    assert [name for name in REQUEST_FIELDS.split() if not hasattr(request, name)] == []
+    assert Result._fields == ("out", "lse")
 
 
 def test_providers():
