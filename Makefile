@@ -1,8 +1,9 @@
-# Each target first sets up what it needs in .venv.
+# Each target first sets up what it needs in .venv. None needs a GPU, and each uses one if it is there.
 PYTHON ?= python3
 INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable
+TORCHRUN = .venv/bin/torchrun --standalone --nproc-per-node 2
 
-.PHONY: demo test lint
+.PHONY: demo test lint list verify bench examples docs
 
 demo: .venv/plot.installed
 	.venv/bin/python examples/compare_providers.py
@@ -14,6 +15,26 @@ lint: .venv/dev.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+# The commands, as in: make bench ARGS="--workloads flux --plot flux.png"
+list verify bench: .venv/plot.installed
+	.venv/bin/attention-dispatch $@ $(ARGS)
+
+# dinov2_fp8.py downloads its model.
+examples: .venv/examples.installed
+	.venv/bin/python examples/forgetting_attention.py
+	.venv/bin/python examples/block_selected_attention.py
+	.venv/bin/python examples/diffusers_per_layer_and_step.py
+	.venv/bin/python examples/train_packed_gpt.py --plot build/training.png
+	.venv/bin/python examples/dinov2_fp8.py
+	$(TORCHRUN) examples/parallel/wan.py
+	$(TORCHRUN) examples/parallel/flux.py
+	$(TORCHRUN) examples/parallel/train_causal_lm.py
+
+# Fills in the tables and plots of the README and the docs from benchmarks/results/.
+docs: .venv/plot.installed
+	.venv/bin/python benchmarks/report.py
+	.venv/bin/python scripts/support_table.py
 
 .venv/%.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
