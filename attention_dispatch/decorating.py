@@ -74,9 +74,8 @@ class _Turns:
     def take(self) -> Iterator[None]:
         with self.make_block():
             entered = state.block
-            state.block = (
-                self.suspended or entered
-            )  # The generator may have yielded inside a block of its own.
+            # The generator may have yielded inside a block of its own.
+            state.block = self.suspended or entered
             try:
                 yield
             finally:

@@ -1,8 +1,7 @@
 """Choosing a provider for a block, a function or the process, and keeping it through a recompute."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -100,18 +99,6 @@ def current() -> Choice:
     """The choice in force: the innermost block's, or else the default."""
     block = state.block
     return state.default if block is None else block
-
-
-@contextmanager
-def intercepting(interceptor: Interceptor | None) -> Iterator[None]:
-    """Hand each call of this block to `interceptor`, also in a recompute. None lifts an outer one."""
-    _keep_through_checkpoints()
-    outer = state.interceptor
-    state.interceptor = interceptor
-    try:
-        yield
-    finally:
-        state.interceptor = outer
 
 
 @constant

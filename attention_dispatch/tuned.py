@@ -111,10 +111,10 @@ def load(path: str | os.PathLike[str]) -> Table | None:
     table = Table(path, file)
     if table.calls:
         return table
-    changes = (machine.differences(here) for machine in file.machines for here in table.machines)
+    changes = [machine.differences(here) for machine in file.machines for here in table.machines]
+    fewest = min(changes or [["it has no entries"]], key=len)
     warnings.warn(
-        f"ATTN_TUNING_FILE: {path} is stale, so 'auto' follows its own rules "
-        f"({'; '.join(min(changes, key=len, default=['it has no entries']))}); "
+        f"ATTN_TUNING_FILE: {path} is stale, so 'auto' follows its own rules ({'; '.join(fewest)}); "
         "run `attention-dispatch tune` here, which adds this machine to the file",
         stacklevel=2,
     )

@@ -23,7 +23,7 @@ from attention_dispatch import (
     record,
     set_default_provider,
 )
-from attention_dispatch.scope import current, intercepting
+from attention_dispatch.scope import current
 from attention_dispatch.state import state
 from tests.probes import providers, qkv, stack
 
@@ -143,13 +143,15 @@ def test_bind_keeps_the_choice_of_its_time():
         assert chosen() == "times_4"
 
 
-def test_an_interceptor_outlives_inner_blocks_and_is_bound():
+def test_an_interceptor_outlives_inner_blocks_and_is_bound(monkeypatch):
     def call():
         return attention_dispatch(*QKV)
 
-    with intercepting(lambda arguments, choice: choice.chain.provider), attention_provider("native"):
+    monkeypatch.setattr(state, "interceptor", lambda arguments, choice: choice.chain.provider)
+    with attention_provider("native"):
         assert call() == "native"
         later = bind(call)
+    monkeypatch.undo()
     assert in_thread(later) == "native" and isinstance(call(), torch.Tensor)
 
 

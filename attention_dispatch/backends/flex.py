@@ -90,7 +90,7 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Any, scal
 def _compiled(request: Request, fused: bool, arguments: tuple[Any, ...]) -> Any:
     """Dynamo keeps eight graphs for a function, so each kind of call gets a function of its own."""
     sizes = request.heads, request.kv_heads, request.head_dim, request.value_dim
-    mods = type(request.structure), getattr(request.score_mod, "__code__", None), request.softcap
+    mods: Any = type(request.structure), getattr(request.score_mod, "__code__", None), request.softcap
     slot = _slot(fused, request.device, request.dtype, request.features, request.scale, sizes, mods)
     if slot:
         try:

@@ -1,6 +1,5 @@
 """Trials of `linear_attention`'s providers against the token loop."""
 
-import difflib
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
@@ -13,6 +12,7 @@ from attention_dispatch.conformance.linear import VARIANTS, Tensors, make_inputs
 from attention_dispatch.conformance.reference import relative_error
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.linear.dispatch import ADAPTERS, linear_attention
+from attention_dispatch.providers import suggest
 from attention_dispatch.state import state
 
 Shape = tuple[int, int, int, int]
@@ -34,10 +34,7 @@ def trials(
     """Each variant at each shape. What is left empty takes its default."""
     for variant in variants:
         if variant not in VARIANTS:
-            hint = "".join(f"did you mean {x!r}? " for x in difflib.get_close_matches(variant, VARIANTS, 1))
-            raise InvalidArguments(
-                f"no variant is named {variant!r}; {hint}the names are {', '.join(VARIANTS)}"
-            )
+            raise InvalidArguments(f"no variant is named {variant!r}; {suggest(variant, VARIANTS)}")
     names = [resolve(name).first for name in providers]
     names = names or [name for name in reversed(ADAPTERS) if default_step(name).problem is None]
     state.dispatched = True  # No softmax call will come, and the runner's block would warn of that.

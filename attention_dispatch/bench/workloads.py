@@ -1,10 +1,10 @@
 """The named workloads."""
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.providers import suggest
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,6 @@ def named(names: Iterable[str]) -> list[Workload]:
     for name in names:
         cleaned = name.strip().lower().replace("_", "-")
         if cleaned not in choices:
-            hint = "".join(f"did you mean {x!r}? " for x in difflib.get_close_matches(cleaned, choices, 1))
-            raise InvalidArguments(f"no workload is named {name!r}; {hint}the names are {', '.join(choices)}")
+            raise InvalidArguments(f"no workload is named {name!r}; {suggest(cleaned, choices)}")
         chosen += choices[cleaned]
     return list(dict.fromkeys(chosen))

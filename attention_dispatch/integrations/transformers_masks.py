@@ -130,7 +130,9 @@ def _translate(function: Any, span: _Span, library: Any) -> masks.Mask | None:
         return span.window(None, 0)
     if function is library.bidirectional_mask_function:
         return Window(None, None)
-    name, args = getattr(function, "made_by", ("", ()))
+    if not hasattr(function, "made_by"):
+        return None
+    name, args = function.made_by
     if name in ("and_masks", "or_masks"):
         whole = None
         for part in args:

@@ -75,7 +75,7 @@ def _is_bottom_right(align: str) -> bool:
     return name == "bottom_right"
 
 
-def _count(name: str, value: Any, least: int) -> int:
+def _count(name: str, value: Any, least: int) -> Any:
     if not isinstance(value, (int, torch.SymInt, Tensor)) and hasattr(value, "__index__"):
         value = operator.index(value)
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)) or value < least:

@@ -70,7 +70,7 @@ def _split_mask(mask: Mask, band: Band, q_len: int, k_len: int) -> Parts:
     mask.check_lengths(q_len, k_len)
     keep = bias = None
     if isinstance(mask, Biased):
-        mask, bias = mask.mask, mask.bias
+        bias, mask = mask.bias, mask.mask
     rest = []
     for part in AllOf.flatten(mask):
         if isinstance(part, Window):

@@ -92,7 +92,7 @@ class _RingAttention(torch.autograd.Function):
                     merged, fresh = [_summed(merged, fresh, query)], []
                 with seeded(query.device, ring.seed, number):
                     request = task.request(settings, masking, query, *held)
-                    fresh.append(Part(*execution.run_step(provider, request), task.block.rows.start))
+                    fresh.append(_as_part(execution.run_step(provider, request), task.block.rows.start))
                 number += 1
         if sinks is not None or not fresh:
             if len(merged + fresh) == MOST_PARTS:
@@ -134,7 +134,7 @@ class _RingAttention(torch.autograd.Function):
             )
             for task, provider in tasks:
                 with seeded(query.device, ring.seed, number):
-                    grads = block_gradients(task, provider, settings, masking, query, *held, whole)
+                    grads = block_gradients(task, provider, settings, masking, query, held[0], held[1], whole)
                 number += 1
                 part(grad_query, task.block.rows).add_(grads[0])
                 if grad_bias is not None:
@@ -164,6 +164,12 @@ class _RingAttention(torch.autograd.Function):
             grad_sinks = -(share(sinks[:, None], lse) * whole.row_terms).sum((0, 2))
         # Autograd casts each gradient to its input's dtype.
         return None, None, None, grad_query, grad_key, grad_value, None, grad_bias, grad_sinks
+
+
+def _as_part(result: Result, first_row: int) -> Part:
+    out, lse = result
+    assert lse is not None
+    return Part(out, lse, first_row)
 
 
 def _summed(merged: list[Part], fresh: list[Part], query: Tensor) -> Part:

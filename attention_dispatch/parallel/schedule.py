@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attention_dispatch import execution
+from attention_dispatch.backends.lowering.flex_mods import holds_parameters
 from attention_dispatch.chains import Step
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.parallel.blocks import Block, visible_blocks
@@ -45,7 +46,7 @@ def plan(
     schedule: Schedule = [[] for _ in range(line.size)]
     if request.heads == 0:
         return schedule
-    if trains_score_mod(replace(request, score_mod=masking.score_mod)):
+    if holds_parameters(replace(request, score_mod=masking.score_mod)):
         raise UnsupportedCall(
             "the ring can't give gradients to tensors that score_mod captures; "
             "use strategy='ulysses', or pass them as a float attn_mask"
@@ -72,11 +73,3 @@ def plan(
         if is_shown:
             schedule[step].append((task, execution.choose(each, choice)))
     return schedule
-
-
-def trains_score_mod(request: Request) -> bool:
-    """Whether `score_mod` captures a tensor that needs a gradient."""
-    if request.score_mod is None or not torch.is_grad_enabled():
-        return False
-    score = torch.zeros((), device=request.device)
-    return request.score_mod(score, *[score.int()] * 4).requires_grad

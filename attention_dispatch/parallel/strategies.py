@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from attention_dispatch import execution
+from attention_dispatch.backends.lowering.flex_mods import holds_parameters
 from attention_dispatch.masks.band import OPEN
 from attention_dispatch.parallel import schedule
 from attention_dispatch.parallel.blocks import shifted, trimmed
@@ -27,7 +28,7 @@ def prefers_ring(request: Request, size: int, choice: Choice) -> bool:
         return False
     first = next((step for step in execution.chain_of(choice).steps if step.problem is None), None)
     gives_lse = first is None or "lse" in getattr(first.adapter, "FEATURES", ())
-    return gives_lse and not schedule.trains_score_mod(request)
+    return gives_lse and not holds_parameters(request)
 
 
 def attend(call: Call, ranks: Ranks, ring: Line, ulysses: Line, choice: Choice) -> Result:

@@ -1,7 +1,6 @@
 """Reads a mask typed on a command line. The text is parsed, never run."""
 
 import ast
-import difflib
 import pickle
 import re
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 
 from attention_dispatch import masks
 from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.providers import suggest
 
 CONSTRUCTORS = [name for name in masks.__all__ if name != "Mask"]
 EXAMPLE = "causal & packed([0, 300, 1024])"
@@ -55,8 +55,5 @@ def _mask(node: ast.expr) -> masks.Mask:
 def _constructor(node: ast.expr) -> Any:
     name = ast.unparse(node).lower().removeprefix("masks.")
     if name not in CONSTRUCTORS:
-        hint = "".join(f"did you mean {x!r}? " for x in difflib.get_close_matches(name, CONSTRUCTORS, 1))
-        raise InvalidArguments(
-            f"no mask is named {name!r}; {hint}join {', '.join(CONSTRUCTORS)} with & and |"
-        )
+        raise InvalidArguments(f"no mask is named {name!r}; {suggest(name, CONSTRUCTORS)}, joined by & and |")
     return getattr(masks, name)

@@ -110,7 +110,7 @@ class _Recorder:
         machines = []
         for device, groups in self.groups.items():
             machines.append(Machine.of(device))
-            gpus, total = [device] if device.type == "cuda" else [], len(groups)
+            gpus, total = [device.index] if device.type == "cuda" else [], len(groups)
             # Dropout must not use up the model's random numbers, and the caller may be in inference mode.
             with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.cuda.device(*gpus or [-1]):
                 for number, signature in enumerate(list(groups), 1):

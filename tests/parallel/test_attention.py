@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from attention_dispatch import (
+    UnsupportedCall,
     attention_dispatch,
     attention_provider,
     install,
@@ -25,7 +26,7 @@ from attention_dispatch.parallel.line import Line
 from attention_dispatch.parallel.ring import Ring
 from attention_dispatch.request import Result
 from tests import reference
-from tests.parallel.cases import FLOAT32_ROUNDING, check, errors_of, positions
+from tests.parallel.cases import FLOAT32_ROUNDING, check, errors_of, positions, summed
 from tests.parallel.worlds import SETUPS, mesh, mesh_for, on_ranks, world
 
 every_setup = pytest.mark.parametrize("size, strategy", SETUPS)
@@ -159,6 +160,21 @@ def test_auto_takes_ulysses_unless_heads_do_not_divide_and_the_provider_has_an_l
     assert check("auto", heads=8, provider="native_math") == ["native_math"]
     assert check("auto", heads=6, provider="native_math") == ["native_math"] * 4
     assert check("auto", heads=6, provider="native", lse=False) == ["native"]
+
+
+@on_ranks(size=2)
+def test_a_trained_score_mod_is_refused_by_the_ring_and_steers_auto_to_ulysses():
+    q, slopes = torch.randn(1, 3, 20, 8), torch.rand(3, requires_grad=True)
+
+    def attend(strategy):
+        with parallel.context_parallel(mesh(), strategy=strategy) as cp:
+            own = [cp.split(q, 2)] * 3
+            return cp.gather(attention_dispatch(*own, score_mod=lambda s, b, h, i, j: s + slopes[h] * j), 2)
+
+    pytest.raises(UnsupportedCall, attend, "ring").match("tensors that score_mod captures")
+    expected, _ = reference.attention(q, q, q, bias=slopes[:, None, None] * torch.arange(20))
+    found, wanted = (torch.autograd.grad(x.square().sum(), slopes)[0] for x in (attend("auto"), expected))
+    assert reference.relative_error(summed(found) / 2, wanted) < FLOAT32_ROUNDING
 
 
 @every_strategy

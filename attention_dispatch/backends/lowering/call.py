@@ -13,9 +13,6 @@ class Window(NamedTuple):
     right: int
 
 
-CAUSAL_WINDOW = Window(None, 0)
-
-
 class Sequences(NamedTuple):
     """Sequences laid end to end. None is empty. The offsets are int32, on the device."""
 
