@@ -218,6 +218,26 @@ def adapters_table(paths: list[Path]) -> str:
     return markdown(["Provider", "Direct", "Through the adapter", "Added"], rows)
 
 
+def linear_table(paths: list[Path]) -> str:
+    """A row for each workload that the token loop ran, beside its twin of ten times the length."""
+    timed = [one for one in read_versioned(paths[0], Results).measurements if one.status == "timed"]
+    native = {
+        (one.workload.rpartition("-")[0], one.shape, one.passes): one
+        for one in timed
+        if one.contender == "native"
+    }
+    rows: dict[tuple[str, str], list[list[str]]] = {}
+    for (variant, (batch, heads, length, dim), passes), one in native.items():
+        if "token-loop" in one.speedups and one.ms:
+            longer = native.get((variant, (batch, heads, 10 * length, dim), passes))
+            growth = f"{longer.ms / one.ms:.1f}×" if longer and longer.ms else "-"
+            cells = [FIGURES["ms"](one.ms), f"{one.speedups['token-loop']:.1f}×", growth]
+            rows.setdefault((str(one.shape), code(variant)), []).append(cells)
+    header = ["Shape", "Variant", "`native`", "Speed-up over the loop", "Time at 10× the length"]
+    by_shape = sorted(rows, key=lambda label: label[0])
+    return markdown(header, [[*x, *map(" / ".join, zip(*rows[x], strict=True))] for x in by_shape])
+
+
 def tuning_table(paths: list[Path]) -> str:
     rows = [
         [
@@ -233,6 +253,7 @@ def tuning_table(paths: list[Path]) -> str:
 TABLES: dict[str, Callable[[list[Path]], str]] = {
     "adapters": adapters_table,
     "dinov2": dinov2_table,
+    "linear": linear_table,
     "models": models_table,
     "overhead": overhead_table,
     "ranks": ranks_table,

@@ -108,6 +108,18 @@ def test_tuning(measure, render):
     assert [number(row[5]) for row in shown] == pytest.approx(excess, abs=0.2)
 
 
+def test_linear(render, tmp_path):
+    path = tmp_path / "linear.json"
+    settings = "--linear gated-delta --shape 1,1,8,8 --shape 1,1,80,8 --pass forward --budget 0.001"
+    assert cli.main(["bench", *settings.split(), "--json", str(path)]) == 0
+    loop, short, _, long = (one["ms"] for one in json.loads(path.read_text())["measurements"])
+    assert [row[1:2] + row[3:] for row in rows(render("linear: linear.json"))][0] == [
+        "`gated-delta`",
+        f"{loop / short:.1f}×",
+        f"{long / short:.1f}×",
+    ]
+
+
 def test_bench_where_the_baseline_or_a_figure_is_missing(render, tmp_path):
     path = tmp_path / "memory.json"
     settings = "--shape 1,2,1024,64 --mask window --providers native_math --pass forward --budget 0.001"
