@@ -83,7 +83,7 @@ class Request:
     @property
     def capability(self) -> tuple[int, int]:
         """The NVIDIA compute capability, and (0, 0) on any other device."""
-        return _capability(self.query.device.index) if self.query.is_cuda else (0, 0)
+        return capability_of(self.query.device.index) if self.query.is_cuda else (0, 0)
 
     @property
     def is_empty(self) -> bool:
@@ -168,7 +168,7 @@ _capabilities: dict[int, tuple[int, int]] = {}
 
 
 @constant
-def _capability(index: int) -> tuple[int, int]:
+def capability_of(index: int) -> tuple[int, int]:
     if index not in _capabilities:
         _capabilities[index] = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(index)
     return _capabilities[index]

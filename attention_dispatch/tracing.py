@@ -44,3 +44,10 @@ def hint(size: int) -> int:
     if hasattr(symbolic_shapes, "optimization_hint"):  # torch 2.11 calls it size_hint.
         return symbolic_shapes.optimization_hint(size)
     return symbolic_shapes.size_hint(size)  # type: ignore[attr-defined,unused-ignore]
+
+
+def is_dynamic(size: int) -> bool:
+    """While tracing, whether the graph serves other values of this size too."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # Late: it imports sympy.
+
+    return not has_static_value(size)

@@ -1,29 +1,39 @@
 """The policy behind `auto`: the fastest exact provider for a call, steering round SDPA's known faults."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from attention_dispatch.backends import native
+from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.masks.band import CAUSAL, OPEN
-from attention_dispatch.request import Request
-from attention_dispatch.tracing import constant
+from attention_dispatch.request import Request, capability_of
+from attention_dispatch.tracing import constant, is_dynamic
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
 DTYPES = native.DTYPES
 
 # The providers that `shortcut` may name, each as a function with SDPA's signature.
-DIRECT: dict[str, Callable[..., torch.Tensor]] = {"native": native.sdpa}
+DIRECT: dict[str, Callable[..., Tensor]] = {"native": native.sdpa}
 
 # Past this many scores a head, a structured mask is not made dense.
 DENSE_MASK_SCORES = 2**26
 
+# From these sizes on, our unmasked kernels beat cuDNN on an H100. Work is query elements times keys.
+LONG_ROWS, LONG_WORK = 2048, 2**34
+# cuDNN takes 50 ms to plan each new shape. It gets this many for each count and size of heads.
+MOST_PLANS = 8
+_planned: dict[tuple[int, int], set[tuple[torch.Size, torch.Size]]] = {}
+_CUDNN_GPUS = ((9, 0), (10, 0))  # Where SDPA tries cuDNN first.
+
 
 def shortcut(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
@@ -37,7 +47,7 @@ def shortcut(
     if not query.is_cuda:
         return "native"
     if attn_mask is None and not query.is_nested and _aligned(query, key, value):
-        return "native"
+        return None if _ahead_of_sdpa(query, key, value, dropout_p) else "native"
     return None
 
 
@@ -57,14 +67,43 @@ def candidates(request: Request) -> Sequence[str]:
         # leaves empty rows non-zero and can return a NaN gradient.
         return ("triton",) if too_large else ("triton", "native_efficient")
     if _aligned(*request.qkv):
-        return ("native", "triton", "native_flash", "native_efficient")
+        ahead = _ahead_of_sdpa(*request.qkv, request.dropout_p)
+        return (*ahead, "native", "triton", "native_flash", "native_efficient")
     return ("triton", "native_flash", "native_efficient")
+
+
+def _ahead_of_sdpa(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> tuple[str, ...]:
+    """The providers that are faster than SDPA on this CUDA call, which has no mask but `is_causal`."""
+    capability = capability_of(query.get_device())
+    if capability not in _CUDNN_GPUS or query.dtype not in HALF or query.dim() != 4:
+        return ()
+    q_shape, k_shape = query.shape, key.shape
+    _, heads, q_len, head_dim = q_shape
+    k_len = k_shape[-2]
+    tuned = capability == (9, 0) and not dropout_p and head_dim <= 128 and value.shape[-1] <= 128
+    tuned = tuned and not torch.are_deterministic_algorithms_enabled()
+    without_plans = ("triton", "native_flash") if tuned else ("native_flash",)
+    compiling = torch.compiler.is_compiling()
+    if compiling:
+        if torch.compiler.is_exporting():  # A program of torch's own operators loads anywhere.
+            return ()
+        if is_dynamic(q_len) or is_dynamic(k_len):  # A comparison would tie the graph to a range of lengths.
+            return without_plans
+    if tuned and q_len >= LONG_ROWS and k_len >= LONG_ROWS and query.numel() * k_len >= LONG_WORK:
+        return "triton", "flash_3", "flash_4"
+    if compiling:
+        return ()
+    # A shape keeps its first answer, so that a checkpoint's recompute runs where its forward did.
+    planned = _planned.setdefault((heads, head_dim), set())
+    if len(planned) < MOST_PLANS:
+        planned.add((q_shape, k_shape))
+    return () if (q_shape, k_shape) in planned else without_plans
 
 
 @constant
 def sdpa_is_restricted() -> bool:
     """Whether `sdpa_kernel` has switched a backend off. The user then wants SDPA's own choice."""
-    flags = torch._C
+    flags: Any = torch._C
     return not (
         flags._get_flash_sdp_enabled()
         and flags._get_mem_efficient_sdp_enabled()
@@ -73,7 +112,7 @@ def sdpa_is_restricted() -> bool:
     )
 
 
-def _aligned(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+def _aligned(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """SDPA's CUDA kernels assume, and don't check, that rows start on multiples of 16 bytes."""
     if query.dim() < 2 or key.dim() < 2 or value.dim() < 2:
         return False

@@ -13,7 +13,7 @@ class Options(BaseModel):
     qk: Literal["int8", "fp8"] = Field(
         "int8", description="The format of queries and keys. Probabilities and values are always FP8."
     )
-    min_seq: int = Field(1024, ge=0, description="Shorter queries run on the exact path, with no warning.")
+    min_seq: int = Field(2048, ge=0, description="Shorter queries run on the exact path, with no warning.")
     repair_tau: float = Field(
         -1.0,
         allow_inf_nan=False,

@@ -8,7 +8,9 @@ from tests.adapters.checks import EPS, check, inputs, reason
 from tests.reference import attention, relative_error
 
 pytestmark = pytest.mark.gpu
-PROVIDERS = "native_cudnn native_flash native_efficient flex flash flash_3 flash_4 xformers transformer_engine sage fla"
+PROVIDERS = """
+    native_cudnn native_flash native_efficient flex flash flash_3 flash_4 xformers transformer_engine sage fla
+"""
 
 
 @pytest.fixture(params=PROVIDERS.split())

@@ -36,7 +36,7 @@ def test_triton_is_as_accurate_as_eager_attention(kind, route, form):
     half = tiny.decoder(kind, head_dim=64, initializer_range=0.05).cuda().half()
     half.set_experts_implementation("eager")
     expected, eager = run(copy.deepcopy(half).float(), form), run(half, form)
-    with dispatching("triton", half, route) as calls:
+    with dispatching("triton", half, route) as calls, torch.enable_grad():
         actual = run(half, form)
     assert [call.provider for call in calls] == ["triton"] * tiny.LAYERS
     for ours, theirs, exact in zip(actual, eager, expected, strict=True):
@@ -46,7 +46,7 @@ def test_triton_is_as_accurate_as_eager_attention(kind, route, form):
 @pytest.mark.parametrize("form", ["left", "plain"])
 def test_a_padded_forward_pass_never_waits_for_the_gpu(installed, form):
     model = tiny.decoder("mistral", OURS, head_dim=64).cuda().half()
-    inputs = on_gpu(tiny.tokens(form)[0])
+    inputs = dict(on_gpu(tiny.tokens(form)[0]), use_cache=False)  # A new sliding cache waits by itself.
     with torch.no_grad(), attention_provider("triton", fallback="error"):
         model(**inputs)  # Compiles the kernels.
         torch.cuda.set_sync_debug_mode("error")
