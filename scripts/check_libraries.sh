@@ -6,7 +6,7 @@
 # It writes RESULTS/verify-CHECK.json for each check, by default all that are named below. JOBS sets the
 # number of worker processes.
 set -uo pipefail
-target=$(realpath "${1:?pass the folder of the libraries}") results=$(realpath "${2:?pass a folder for results}")
+target=${1:?pass the folder of the libraries} results=${2:?pass a folder for results}
 checks=("${@:3}") status=0
 ((${#checks[@]})) || checks=(torch flex fa2 fa3 fa4 fla kernels sage xformers)
 
@@ -35,7 +35,9 @@ for check in "${checks[@]}"; do
     fa4) verify fa4 --providers flash_4 ;;
     fla) verify fla --providers fla ;;
     sage) verify sage --providers sage sage_varlen ;;
-    xformers) verify xformers --providers xformers ;;
+    xformers)
+        LD_LIBRARY_PATH=$target/xformers/nvidia/cuda_runtime/lib:${LD_LIBRARY_PATH:-} verify xformers --providers xformers
+        ;;
     # The last two leave out what these builds lack and the released ones have.
     fa2) verify fa2 --providers flash flash_varlen --cases '!*float16' '!dim-160' '!dim-256' ;;
     kernels)

@@ -24,4 +24,4 @@ ln -sfn nvidia_cutlass_dsl/dsl_packages/cutlass "$target/fa4/cutlass"
 fetch fla fla-core==0.6.2
 fetch kernels kernels==0.19.3 tomlkit
 fetch sage sageattention==1.0.6
-fetch xformers xformers==0.0.35
+fetch xformers xformers==0.0.35 nvidia-cuda-runtime-cu12==12.8.90 # The wheel links to CUDA 12.

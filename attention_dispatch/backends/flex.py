@@ -15,7 +15,7 @@ from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 from attention_dispatch.backends import native
 from attention_dispatch.backends.lowering import flex_blocks, flex_mods
 from attention_dispatch.backends.lowering.lse import fold_sinks
-from attention_dispatch.backends.lowering.tensors import HALF, MAX_GRID, aligned, wrong_dtype
+from attention_dispatch.backends.lowering.tensors import HALF, MAX_GRID, aligned, past_32_bits, wrong_dtype
 from attention_dispatch.request import Request, Result
 
 FEATURES = (native.FEATURES - {"dropout"}) | {"softcap", "sinks", "score_mod", "lse"}
@@ -42,7 +42,7 @@ def decline(request: Request, options: None) -> str | None:
         return f"the head size is over {MAX_HEAD_DIM}; {_FIX}"
     if request.batch > MAX_GRID or request.heads > MAX_GRID:
         return f"the batch or the number of heads is over {MAX_GRID}; {_FIX}"
-    return None
+    return past_32_bits(request.qkv)
 
 
 def _cpu_objection(request: Request) -> str | None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.backends import native, native_fused
-from attention_dispatch.backends.lowering.tensors import HALF
+from attention_dispatch.backends.lowering.tensors import HALF, past_32_bits
 from attention_dispatch.backends.native_fused import Inputs
 from attention_dispatch.request import Request, Result
 
@@ -16,7 +16,7 @@ version = native.version
 def decline(request: Request, options: None) -> str | None:
     least = (8, 0) if request.dtype == torch.bfloat16 else (5, 0)
     wrong_gpu = native_fused.wrong_gpu(request, least, "an NVIDIA GPU, Ampere or newer for bfloat16")
-    return wrong_gpu or native_fused.objection(request, FEATURES, DTYPES)
+    return wrong_gpu or native_fused.objection(request, FEATURES, DTYPES) or past_32_bits(request.qkv)
 
 
 def run(request: Request, options: None) -> Result:

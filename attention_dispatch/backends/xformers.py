@@ -6,7 +6,7 @@ import torch
 
 from attention_dispatch.backends.lowering.call import Answer, Call
 from attention_dispatch.backends.lowering.library import Library, wrong_gpu
-from attention_dispatch.backends.lowering.tensors import HALF, round_up
+from attention_dispatch.backends.lowering.tensors import HALF, past_32_bits, round_up
 from attention_dispatch.request import Request
 
 # It passes a call on to FlashAttention or to torch's efficient kernel, and only one has each of these.
@@ -34,6 +34,10 @@ class Xformers(Library):
         from xformers.ops import memory_efficient_attention, memory_efficient_attention_forward_requires_grad
         from xformers.ops.fmha import attn_bias
 
+        if not xformers._has_cpp_library:  # It still imports, and then refuses every call.
+            raise ImportError(
+                "its extension was built for another CUDA or torch; see: python -m xformers.info"
+            )
         self.with_autograd = memory_efficient_attention
         self.with_lse = memory_efficient_attention_forward_requires_grad
         self.biases = attn_bias
@@ -46,7 +50,7 @@ class Xformers(Library):
             return wrong_gpu(request, "Ampere or newer for bfloat16")
         if request.capability > (9, 0) and not _flash_serves(request):
             return wrong_gpu(request, "up to Hopper for this dtype and head size")
-        return None
+        return past_32_bits(request.qkv)
 
     def abilities(self, request: Request) -> frozenset[str]:
         abilities = self.ABILITIES if _flash_serves(request) else self.ABILITIES - _FLASH_ONLY

@@ -20,6 +20,16 @@ def wrong_dtype(dtype: torch.dtype, dtypes: Sequence[torch.dtype]) -> str | None
     return f"query is {dtype}; cast to {' or '.join([str(one).removeprefix('torch.') for one in dtypes])}"
 
 
+def past_32_bits(tensors: Sequence[Tensor]) -> str | None:
+    """For kernels whose offsets are int32: they read other memory past that, or fault."""
+    if torch.compiler.is_exporting():  # An exported graph may not branch on its sizes.
+        return None
+    for x in tensors:
+        if sum([(size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)]) >= 2**31:
+            return "an input is too large for its 32-bit offsets; use provider 'triton'"
+    return None
+
+
 def round_up(size: int, step: int) -> int:
     return -(-size // step) * step
 

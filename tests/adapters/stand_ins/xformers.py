@@ -82,7 +82,7 @@ _FUNCTIONS = {
     "memory_efficient_attention_forward_requires_grad": _with_lse,
 }
 XFORMERS = {
-    "xformers": {"__version__": "0.0.35"},
+    "xformers": {"__version__": "0.0.35", "_has_cpp_library": True},
     "xformers.ops": {name: real("xformers", name, body) for name, body in _FUNCTIONS.items()},
     "xformers.ops.fmha": {},
     "xformers.ops.fmha.attn_bias": {kind.__name__: kind for kind in _BIASES},
