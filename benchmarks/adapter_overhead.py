@@ -64,9 +64,7 @@ def main() -> None:
             timings = time_alternately(contenders(provider, qkv), device, rounds=16, calls=10)
             figures[provider] = {name: timing._asdict() for name, timing in timings.items()}
             direct, adapter = (timing.ms for timing in timings.values())
-            print(
-                f"{provider}: {direct:.4f} ms direct, {adapter:.4f} ms through us, {adapter / direct - 1:+.1%}"
-            )
+            print(f"{provider}: {direct:.4f} ms direct, {adapter:.4f} ms by us, {adapter / direct - 1:+.1%}")
     if args.json:
         results = {
             "format": "attention-dispatch-adapter-overhead",

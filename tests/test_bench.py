@@ -33,10 +33,11 @@ def bench(tmp_path, *arguments, exit_code=0):
     return {(one.contender, one.passes): one for one in read_versioned(path, Results).measurements}
 
 
-def test_contenders_take_turns_in_a_rotating_order():
+def test_contenders_take_turns_in_a_changing_order():
     order = []
     timings = time_alternately({x: lambda x=x: order.append(x) for x in "ab"}, CPU, calls=2)
-    assert "".join(order) == "ab" + "aabb" + "bbaa" + "aabb" + "bbaa" + "aabb"
+    warm_up, *rounds = ["".join(order[max(start, 0) : start + 4]) for start in range(-2, len(order), 4)]
+    assert warm_up == "ab" and len(rounds) == 5 and set(rounds) == {"aabb", "bbaa"}
     assert timings["a"].ms == sorted(timings["a"].rounds_ms)[2]
 
 

@@ -1,5 +1,6 @@
 """Times several callables against each other."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -45,12 +46,12 @@ def time_alternately(
         fitting = int(budget_s / rounds / (time.perf_counter() - start))
         counts[name] = calls or min(max(fitting, 1), _MOST_CALLS)
 
-    order = list(contenders)
+    order, shuffler = list(contenders), random.Random(0)
     turns: dict[str, list[tuple[float, float]]] = {name: [] for name in order}
     for _ in range(rounds):
         for name in order:
             turns[name].append(_turn(contenders[name], counts[name], flush))
-        order = order[1:] + order[:1]
+        shuffler.shuffle(order)  # Whoever follows a power-hungry kernel finds the clock lowered.
 
     timings = {}
     for name, results in turns.items():
@@ -68,11 +69,13 @@ def _turn(call: Callable[[], object], count: int, flush: torch.Tensor | None) ->
     stream = torch.cuda.current_stream(flush.device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
     host_ms = []
-    for start, end in events:
-        flush.zero_()
-        start.record(stream)
-        host_ms.append(_host_ms(call))
-        end.record(stream)
+    # A training step hands its backward to autograd's thread once. Here that would count for every call.
+    with torch.autograd.set_multithreading_enabled(False):
+        for start, end in events:
+            flush.zero_()
+            start.record(stream)
+            host_ms.append(_host_ms(call))
+            end.record(stream)
     stream.synchronize()
     return statistics.median(start.elapsed_time(end) for start, end in events), statistics.median(host_ms)
 
