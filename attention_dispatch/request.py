@@ -164,11 +164,18 @@ def _in_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-_capabilities: dict[int, tuple[int, int]] = {}
+_generations: dict[int, int] = {}
+
+
+def capability_of(index: int) -> tuple[int, int]:
+    generation = _generation(index)
+    return generation // 10, generation % 10
 
 
 @constant
-def capability_of(index: int) -> tuple[int, int]:
-    if index not in _capabilities:
-        _capabilities[index] = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(index)
-    return _capabilities[index]
+def _generation(index: int) -> int:
+    """One number, since torch 2.11 can't compare a tuple that a trace took from outside."""
+    if index not in _generations:
+        major, minor = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(index)
+        _generations[index] = 10 * major + minor
+    return _generations[index]

@@ -51,3 +51,9 @@ def is_dynamic(size: int) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_static_value  # Late: it imports sympy.
 
     return not has_static_value(size)
+
+
+@constant
+def is_exporting() -> bool:
+    """torch 2.11 traces its own function of this name as True under `torch.compile` too."""
+    return torch.compiler.is_exporting()

@@ -10,7 +10,7 @@ from attention_dispatch.backends import native
 from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.request import Request, capability_of
-from attention_dispatch.tracing import constant, is_dynamic
+from attention_dispatch.tracing import constant, is_dynamic, is_exporting
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
 DTYPES = native.DTYPES
@@ -85,7 +85,7 @@ def _ahead_of_sdpa(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) 
     without_plans = ("triton", "native_flash") if tuned else ("native_flash",)
     compiling = torch.compiler.is_compiling()
     if compiling:
-        if torch.compiler.is_exporting():  # A program of torch's own operators loads anywhere.
+        if is_exporting():  # A program of torch's own operators loads anywhere.
             return ()
         if is_dynamic(q_len) or is_dynamic(k_len):  # A comparison would tie the graph to a range of lengths.
             return without_plans

@@ -18,6 +18,7 @@ from attention_dispatch.backends.lowering.tensors import (
     wrong_dtype,
 )
 from attention_dispatch.request import Request, Result
+from attention_dispatch.tracing import is_exporting
 
 FEATURES = native.FEATURES | {"sinks", "lse"}
 _FIX = "use provider 'auto'"
@@ -129,7 +130,7 @@ def _padded(tensor: Tensor, size: int) -> Tensor:
 def _in_batches(kernel: Kernel, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     query, key, value, bias = inputs[:4]
     # An exported graph may not branch on its batch size.
-    if not query.is_cuda or torch.compiler.is_exporting() or query.shape[0] <= MAX_GRID:
+    if not query.is_cuda or is_exporting() or query.shape[0] <= MAX_GRID:
         out, lse = kernel(inputs)
         align_gradient(out)
         return out, lse

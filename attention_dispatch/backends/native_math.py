@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from attention_dispatch.backends import native
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.request import Request, Result, is_transformed
+from attention_dispatch.tracing import is_exporting
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
 DTYPES = native.DTYPES
@@ -38,7 +39,7 @@ def run(request: Request, options: None) -> Result:
 
 def _chunk_count(request: Request) -> int:
     """A power of two, so that one compiled graph serves a wide range of lengths."""
-    if torch.compiler.is_exporting() or request.query.is_meta:
+    if is_exporting() or request.query.is_meta:
         return 1  # An exported graph must serve every length.
     budget = CPU_CHUNK_SCORES if request.query.is_cpu else ACCELERATOR_CHUNK_SCORES
     scores = request.batch * request.heads * request.q_len * request.k_len

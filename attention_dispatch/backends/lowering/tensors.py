@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.backends.lowering.call import Answer, Call
+from attention_dispatch.tracing import is_exporting
 
 HALF = (torch.float16, torch.bfloat16)
 MAX_GRID = 65535  # CUDA's limit on a grid's second and third sizes, where kernels put batch and heads.
@@ -22,7 +23,7 @@ def wrong_dtype(dtype: torch.dtype, dtypes: Sequence[torch.dtype]) -> str | None
 
 def past_32_bits(tensors: Sequence[Tensor]) -> str | None:
     """For kernels whose offsets are int32: they read other memory past that, or fault."""
-    if torch.compiler.is_exporting():  # An exported graph may not branch on its sizes.
+    if is_exporting():  # An exported graph may not branch on its sizes.
         return None
     for x in tensors:
         if sum([(size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)]) >= 2**31:
