@@ -8,7 +8,7 @@
 set -uo pipefail
 target=${1:?pass the folder of the libraries} results=${2:?pass a folder for results}
 checks=("${@:3}") status=0
-((${#checks[@]})) || checks=(torch flex fa2 fa3 fa4 fla kernels sage xformers)
+((${#checks[@]})) || checks=(torch flex fa2 fa3 fa4 fla linear kernels sage xformers)
 
 verify() { # FOLDERS ARGUMENTS...
     local path=${PYTHONPATH:-} folder
@@ -34,6 +34,7 @@ for check in "${checks[@]}"; do
     fa3) verify fa3 --providers flash_3 ;;
     fa4) verify fa4 --providers flash_4 ;;
     fla) verify fla --providers fla ;;
+    linear) verify fla --providers linear:native linear:fla ;;
     sage) verify sage --providers sage sage_varlen ;;
     xformers)
         LD_LIBRARY_PATH=$target/xformers/nvidia/cuda_runtime/lib:${LD_LIBRARY_PATH:-} verify xformers --providers xformers

@@ -1,6 +1,7 @@
 """Ways round the faults of SageAttention's kernels."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,19 +11,21 @@ from attention_dispatch.backends.lowering.call import Answer, Attend, Call
 _KEY_BLOCK = 64
 # The kernels with 16-bit values cast them to float16, and sum a block of keys in it.
 _LARGEST_VALUE = 2**15 // _KEY_BLOCK
+_side_stream = cache(torch.cuda.Stream)
 
 
 def with_any_values(attend: Attend, call: Call) -> Answer:
     """Scales down values that would overflow. Few do, so their size is read while the plain call runs."""
-    top = torch.linalg.vector_norm(call.value, torch.inf)
-    if not (top.is_cuda and torch.cuda.is_current_stream_capturing()):
-        on_host = top.to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream().record_event() if top.is_cuda else None
+    if call.value.is_cuda and not torch.cuda.is_current_stream_capturing():
+        aside = _side_stream(call.value.device)
+        aside.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(aside):
+            on_host = torch.linalg.vector_norm(call.value, torch.inf).to("cpu", non_blocking=True)
         answer = attend(call)
-        if copied is not None:
-            copied.synchronize()
+        aside.synchronize()
         if on_host <= _LARGEST_VALUE:
             return answer
+    top = torch.linalg.vector_norm(call.value, torch.inf)
     factor = (top.float() / _LARGEST_VALUE).log2().ceil().clamp_min(0).exp2()
     out, lse = attend(call._replace(value=call.value / factor))
     return out * factor, lse
