@@ -9,6 +9,8 @@ INT8_MAX = 127.0
 FP8_MAX = 448.0
 TINY = 2.0**-100  # The least magnitude that sets a scale; its inverse must stay finite.
 MEAN_SAMPLES = 32
+# Adding this leaves the nearest integer in a float's low bits, at a fraction of a conversion's cost.
+ROUNDER = 1.5 * 2**23
 
 # An e4m3 code is close to 8 * log2(value) + 56, so a probability's code needs no exponential. Decoded values
 # average 4.06% above the true curve. Code 118 lies exactly that far above it, so measuring from there keeps

@@ -15,6 +15,8 @@ from attention_dispatch.kernels.tiles.visible import visible_keys
 _KEYS = tl.constexpr(TILE_KEYS)
 _SAMPLES = tl.constexpr(eight_bit.MEAN_SAMPLES)
 _TINY = tl.constexpr(eight_bit.TINY)
+_ROUNDER = tl.constexpr(eight_bit.ROUNDER)
+_READ_ONCE = tl.constexpr("evict_first")  # So that the 8-bit forms stay in L2 instead.
 _INT8_MAX = tl.constexpr(eight_bit.INT8_MAX)
 _FP8_MAX = tl.constexpr(eight_bit.FP8_MAX)
 
@@ -41,8 +43,7 @@ def scale_for(top: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def to_8_bits(x: tl.tensor, INT8: tl.constexpr) -> tl.tensor:
-    # Adding 1.5 * 2**23 leaves the nearest integer in the low bits, at a fraction of a conversion's cost.
-    return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8) if INT8 else x.to(tl.float8e4nv)
+    return (x + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8) if INT8 else x.to(tl.float8e4nv)
 
 
 @triton.jit
@@ -94,7 +95,6 @@ def _quantise(
     INT8: tl.constexpr,
     INTERLEAVE: tl.constexpr,
     RESTORE: tl.constexpr,
-    EVICTION: tl.constexpr,
 ) -> None:
     """Strides count 8 elements, so that loads are 16 bytes wide with no recompile for a new length."""
     if INTERLEAVE:  # Hopper's attention kernel may set itself up while the last tiles are rounded.
@@ -114,7 +114,7 @@ def _quantise(
         picks = tl.arange(0, _SAMPLES)
         picks = tl.where(picks < samples, first + picks * (end - first).to(tl.int64) // _SAMPLES, -1)
         sample, picked = _load_keys(k_ptr, k_row, picks, dims, K_DIM, seen, first, end, "")
-        k, live = _load_keys(k_ptr, k_row, keys, dims, K_DIM, seen, first, end, EVICTION)
+        k, live = _load_keys(k_ptr, k_row, keys, dims, K_DIM, seen, first, end, _READ_ONCE)
         mean = tl.sum(sample.to(tl.float32), 0) / tl.maximum(tl.sum(picked.to(tl.float32)), 1.0)
         centred = tl.where(live[:, None], k.to(tl.float32) - mean[None, :], 0.0)
         scale = scale_for(tl.max(tl.abs(centred)), _INT8_MAX if INT8 else _FP8_MAX)
@@ -132,7 +132,7 @@ def _quantise(
         v_ptr += (batch * v_batch + head * v_head) * 8
         if INTERLEAVE:
             keys = (keys & ~15) | ((keys & 2) << 2) | ((keys & 12) >> 1) | (keys & 1)
-        v = _load_keys(v_ptr, v_row, keys, dims, V_DIM, seen, first, end, EVICTION)[0].to(tl.float32)
+        v = _load_keys(v_ptr, v_row, keys, dims, V_DIM, seen, first, end, _READ_ONCE)[0].to(tl.float32)
         scale = scale_for(tl.max(tl.abs(v)), _FP8_MAX)
         v8 = to_8_bits(v * (1 / scale), False)
         if RESTORE:
@@ -142,10 +142,6 @@ def _quantise(
         else:
             tl.store(v_out + packed_at + dims[None, :] * _KEYS + within[:, None], v8)
             tl.store(stats + WIDTH + 2 * tile + 1, scale)
-
-
-WARPS = 8
-EVICTION = "evict_first"
 
 
 def _run(
@@ -176,8 +172,7 @@ def _run(
         INT8=qk == "int8",
         INTERLEAVE=interleave,
         RESTORE=restore,
-        EVICTION=EVICTION,
-        num_warps=WARPS,
+        num_warps=4 if padded_width(problem) == 64 else 8,
     )
 
 

@@ -18,7 +18,6 @@ from attention_dispatch.masks.band import OPEN
 _MAX_PADDING_ROWS = 2**23  # dQ is summed in whole tiles of rows: this is 4 GiB of padding.
 _MIN_SHARE = 6  # Steps. Sharing an item costs about 4, for loading its keys again and summing dK and dV.
 _MIN_SAVING = 4
-OPTIONS = {"OPT": 1}
 # Under a bias this low, float32 cannot tell scores apart, and their rounding would overflow the exponential.
 _LOWEST_BIASED_LSE = -(2.0**20)
 
@@ -41,7 +40,7 @@ def plan_work(lanes: int, k_tiles: int, steps: int, even: bool, programs: int) -
     if shares <= shared or steps * (shares - shared) < _MIN_SAVING * shares:
         shared, shares = 0, 1
     # Enough causal items, which average half the longest, to keep every program busy while the longest runs.
-    section = 1 if even else min(lanes, OPTIONS.get("section") or max(round(2 * programs / k_tiles), 1))
+    section = 1 if even else min(lanes, max(round(2 * programs / k_tiles), 1))
     return Plan(lanes, section, items - shared, shared, shares)
 
 
@@ -107,7 +106,7 @@ def backward(
         (sum_tiles,),
         *(lse, grad_lse, row_terms, starts, sums, tickets),
         *(
-            math.log2(math.e) if OPTIONS["OPT"] & 1 or problem.softcap is not None else 1 / scale,
+            math.log2(math.e) if problem.softcap is not None else 1 / scale,
             -math.inf if bias is None else _LOWEST_BIASED_LSE,
             heads,
             q_len,
@@ -142,7 +141,6 @@ def backward(
         BIAS_HAS_ROWS=bias is not None and bias.shape[2] > 1,
         HEAD_DIM=head_dim,
         VALUE_DIM=value_dim,
-        OPT=OPTIONS["OPT"],
         num_warps=4,
         maxnreg=168,
         launch_pdl=True,

@@ -16,7 +16,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
     tma,
     warpgroup_mma,
-    warpgroup_mma_init,
     warpgroup_mma_wait,
 )
 
@@ -72,7 +71,7 @@ def _start(steps: Steps, stage: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _pinned(tile: gl.tensor) -> gl.tensor:
-    """Keeps an accumulator's copies ahead of the products' fence; behind it, ptxas makes the products wait."""
+    """Keeps an accumulator's copies ahead of the products' fence. Behind it, the products would wait."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, is_pure=False, pack=1)
 
 
@@ -80,7 +79,7 @@ def _pinned(tile: gl.tensor) -> gl.tensor:
 def _read_item(item: Item, turn: gl.tensor) -> gl.tuple:
     mbarrier.wait(item.ready.index(0), turn & 1)
     count, key, _, _ = read_note(item.notes.index(0))
-    # A shuffle tells ptxas that all threads agree, so that it keeps the loop's addresses in uniform registers.
+    # A shuffle tells ptxas that all threads agree, so it keeps the loop's addresses in uniform registers.
     shuffle: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
     return gl.inline_asm_elementwise(shuffle, "=r,r", [count], gl.int32, is_pure=False, pack=1), key
 
@@ -101,29 +100,34 @@ def _start_grad_query(
 
 
 @gluon.jit
-def _hold(tile: gl.shared_memory_descriptor, COLUMNS: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
-    if COLUMNS == 0:
-        return 0
-    else:
-        return (
-            tile.slice(GROUP * HALF, HALF)
-            .slice(0, COLUMNS, 1)
-            .load(gl.DotOperandLayout(0, accumulator_layout(ROWS, 16), 2))
-        )
+def _start_product(
+    keyed: gl.shared_memory_descriptor,
+    rows: gl.shared_memory_descriptor,
+    start: gl.tensor,
+    GROUP: gl.constexpr,
+) -> gl.tensor:
+    return warpgroup_mma(keyed.slice(GROUP * HALF, HALF), rows.permute([1, 0]), start, is_async=True)
 
 
 @gluon.jit
-def _product(held, tile, rows, start, HELD: gl.constexpr, USE: gl.constexpr, GROUP: gl.constexpr):
-    own = tile.slice(GROUP * HALF, HALF)
-    if HELD == 0:
-        return warpgroup_mma(own, rows.permute([1, 0]), start, use_acc=USE, is_async=True)
-    elif tile.shape[1] == HELD:
-        return warpgroup_mma(held, rows.permute([1, 0]), start, use_acc=USE, is_async=True)
+def _weights(
+    scores: gl.tensor,
+    start: gl.tensor,
+    rules: Rules,
+    batch: gl.tensor,
+    key: gl.tensor,
+    note: gl.tuple,
+    GROUP: gl.constexpr,
+) -> gl.tuple:
+    """Probabilities, and their slopes against the scores. Only under a soft cap is `start` still to add."""
+    if rules.softcap is None:
+        weights = gl.exp2(adjust(scores * (rules.scale * LOG2_E), rules, batch, key, note, GROUP))
+        return weights, weights
     else:
-        part = warpgroup_mma(held, rows.slice(0, HELD, 1).permute([1, 0]), start, use_acc=USE, is_async=True)
-        return warpgroup_mma(
-            own.slice(HELD, HELD, 1), rows.slice(HELD, HELD, 1).permute([1, 0]), part, is_async=True
-        )
+        scores *= gl.fdiv(rules.scale, rules.softcap)
+        tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [scores], gl.float32, True, 1)
+        weights = gl.exp2(adjust(tanh * (rules.softcap * LOG2_E) + start, rules, batch, key, note, GROUP))
+        return weights, weights * (1 - tanh * tanh)
 
 
 @gluon.jit
@@ -136,21 +140,11 @@ def consume(
     GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
-    OPT: gl.constexpr,
 ) -> None:
     WIDTH: gl.constexpr = item.key.shape[4]
     DTYPE: gl.constexpr = item.key.dtype
     SUMS: gl.constexpr = accumulator_layout(WIDTH, 16)
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
-    FMA: gl.constexpr = OPT & 1 != 0 or rules.softcap is not None
-    SUB: gl.constexpr = OPT & 2 != 0
-    EARLY: gl.constexpr = OPT & 4 != 0
-    DEFER: gl.constexpr = OPT & 8 != 0
-    MERGE: gl.constexpr = OPT & 16 != 0
-    LATE: gl.constexpr = OPT & 32 != 0
-    HELD_K: gl.constexpr = OPT & 192
-    HELD_V: gl.constexpr = OPT >> 2 & 192
-    log2_scale = rules.scale * LOG2_E
     staging = exchange.grad_query.index(GROUP)
     nowhere = results.query_sums.shape[0] // (2 * WIDTH)
     for unused in gl.static_range(STAGES):
@@ -163,106 +157,42 @@ def consume(
         batch = read_note(item.notes.index(1))[0]
         grad_key = gl.zeros([HALF, WIDTH], gl.float32, SUMS)
         grad_value = gl.zeros([HALF, WIDTH], gl.float32, SUMS)
-        held_keys, held_values = (
-            _hold(matrix(item.key, 0), HELD_K, GROUP),
-            _hold(matrix(item.value, 0), HELD_V, GROUP),
-        )
-        if DEFER:
-            grad_key = warpgroup_mma_init(grad_key)
-        last_place, staged_place, last_stage = nowhere, nowhere, 0
-        step, more = 0, count > 0
-        while more:
+        last_place = nowhere
+        for step in range(count):
             # Zero, but LLVM cannot tell: it would keep two dozen constant matrix descriptors in registers.
             keys, values = matrix(item.key, stage >> 2), matrix(item.value, stage >> 2)
             queries, grad_out = matrix(steps.query, stage), matrix(steps.grad_out, stage)
             mbarrier.wait(steps.ready.index(stage), phase)
             note = read_note(steps.notes.index(stage))
 
-            scores = gl.zeros([HALF, ROWS], gl.float32, accumulator_layout(ROWS, 16))
-            grad_weights = scores
-            if not FMA:
-                scores = _pinned(_start(steps, stage, 0))
-            if not SUB and not DEFER:
-                grad_weights = _pinned(_start(steps, stage, 1))
-            scores = _product(held_keys, keys, queries, scores, HELD_K, not FMA, GROUP)
-            if DEFER:
-                summed_key = warpgroup_mma_wait(1, deps=[grad_key])
-                arrive(STEP_FREE + last_stage, 288, step > 0)
-                if not SUB:
-                    grad_weights = _pinned(_start(steps, stage, 1))
-            else:
-                summed_key = grad_key
-            if FMA and OPT & 1024:
-                start = _start(steps, stage, 0)
-            grad_weights = _product(held_values, values, grad_out, grad_weights, HELD_V, not SUB, GROUP)
-            if FMA and not OPT & 1024:
-                start = _start(steps, stage, 0)
-            if LATE:
-                send_staged(results.query_sums, 2 * staged_place + GROUP, staging)
-            scores = warpgroup_mma_wait(2 if HELD_V * 2 == WIDTH else 1, deps=[scores])
-            if rules.softcap is not None:
-                scores *= gl.fdiv(rules.scale, rules.softcap)
-                tanh = gl.inline_asm_elementwise(
-                    "tanh.approx.f32 $0, $1;", "=r,r", [scores], gl.float32, True, 1
-                )
-                slopes = gl.exp2(
-                    adjust(tanh * (rules.softcap * LOG2_E) + start, LOG2_E, rules, batch, key, note, GROUP)
-                )
-            elif FMA:
-                slopes = gl.exp2(adjust(scores * log2_scale + start, LOG2_E, rules, batch, key, note, GROUP))
-            else:
-                slopes = gl.exp2(adjust(scores * log2_scale, LOG2_E, rules, batch, key, note, GROUP))
-            weights = gl.convert_layout(slopes.to(DTYPE), OPERAND, assert_trivial=True)
-            if rules.softcap is not None:
-                slopes *= 1 - tanh * tanh
-            if EARLY:
-                new_value = warpgroup_mma(weights, grad_out, grad_value, is_async=True)
-            elif not OPT & 2048:
-                mbarrier.wait(steps.ready.index(stage), phase)
-            grad_weights = warpgroup_mma_wait(1 if EARLY else 0, deps=[grad_weights])
-            if OPT & 4096:
-                weights = gl.convert_layout(_pinned(slopes).to(DTYPE), OPERAND, assert_trivial=True)
-            if SUB:
-                grad_weights += _start(steps, stage, 1)
-            grad_scores = (slopes * grad_weights).to(DTYPE)
+            start = _start(steps, stage, 0)
+            scores = _pinned(start if rules.softcap is None else gl.zeros_like(start))
+            grad_weights = _pinned(_start(steps, stage, 1))
+            scores = _start_product(keys, queries, scores, GROUP)
+            grad_weights = _start_product(values, grad_out, grad_weights, GROUP)
+            scores = warpgroup_mma_wait(1, deps=[scores])
+            weights, slopes = _weights(scores, start, rules, batch, key, note, GROUP)
+            weights = gl.convert_layout(weights.to(DTYPE), OPERAND, assert_trivial=True)
+            new_value = warpgroup_mma(weights, grad_out, grad_value, is_async=True)
+            grad_scores = (slopes * warpgroup_mma_wait(1, deps=[grad_weights])).to(DTYPE)
 
             # An item's first step has no dQ to catch up on. A branch here would serialise the products.
             grad_query = _start_grad_query(exchange, step - 1, keys, GROUP)
-            if not EARLY:
-                new_value = warpgroup_mma(weights, grad_out, grad_value, is_async=True)
             operand = gl.convert_layout(grad_scores, OPERAND, assert_trivial=True)
-            new_key = warpgroup_mma(operand, queries, summed_key, is_async=True)
+            new_key = warpgroup_mma(operand, queries, grad_key, is_async=True)
             tma.store_wait(0)
             sync_warps()
             exchange.grad_scores.index(step & 1).slice(GROUP * HALF, HALF).store(grad_scores)
-            if not MERGE:
-                fence_async_shared()
-            grad_query = warpgroup_mma_wait(1 if EARLY else 2, deps=[grad_query])
-            if not MERGE:
-                arrive(HALF_READY + 2 * GROUP + (step & 1), 256, True)
+            fence_async_shared()
+            grad_query = warpgroup_mma_wait(1, deps=[grad_query])
+            arrive(HALF_READY + 2 * GROUP + (step & 1), 256, True)
             stage_sums(grad_query, staging)
-            if not LATE:
-                send_staged(results.query_sums, 2 * last_place + GROUP, staging)
-            if MERGE:
-                arrive(HALF_READY + 2 * GROUP + (step & 1), 256, True)
-            if DEFER:
-                grad_key, grad_value = new_key, warpgroup_mma_wait(1, deps=[new_value])
-            else:
-                grad_key, grad_value = warpgroup_mma_wait(0, deps=[new_key, new_value])
-                arrive(STEP_FREE + stage, 288, True)
-            staged_place, last_place, last_stage = last_place, note[2], stage
+            send_staged(results.query_sums, 2 * last_place + GROUP, staging)
+            grad_key, grad_value = warpgroup_mma_wait(0, deps=[new_key, new_value])
+            arrive(STEP_FREE + stage, 288, True)
+            last_place = note[2]
             stage, phase = advance(stage, phase)
-            step += 1
-            more = step < count
-            if DEFER:
-                if not more:
-                    grad_key = warpgroup_mma_init(warpgroup_mma_wait(0, deps=[grad_key]))
 
-        if DEFER:
-            grad_key = warpgroup_mma_wait(0, deps=[grad_key])
-            arrive(STEP_FREE + last_stage, 288, count > 0)
-        if LATE:
-            send_staged(results.query_sums, 2 * staged_place + GROUP, staging)
         batch, kv_head, spill, _ = read_note(item.notes.index(1))
         grad_query = _start_grad_query(exchange, count - 1, matrix(item.key, stage >> 2), GROUP)
         grad_query = warpgroup_mma_wait(0, deps=[grad_query])

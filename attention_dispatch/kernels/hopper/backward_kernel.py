@@ -75,7 +75,6 @@ def attention_backward(
     BIAS_HAS_ROWS: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
-    OPT: gl.constexpr,
 ) -> None:
     WIDTH: gl.constexpr = q_desc.block_shape[3]
     kv_heads = k_desc.shape[1]
@@ -116,8 +115,8 @@ def attention_backward(
     follow_previous_kernel()
     gl.warp_specialize(
         [
-            (consume, (item, steps, exchange, rules, results, gl.constexpr(0), HEAD_DIM, VALUE_DIM, OPT)),
-            (consume, (item, steps, exchange, rules, results, gl.constexpr(1), HEAD_DIM, VALUE_DIM, OPT)),
+            (consume, (item, steps, exchange, rules, results, gl.constexpr(0), HEAD_DIM, VALUE_DIM)),
+            (consume, (item, steps, exchange, rules, results, gl.constexpr(1), HEAD_DIM, VALUE_DIM)),
             (produce, (sources, item, steps, shape, order, lists, tickets)),
         ],
         [4, 1],

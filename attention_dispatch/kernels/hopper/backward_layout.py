@@ -38,7 +38,7 @@ class Shape(NamedTuple):
 class Order(NamedTuple):
     """Lanes run in sections of `section` (the last takes the rest), and a section key tile by key tile.
 
-    The first `whole` items go to one program each. The other `shared` are cut into `shares` equal runs of steps.
+    The first `whole` items go to one program each. The other `shared` are cut into `shares` equal runs.
     """
 
     lanes: gl.tensor
@@ -49,7 +49,7 @@ class Order(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A (batch, heads, length, width) tensor. Strides count 8 elements, which shows the compiler the alignment."""
+    """A (batch, heads, length, width) tensor. Strides count 8 elements, to show their alignment."""
 
     start: gl.tensor
     batch_stride: gl.tensor

@@ -114,8 +114,8 @@ def _send_work(
     """Sends the steps of one item from the fraction `begin / shares` up to `end / shares`."""
     lane, tile, rank = locate(index, gl.cdiv(shape.k_len, KEYS), order.lanes, order.section)
     batch, kv_head, key = lane // shape.kv_heads, lane % shape.kv_heads, tile * KEYS
-    # Programs share rows in L2 if they reach them together. Causal items all hold the last rows, so those that
-    # start together go down from there, and those that will end together go up to there.
+    # Programs share rows in L2 if they reach them together. Causal items all hold the last rows, so those
+    # that start together go down from there, and those that will end together go up to there.
     rising = gl.where(order.section == 1, index, rank) // gl.num_programs(0) & 1 != 0
 
     together = shape.group  # Query heads that share one list, and take each row tile in turn.

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attention_dispatch.kernels.hopper.backward_layout import HALF, KEYS, ROWS, Shape
-from attention_dispatch.kernels.hopper.scores import BIASED, HIDDEN, MASKED, SLOT_SHIFT
+from attention_dispatch.kernels.hopper.scores import BIASED, HIDDEN, LOG2_E, MASKED, SLOT_SHIFT
 
 
 class Bias(NamedTuple):
@@ -44,30 +44,27 @@ def _load_bias(
 @gluon.jit
 def adjust(
     scores: gl.tensor,
-    bias_scale: gl.tensor,
     rules: Rules,
     batch: gl.tensor,
     key: gl.tensor,
     note: gl.tuple,
     GROUP: gl.constexpr,
 ) -> gl.tensor:
-    """Adds the bias to unscaled scores, and hides those that do not count. `key` is this warpgroup's first."""
+    """Adds the bias to scores in base 2, and hides those that don't count. `key` is this group's first."""
     LAYOUT: gl.constexpr = scores.type.layout
     row, state, _, head_and_edge = note
     shape = rules.shape
     keys = gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))[:, None]
     rows = gl.arange(0, ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
-    if rules.bias is not None:
-        if state & BIASED != 0:
-            bias = _load_bias(rules, batch, head_and_edge >> 1, row, key, LAYOUT)
-            scores += bias.to(gl.float32) * bias_scale
-    if rules.bits is not None:
-        if state & MASKED != 0:
-            words = rules.bits + (state >> SLOT_SHIFT).to(gl.int64) * (ROWS * KEYS // 32) + GROUP * HALF // 32
-            words = gl.load(words + keys // 32 + rows * (KEYS // 32))
-            scores = gl.where(words & (1 << keys % 32) != 0, scores, HIDDEN)
+    if rules.bias is not None and state & BIASED != 0:
+        bias = _load_bias(rules, batch, head_and_edge >> 1, row, key, LAYOUT)
+        scores += bias.to(gl.float32) * LOG2_E
+    if rules.bits is not None and state & MASKED != 0:
+        words = rules.bits + (state >> SLOT_SHIFT).to(gl.int64) * (ROWS * KEYS // 32) + GROUP * HALF // 32
+        words = gl.load(words + keys // 32 + rows * (KEYS // 32))
+        scores = gl.where(words & (1 << keys % 32) != 0, scores, HIDDEN)
     if head_and_edge & 1 != 0:
-        # Only bits 1 and 2 of a row depend on the thread. Without them, rows are constants in the comparisons.
+        # Only bits 1 and 2 of a row depend on the thread. Without them, rows are compared as constants.
         fixed, shift = rows & ~6, row + (rows & 6)
         least = key + keys - shape.upper - shift
         most = gl.where(key + keys < shape.k_len, key + keys - shape.lower, -1) - shift

@@ -46,6 +46,7 @@ from attention_dispatch.kernels.hopper.scores import (
 INT8_MAX = gl.constexpr(eight_bit.INT8_MAX)
 FP8_MAX = gl.constexpr(eight_bit.FP8_MAX)
 TINY = gl.constexpr(eight_bit.TINY)
+ROUNDER = gl.constexpr(eight_bit.ROUNDER)
 TOP_OCTAVES = gl.constexpr(eight_bit.TOP_CODE / 8)
 TOP_VALUE = gl.constexpr(eight_bit.TOP_VALUE)
 ANCHOR_SLACK = gl.constexpr(eight_bit.ANCHOR_SLACK)
@@ -83,45 +84,52 @@ def rounding_buffers(k_desc: tma.tensor_descriptor, GROUPS: gl.constexpr) -> gl.
 
 
 @gluon.constexpr_function
-def _query_layout(width: int) -> gl.DistributedLinearLayout:
-    """The accumulator's rows, so that row scales need no exchange, with 8 neighbouring columns a thread."""
-    far_columns = [[0, 2**bit] for bit in range(5, int(math.log2(width)))]
-    registers = [[0, 1], [0, 2], [0, 4], [8, 0], *far_columns]
-    lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
+def _query_layout(width: int, neighbours: int) -> gl.DistributedLinearLayout:
+    """The accumulator's rows, so that row scales need no exchange. An 8-bit operand has 4 `neighbours`."""
+    columns, near = [[0, 2**bit] for bit in range(int(math.log2(width)))], int(math.log2(neighbours))
+    registers = [*columns[:near], [8, 0], *columns[near + 2 :]]
+    lanes = [*columns[near : near + 2], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
 
 
 @gluon.jit
 def _round_query(
-    queries: Queries, rounding: Rounding, stats: gl.tensor, want_offset: gl.tensor, GROUP: gl.constexpr
+    queries: Queries,
+    rounding: Rounding,
+    stats: gl.tensor,
+    want_offset: gl.tensor,
+    GROUP: gl.constexpr,
+    IN_REGISTERS: gl.constexpr,
 ) -> gl.tuple:
-    """Rounds this group's rows into shared memory. Returns their scales and products with the key mean."""
+    """This group's rows in 8 bits, their scales, and their products with the key mean."""
     WIDTH: gl.constexpr = rounding.queries.shape[2]
     INT8: gl.constexpr = rounding.queries.dtype == gl.int8
-    LAYOUT: gl.constexpr = _query_layout(WIDTH)
-    ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS, 8))
+    LAYOUT: gl.constexpr = _query_layout(WIDTH, 4 if IN_REGISTERS else 8)
+    SCORES: gl.constexpr = accumulator_layout(KEYS, 8)
     q = matrix(queries.buffers, GROUP).load(LAYOUT).to(gl.float32)
     mbarrier.arrive(queries.free.index(0))
     top = row_max(gl.abs(q))
     scale = gl.where(top == 0, 1.0, gl.maximum(top, TINY)) * (1 / (INT8_MAX if INT8 else FP8_MAX))
-    codes = q * (1 / scale)[:, None]
-    if INT8:  # Adding 1.5 * 2**23 leaves the nearest integer in the low bits.
-        codes += 12582912.0
-        rounding.queries.index(GROUP).store(codes.to(gl.int32, bitcast=True).to(gl.int8))
+    if INT8:
+        shifted = q * (1 / scale)[:, None] + ROUNDER
+        codes, rounded = shifted.to(gl.int32, bitcast=True).to(gl.int8), shifted - ROUNDER
     else:
-        rounding.queries.index(GROUP).store(codes.to(gl.float8e4nv))
-    fence_async_shared()
-    sync_warps()
+        codes = (q * (1 / scale)[:, None]).to(gl.float8e4nv)
+        rounded = codes.to(gl.float32)
+    if IN_REGISTERS:
+        operand = gl.convert_layout(codes, gl.DotOperandLayout(0, SCORES, 4), assert_trivial=True)
+    else:
+        operand = rounding.queries.index(GROUP)
+        operand.store(codes)
+        fence_async_shared()
+        sync_warps()
     offset = gl.zeros_like(scale)
     if want_offset:
         mean = gl.load(stats + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT)))[None, :]
-        if rounding.tau is None:  # The backward sees the rounded query.
-            offset = gl.sum(rounding.queries.index(GROUP).load(LAYOUT).to(gl.float32) * mean, 1) * scale
-        else:  # Repaired tiles are merged with exact ones.
-            offset = gl.sum(q * mean, 1)
-    return gl.convert_layout(scale, ROW, assert_trivial=True), gl.convert_layout(
-        offset, ROW, assert_trivial=True
-    )
+        # The backward sees the rounded query, but repaired tiles are merged with exact ones.
+        offset = gl.sum(rounded * mean, 1) * scale if rounding.tau is None else gl.sum(q * mean, 1)
+    scale = gl.convert_layout(scale, gl.SliceLayout(1, SCORES), assert_trivial=True)
+    return operand, scale, gl.convert_layout(offset, gl.SliceLayout(1, SCORES), assert_trivial=True)
 
 
 @gluon.jit
@@ -245,93 +253,93 @@ def consume_8bit(
     OUT: gl.constexpr = accumulator_layout(WIDTH, 8)
     ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS, 8))
 
-    if CONFIG.ordered and GROUP == GROUPS - 1:
+    if CONFIG.trial & 1 and GROUP == GROUPS - 1:
         pass_turn(GROUP, GROUPS)
-    q, shape = rounding.queries.index(GROUP), rules.shape
+    shape, want_offset = rules.shape, results.lse | results.sinks != 0
     turn, step = 0, 0
     while await_work(queries, turn):
         work = read_work(queries, turn)
         entry = list_entry(rules.lists, work, work.begin, GROUP, GROUPS)
         end = gl.maximum(work.end, work.begin + 1)
         stats = rounding.stats + work.flat_kv_head.to(gl.int64) * (WIDTH + 2 * gl.cdiv(shape.k_len, KEYS))
-        row_scale, offset = _round_query(queries, rounding, stats, results.lse | results.sinks != 0, GROUP)
+        q, row_scale, offset = _round_query(
+            queries, rounding, stats, want_offset, GROUP, CONFIG.query_in_registers
+        )
         row_scale *= rules.log2_scale
         lowest = gl.full([ROWS], LOWEST, gl.float32, ROW)
         running = Running(lowest, lowest, 0.0)
         acc = gl.zeros([ROWS, WIDTH], gl.float32, OUT)
         total = gl.zeros([ROWS, 4], gl.float32, quad_layout())
 
+        # A step of the rings holds one tile's keys and the values of the tile before.
+        wait_ready(keys, step)
         if CONFIG.overlap:
-            wait_ready(keys, step)
             products = _start_scores(q, keys, step)
             scale, v_scale = _tile_scales(stats + WIDTH, entry[0], row_scale)
             next_entry = list_entry(rules.lists, work, work.begin + 1, GROUP, GROUPS)
-            wait_ready(keys, step + 1, work.begin + 1 < end)
             sync_warps()
             products = warpgroup_mma_wait(0, deps=[products])
             release(keys, step)
             scored = finish_scores(products, scale, work, entry, rules, GROUP)
             codes, shrinks, running = _softmax_step(scored, v_scale, running)
             p = _pack(codes, WIDTH)
-            part, acc_shrink, next_shrink = gl.zeros_like(acc), gl.zeros_like(row_scale), shrinks[1]
-            # Three tiles are under way: the next is scored, this one is multiplied out, the last is added in.
-            for position in range(work.begin + 1, end):
-                entry = next_entry
-                if CONFIG.ordered:
-                    take_turn(GROUP)
-                products = _start_scores(q, keys, step + 1)
-                scale, v_scale = _tile_scales(stats + WIDTH, entry[0], row_scale)
-                wait_ready(values, step)
-                wait_ready(keys, step + 2, position + 1 < end)
-                if CONFIG.defer:
-                    acc = _add_in(acc, acc_shrink, part)
-                part, sums = _start_output(p, values, step, rounding.ones)
-                if CONFIG.ordered:
-                    pass_turn(GROUP, GROUPS)
-                acc_shrink = next_shrink
-                next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
-                sync_warps()  # Triton wants one in each round; here it costs nothing.
-                products = warpgroup_mma_wait(2, deps=[products])
-                release(keys, step + 1)
-                scored = finish_scores(products, scale, work, entry, rules, GROUP)
-                part, sums = warpgroup_mma_wait(0, deps=[part, sums])
-                release(values, step)
-                codes, shrinks, running = _softmax_step(scored, v_scale, running)
-                total = (total + _row_sums(sums)) * _by_row(shrinks[0], total)
-                next_shrink = shrinks[1]
-                if not CONFIG.defer:
-                    acc = _add_in(acc, acc_shrink, part)
-                p = _pack(codes, WIDTH)
-                step += 1
-            if CONFIG.defer:
-                acc = _add_in(acc, acc_shrink, part)
-            wait_ready(values, step)
-            part, sums = _start_output(p, values, step, rounding.ones)
-            part, sums = warpgroup_mma_wait(0, deps=[part, sums])
-            release(values, step)
-            acc = _add_in(acc, next_shrink, part)
-            total += _row_sums(sums)
             step += 1
-        else:
-            all_total = total
-            for position in range(work.begin, end):
+            if CONFIG.trial & 4:
                 wait_ready(keys, step)
-                if CONFIG.ordered:
+                sync_warps()
+            for position in range(work.begin + 1, end):
+                entry, acc_shrink = next_entry, shrinks[1]
+                if not CONFIG.trial & 4:
+                    wait_ready(keys, step)
+                if CONFIG.trial & 1:
                     take_turn(GROUP)
                 products = _start_scores(q, keys, step)
-                if CONFIG.ordered:
+                if CONFIG.trial & 3 == 3:
+                    pass_turn(GROUP, GROUPS)
+                part, sums = _start_output(p, values, step, rounding.ones)
+                if CONFIG.trial & 3 == 1:
                     pass_turn(GROUP, GROUPS)
                 scale, v_scale = _tile_scales(stats + WIDTH, entry[0], row_scale)
                 next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
+                if CONFIG.trial & 4:
+                    wait_ready(keys, step + 1)
+                sync_warps()  # Triton wants one in each round; here it costs little.
+                if CONFIG.trial & 8:
+                    products, part, sums = warpgroup_mma_wait(0, deps=[products, part, sums])
+                    release(keys, step)
+                    scored = finish_scores(products, scale, work, entry, rules, GROUP)
+                else:
+                    products = warpgroup_mma_wait(2, deps=[products])
+                    scored = finish_scores(products, scale, work, entry, rules, GROUP)
+                    part, sums = warpgroup_mma_wait(0, deps=[part, sums])
+                    release(keys, step)
+                acc = _add_in(acc, acc_shrink, part)
+                codes, shrinks, running = _softmax_step(scored, v_scale, running)
+                total = (total + _row_sums(sums)) * _by_row(shrinks[0], total)
+                p = _pack(codes, WIDTH)
+                step += 1
+            if not CONFIG.trial & 4:
                 wait_ready(values, step)
+            part, sums = _start_output(p, values, step, rounding.ones)
+            part, sums = warpgroup_mma_wait(0, deps=[part, sums])
+            acc = _add_in(acc, shrinks[1], part)
+            total += _row_sums(sums)
+        else:
+            all_total = total
+            sync_warps()
+            for position in range(work.begin, end):
+                products = _start_scores(q, keys, step)
+                scale, v_scale = _tile_scales(stats + WIDTH, entry[0], row_scale)
+                next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
+                wait_ready(values, step + 1)
                 sync_warps()
                 products = warpgroup_mma_wait(0, deps=[products])
                 release(keys, step)
+                step += 1
                 scored = finish_scores(products, scale, work, entry, rules, GROUP)
                 codes, shrinks, running = _softmax_step(scored, v_scale, running)
                 part, sums = _start_output(_pack(codes, WIDTH), values, step, rounding.ones)
                 part, sums = warpgroup_mma_wait(0, deps=[part, sums])
-                release(values, step)
                 tile_sums = _row_sums(sums)
                 if rounding.tau is not None:
                     all_total = all_total * _by_row(shrinks[0], total) + tile_sums
@@ -340,7 +348,8 @@ def consume_8bit(
                 acc = _add_in(acc, shrinks[1], part)
                 total = total * _by_row(shrinks[0], total) + tile_sums
                 entry = next_entry
-                step += 1
+        release(values, step)
+        step += 1
 
         row_total = gl.convert_layout(gl.max(total, 1), ROW, assert_trivial=True)
         weight = gl.where(row_total == 0, 0.0, running.v_scale / row_total)

@@ -7,10 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 from attention_dispatch.kernels.hopper.pipeline import (
     Ring,
     matrix,
-    pass_turn,
     release,
     sync_warps,
-    take_turn,
     tile_of,
     wait_ready,
 )
@@ -73,8 +71,6 @@ def consume_exact(
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
     ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
 
-    if CONFIG.ordered and GROUP == GROUPS - 1:
-        pass_turn(GROUP, GROUPS)
     scale = gl.zeros([ROWS], gl.float32, ROW) + rules.log2_scale
     turn, step = 0, 0
     while await_work(queries, turn):
@@ -104,44 +100,32 @@ def consume_exact(
             # Each round starts the next tile's scores and this tile's output. Barriers are read under them.
             for position in range(work.begin + 1, end):
                 entry = next_entry
-                if CONFIG.ordered:
-                    take_turn(GROUP)
                 products = _start_scores(q, keys, step + 1)
-                if CONFIG.defer:
-                    acc = _rescale(acc, shrink)
+                acc = _rescale(acc, shrink)
                 wait_ready(values, step)
                 acc = warpgroup_mma(p, tile_of(values, step), acc, is_async=True)
-                if CONFIG.ordered:
-                    pass_turn(GROUP, GROUPS)
                 next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
                 wait_ready(keys, step + 2, position + 1 < end)
                 sync_warps()  # Triton wants one in each round; here it costs nothing.
                 products = warpgroup_mma_wait(1, deps=[products])
                 release(keys, step + 1)
                 scored = finish_scores(products, scale, work, entry, rules, GROUP)
-                # Waiting here lets the rescaling and packing fill the gaps between the exponentials.
+                # Waiting here lets the packing fill the gaps between the exponentials.
                 acc = warpgroup_mma_wait(0, deps=[acc])
                 release(values, step)
                 weights, shrink, top, sums = _softmax_step(scored, top, sums)
-                if not CONFIG.defer:
-                    acc = _rescale(acc, shrink)
                 p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
                 step += 1
             if not CONFIG.query_in_registers:
                 mbarrier.arrive(queries.free.index(0))
-            if CONFIG.defer:
-                acc = _rescale(acc, shrink)
+            acc = _rescale(acc, shrink)
             wait_ready(values, step)
             acc = warpgroup_mma(p, tile_of(values, step), acc)
             release(values, step)
             step += 1
         else:
             for position in range(work.begin, end):
-                if CONFIG.ordered:
-                    take_turn(GROUP)
                 products = _start_scores(q, keys, step)
-                if CONFIG.ordered:
-                    pass_turn(GROUP, GROUPS)
                 next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
                 if CONFIG.value_stages > 1:
                     wait_ready(values, step)

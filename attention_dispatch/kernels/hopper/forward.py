@@ -5,12 +5,15 @@ import torch
 from attention_dispatch.kernels.hopper.forward_kernel import Config, run
 from attention_dispatch.kernels.layout import padded_width
 from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.masks.band import OPEN
 
 CONFIGS = {
-    64: Config(64, 3, 4, 4, overlap=True, ordered=True, min_saving=10),
-    128: Config(128, 2, 3, 2, overlap=True, ordered=True, min_saving=7, query_in_registers=True),
-    256: Config(256, 2, 1, 1, overlap=False, ordered=False, min_saving=5),
+    64: Config(64, 2, 4, 4, min_saving=10, overlap=True, query_in_registers=True),
+    128: Config(128, 2, 3, 2, min_saving=7, overlap=True, query_in_registers=True),
+    256: Config(256, 2, 1, 1, min_saving=5, overlap=False),
 }
+# A third warpgroup gains 14% on long rows. Under a mask its taller blocks lose up to 25%.
+_UNMASKED_64 = CONFIGS[64]._replace(groups=3, query_in_registers=False)
 
 
 def serves(problem: Problem) -> bool:
@@ -19,4 +22,7 @@ def serves(problem: Problem) -> bool:
 
 
 def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
-    return run(problem, want_lse, CONFIGS[padded_width(problem)], problem.key, problem.value)
+    config = CONFIGS[padded_width(problem)]
+    if config.width == 64 and problem.band == OPEN and problem.tiles is None:
+        config = _UNMASKED_64
+    return run(problem, want_lse, config, problem.key, problem.value)

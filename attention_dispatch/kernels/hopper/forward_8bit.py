@@ -10,8 +10,8 @@ from attention_dispatch.kernels.problem import Problem
 from attention_dispatch.kernels.quantise import quantise
 
 CONFIGS = {
-    64: Config(64, 3, 4, 4, overlap=False, ordered=False, min_saving=16),
-    128: Config(128, 2, 4, 4, overlap=True, ordered=True, min_saving=14, defer=True),
+    64: Config(64, 3, 4, 4, min_saving=16, overlap=False, query_in_registers=True),
+    128: Config(128, 2, 4, 4, min_saving=14, overlap=True, trial=3),
 }
 
 
@@ -24,7 +24,7 @@ def _attend(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     config = CONFIGS[padded_width(problem)]
     if repairs is not None or problem.bias is not None:  # These need the registers that overlapping takes.
-        config = config._replace(overlap=False, ordered=False)
+        config = config._replace(overlap=False)
     quantised = quantise(problem, qk, interleave=True)
     return run(problem, want_lse, config, *quantised, None if repairs is None else float(tau), repairs)
 

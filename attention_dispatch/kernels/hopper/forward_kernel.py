@@ -42,15 +42,20 @@ _MERGE_STRIP = 16
 
 
 class Config(NamedTuple):
+    """`groups` warpgroups take 64 rows each. The last wave is split if that saves `min_saving` tiles.
+
+    With `overlap`, a warpgroup starts the next tile's scores with this tile's output. That takes registers,
+    and so does `query_in_registers`.
+    """
+
     width: int
     groups: int
     key_stages: int
     value_stages: int
-    overlap: bool
-    ordered: bool
     min_saving: int
+    overlap: bool
     query_in_registers: bool = False
-    defer: bool = False
+    trial: int = 0
 
 
 @gluon.jit
@@ -123,14 +128,15 @@ def attention_forward(
 
     queries = Queries(buffers_for(q_desc, GROUPS), barriers(1, 1), barriers(1, GROUPS), make_notes())
     keys = make_ring(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
-    values = make_ring(v_desc, CONFIG.value_stages, GROUPS, VALUES_FREE)
-    staging = queries.buffers if CONFIG.width == 256 else buffers_for(out_desc, GROUPS)
-    results = Results(out_desc, piece_desc, staging, lse, piece_lse, sinks)
     if stats is None:
+        values = make_ring(v_desc, CONFIG.value_stages, GROUPS, VALUES_FREE)
         rounding: gl.constexpr = None
     else:
+        values = Ring(buffers_for(v_desc, CONFIG.key_stages), keys.ready, keys.free, keys.threads)
         rounded_queries, ones = rounding_buffers(k_desc, GROUPS)
         rounding = Rounding(stats, rounded_queries, ones, tau, repairs)
+    staging = queries.buffers if CONFIG.width == 256 else buffers_for(out_desc, GROUPS)
+    results = Results(out_desc, piece_desc, staging, lse, piece_lse, sinks)
     fence_async_shared()
     # All above overlaps the end of the kernel before, and the merge may be queued behind this one at once.
     gl.inline_asm_elementwise(

@@ -75,6 +75,18 @@ def fill(ring: Ring, step: gl.tensor, desc: tma.tensor_descriptor, coordinates: 
 
 
 @gluon.jit
+def fill_both(rings: gl.tuple, step: gl.tensor, descs: gl.tuple, coordinates: gl.tuple) -> None:
+    """`fill`, for two rings that share their barriers and whose tiles have one size."""
+    stage = position(rings[0], step)[0]
+    ready = rings[0].ready.index(stage)
+    if step >= rings[0].ready.shape[0]:
+        _meet(rings[0].free + stage, rings[0].threads)
+    mbarrier.expect(ready, 2 * descs[0].block_type.nbytes)
+    for i in gl.static_range(2):
+        tma.async_copy_global_to_shared(descs[i], coordinates[i], ready, rings[i].buffers.index(stage))
+
+
+@gluon.jit
 def wait_ready(ring: Ring, step: gl.tensor, pred: gl.tensor = True) -> None:
     stage, phase = position(ring, step)
     mbarrier.wait(ring.ready.index(stage), phase, pred)

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from attention_dispatch.kernels import problem
-from attention_dispatch.kernels.hopper.pipeline import Ring, fill
+from attention_dispatch.kernels.hopper.pipeline import Ring, fill, fill_both
 
 ROWS = gl.constexpr(problem.TILE_ROWS)
 KEYS = gl.constexpr(problem.TILE_KEYS)
@@ -196,15 +196,27 @@ def _load_work(
         tma.async_copy_global_to_shared(q_desc, at, ready, queries.buffers.index(group))
     # Keys run one tile ahead of values, which is the order in which consumers need them.
     fill(keys, step, k_desc, (work.batch, kv_head, tile * KEYS, 0))
-    for position in range(work.begin + 1, gl.maximum(work.end, work.begin + 1) + 1):
-        next_tile = list_entry(lists, work, position, 0, GROUPS)[0]
-        if keys.ready.shape[0] > 1 and position < work.end:
-            fill(keys, step + 1, k_desc, (work.batch, kv_head, next_tile * KEYS, 0))
-        fill(values, step, v_desc, (work.batch, kv_head, tile * v_desc.block_shape[2], 0))
-        if keys.ready.shape[0] == 1 and position < work.end:
-            fill(keys, step + 1, k_desc, (work.batch, kv_head, next_tile * KEYS, 0))
-        tile = next_tile
-        step += 1
+    if k_desc.dtype != q_desc.dtype:
+        # In 8 bits a barrier costs a twentieth of a tile. So a step holds keys and the values before them.
+        for position in range(work.begin + 1, work.end):
+            next_tile = list_entry(lists, work, position, 0, GROUPS)[0]
+            step += 1
+            key_at = (work.batch, kv_head, next_tile * KEYS, 0)
+            value_at = (work.batch, kv_head, tile * v_desc.block_shape[2], 0)
+            fill_both(rings, step, (k_desc, v_desc), (key_at, value_at))
+            tile = next_tile
+        fill(values, step + 1, v_desc, (work.batch, kv_head, tile * v_desc.block_shape[2], 0))
+        step += 2
+    else:
+        for position in range(work.begin + 1, gl.maximum(work.end, work.begin + 1) + 1):
+            next_tile = list_entry(lists, work, position, 0, GROUPS)[0]
+            if keys.ready.shape[0] > 1 and position < work.end:
+                fill(keys, step + 1, k_desc, (work.batch, kv_head, next_tile * KEYS, 0))
+            fill(values, step, v_desc, (work.batch, kv_head, tile * KEYS, 0))
+            if keys.ready.shape[0] == 1 and position < work.end:
+                fill(keys, step + 1, k_desc, (work.batch, kv_head, next_tile * KEYS, 0))
+            tile = next_tile
+            step += 1
     return step
 
 

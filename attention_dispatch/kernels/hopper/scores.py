@@ -16,6 +16,11 @@ LOG2_E = gl.constexpr(math.log2(math.e))
 HIDDEN = gl.constexpr(-math.inf)
 LOWEST = gl.constexpr(-1e30)  # Where running maxima start: finite, so that hidden rows subtract without NaN.
 
+HIDDEN_INTEGER = gl.constexpr(-(2**31))
+# At this scale or more a hidden integer is 15 octaves under any product, where a probability's code is zero.
+# Under it no product reaches 1/64 of an octave.
+LEAST_INTEGER_SCALE = gl.constexpr(2.0**-27)
+
 
 class Bias(NamedTuple):
     start: gl.tensor
@@ -61,7 +66,7 @@ def row_max(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _afresh(x: gl.tensor) -> gl.tensor:
-    """`x`, hidden from LLVM, which would keep what a rare branch derives from it in registers all the time."""
+    """`x`, hidden from LLVM, which would always keep what a rare branch derives from it in registers."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)
 
 
@@ -94,7 +99,8 @@ def _hide(scores: gl.tensor, row: gl.tensor, key: gl.tensor, state: gl.tensor, r
         own |= _own_bits(word, index)
     columns = gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))
     place = (columns & 25) | (columns >> 5 << 1)
-    return gl.where(own[:, None] & (1 << place)[None, :] != 0, scores, HIDDEN)
+    hidden: gl.constexpr = HIDDEN_INTEGER if scores.dtype == gl.int32 else HIDDEN
+    return gl.where(own[:, None] & (1 << place)[None, :] != 0, scores, hidden)
 
 
 @gluon.jit
@@ -131,12 +137,20 @@ def finish_scores(
         ratio = products.to(gl.float32) * (scale * (1 / LOG2_E / rules.softcap))[:, None]
         products = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [ratio], gl.float32, True, 1)
         scale = gl.zeros_like(scale) + rules.softcap * LOG2_E
-    partial = (key + KEYS > gl.minimum(row + shape.upper + 1, shape.k_len)) | (
-        key < row + ROWS - 1 + shape.lower
-    )
+    # All but the last comparison is the same for every tile, and moves out of the loop.
+    first_whole = gl.cdiv(gl.maximum(row + ROWS - 1 + shape.lower, 0), KEYS)
+    whole = gl.maximum(gl.minimum(row + shape.upper + 1, shape.k_len) // KEYS - first_whole, 0)
+    partial = (tile - first_whole).to(gl.uint32) >= whole.to(gl.uint32)
     if rules.lists is not None:
         partial |= state != FULL
-    if partial:
+    if products.dtype == gl.int32 and rules.bias.start is None:
+        # Maxima and conversions run at half rate. After the branch, the caller's multiply-adds fill the gaps.
+        if partial:
+            products = _hide(products, _afresh(row), _afresh(key), state, rules)
+        largest = row_max(products)
+        scale = gl.where(largest == HIDDEN_INTEGER, -HIDDEN, gl.maximum(scale, LEAST_INTEGER_SCALE))
+        scores, top = products.to(gl.float32), largest.to(gl.float32)
+    elif partial:
         row, key = _afresh(row), _afresh(key)
         scores = products.to(gl.float32)
         if rules.bias.start is not None and (state != EMPTY) & (state & BIASED != 0):
