@@ -23,18 +23,25 @@ _FACTORIES = (
     "sliding_window_overlay",
     "sliding_window_bidirectional_overlay",
     "packed_sequence_mask_function",
+    "remap_positions_for_packed_sequence",
     "chunked_overlay",
     "blockwise_overlay",
 )
 
 
 class _Span(NamedTuple):
-    """Where the call's queries and keys lie in the whole sequence, whose start a cache may hold."""
+    """Where the call's queries and keys lie in the whole sequence, whose start a cache may hold.
+
+    `in_documents` says that an outer part of the mask hides every other document. With `positions`, this
+    part counts each token's place from the start of its own document.
+    """
 
     q_start: int
     q_len: int
     k_start: int
     k_len: int
+    in_documents: bool = False
+    positions: torch.Tensor | None = None
 
     def queries(self, per_token: torch.Tensor) -> torch.Tensor:
         return per_token[:, self.q_start : self.q_start + self.q_len]
@@ -130,9 +137,9 @@ def _translate(function: Any, span: _Span, library: Any) -> masks.Mask | None:
         return span.window(None, 0)
     if function is library.bidirectional_mask_function:
         return Window(None, None)
-    if not hasattr(function, "made_by"):
-        return None
-    name, args = function.made_by
+    name, args = _recipe(function)
+    if name == "and_masks" and any([_recipe(part)[0] == "packed_sequence_mask_function" for part in args]):
+        span = span._replace(in_documents=True)
     if name in ("and_masks", "or_masks"):
         whole = None
         for part in args:
@@ -145,16 +152,27 @@ def _translate(function: Any, span: _Span, library: Any) -> masks.Mask | None:
         return span.window(args[0] - 1, None)
     if name == "sliding_window_bidirectional_overlay":
         return span.window(args[0], args[0])
-    if name == "packed_sequence_mask_function":
-        return _same_id(args[0], span)
+    if name == "remap_positions_for_packed_sequence" and span.in_documents and span.positions is None:
+        # Within a document positions rise by one, so a window over them is a window over the indices.
+        return _translate(args[0], span._replace(positions=args[1]), library)
     if name == "chunked_overlay":
         size, left_padding = args
         end = max(span.q_start + span.q_len, span.k_start + span.k_len)
-        return _same_id((torch.arange(end, device=left_padding.device) - left_padding[:, None]) // size, span)
+        places = torch.arange(end, device=left_padding.device) if span.positions is None else span.positions
+        return _same_id((places - left_padding[:, None]) // size, span)
+    if span.positions is not None:
+        return None
+    if name == "packed_sequence_mask_function":
+        return _same_id(args[0], span)
     if name == "blockwise_overlay":  # A negative id is in no block, so it must equal no other.
         key_ids = span.keys(args[0])
         return masks.documents(span.queries(args[0]).clamp(min=-1), key_ids.masked_fill(key_ids < 0, -2))
     return None
+
+
+def _recipe(function: Any) -> tuple[str, Any]:
+    """The factory that made `function`, and its arguments."""
+    return getattr(function, "made_by", ("", ()))
 
 
 def _same_id(ids: torch.Tensor, span: _Span) -> masks.Mask:

@@ -20,6 +20,7 @@ from attention_dispatch.state import state
 _IMPLEMENTATIONS = ("sdpa", "attention_dispatch")
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _SLICED_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+_CACHES = ("cache", "past_key_values")  # Newer releases, then older ones.
 _IGNORED_LABEL = -100
 
 
@@ -78,7 +79,7 @@ class _CausalLM(Around):
         if not isinstance(output, Mapping):
             return output if loss is None else (loss, *output)
         # The cache holds one slice, and decoding from it would be wrong.
-        fields = {**output, "past_key_values": None}
+        fields = {name: value for name, value in output.items() if name not in _CACHES}
         return type(output)(**(fields if loss is None else {**fields, "loss": loss}))
 
     def _check(self, context: ContextParallel, inputs: Inputs) -> None:
@@ -88,7 +89,7 @@ class _CausalLM(Around):
                 f"the model's attn_implementation is {config._attn_implementation!r}, which never reaches "
                 "the dispatcher; load it with attn_implementation='attention_dispatch' or 'sdpa'"
             )
-        if inputs.get("past_key_values") is not None:
+        if any(inputs.get(name) is not None for name in _CACHES):
             raise UnsupportedCall(
                 "context parallelism can't decode from a cache; remove() it before generating"
             )

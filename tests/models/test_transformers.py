@@ -59,7 +59,7 @@ def test_a_provider_without_softcap_or_sinks_falls_back_and_drops_neither(kind, 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize(("kind", "route", "provider"), CASES)
 def test_generate_gives_the_same_tokens(kind, route, provider, cache):
-    if (kind, cache) == ("llama4_text", "static"):
+    if (kind, cache) == ("llama4_text", "static") and transformers.__version__.startswith("5.17."):
         pytest.skip("transformers 5.17 itself fails on chunked attention with a static cache")
     model = decoder(kind)
     for form in ("plain", "left"):

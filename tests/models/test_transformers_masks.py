@@ -48,6 +48,29 @@ def test_random_masks_become_equal_structures():
         assert torch.equal(mask.dense(), library.sdpa_mask(**draw(seed))), seed
 
 
+@pytest.mark.skipif(
+    not hasattr(library, "remap_positions_for_packed_sequence"), reason="older releases have no such mask"
+)
+def test_rules_over_each_documents_own_positions():
+    positions = torch.tensor([[3, 4, 5, 6, 7, 0, 1, 2, 3], [0, 0, 1, 2, 3, 4, 5, 2, 3]])
+    documents = library.packed_sequence_mask_function(library.find_packed_sequence_indices(positions))
+    blocks = library.blockwise_overlay(torch.tensor([[-1, 0, 0, -1, 1, 1, 1, -1, -1]] * 2))
+    sizes = dict(batch_size=2, q_length=9, kv_length=9, allow_is_causal_skip=False)
+    for rule in (
+        library.causal_mask_function,
+        library.sliding_window_causal_mask_function(3),
+        library.sliding_window_bidirectional_mask_function(2),
+        library.chunked_causal_mask_function(2, torch.tensor([0, 1])),
+        blocks,
+    ):
+        remapped = library.remap_positions_for_packed_sequence(rule, positions)
+        whole = library.and_masks(library.or_masks(remapped, blocks), documents)
+        for function, structured in [(whole, rule is not blocks), (remapped, False)]:
+            mask = build_mask(**sizes, mask_function=function)
+            assert isinstance(mask, LayerMask) == structured
+            assert torch.equal(mask, library.sdpa_mask(**sizes, mask_function=function))
+
+
 def test_no_value_is_read_off_the_device():
     for seed in range(20):  # A meta tensor has no values, so any read would raise.
         assert isinstance(build_mask(**draw(seed, "meta")), LayerMask)

@@ -71,11 +71,11 @@ def test_soft_caps_and_sinks(kind, settings):
 def test_what_a_causal_lm_can_not_do_on_slices_is_refused():
     model, inputs = causal_lm()
     tokens = inputs["input_ids"]
-    cache = model(tokens).past_key_values
+    name, cache = next(item for item in model(tokens).items() if item[0] != "logits")
     parallel.apply_context_parallel(model, mesh())
-    assert model(tokens).past_key_values is None
+    assert list(model(tokens)) == ["logits"]
     for call, message in [
-        (lambda: model(tokens, past_key_values=cache), "can't decode from a cache"),
+        (lambda: model(tokens, **{name: cache}), "can't decode from a cache"),
         (lambda: model.generate(tokens, max_new_tokens=2, pad_token_id=0), "can't decode from a cache"),
         (lambda: model(tokens, output_hidden_states=True), "output_hidden_states would cover only"),
         (lambda: model(tokens[:, :3]), "pass at least 4"),
