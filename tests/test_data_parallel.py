@@ -1,5 +1,7 @@
 """DDP, FSDP2, DTensor and torch's own context parallelism, on two real processes."""
 
+from contextlib import closing
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -22,6 +24,7 @@ from attention_dispatch import (
     tuned,
 )
 from tests import reference
+from tests.parallel.worlds import World
 from tests.probes import PROBES, Lossy, gradients, providers, qkv, stack, use_planted_times
 from tests.reference import relative_error
 
@@ -72,9 +75,8 @@ def check_ranks_agree_on_tuning(rank, path):
     assert tuned.load(path).calls["cpu"] == tuning.calls
 
 
-def main(rank, store):
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    mesh = init_device_mesh("cpu", (2,))
+def check_all(folder):
+    rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
     for name, adapter in PROBES.items():
         register_provider(name, adapter)
     install()
@@ -82,9 +84,9 @@ def main(rank, store):
     check_training(rank, mesh, "fsdp")
     check_dtensor(mesh)
     check_torch_context_parallel_wraps_sdpa(mesh)
-    check_ranks_agree_on_tuning(rank, store.with_name("tuning.json"))
-    dist.destroy_process_group()
+    check_ranks_agree_on_tuning(rank, folder / "tuning.json")
 
 
 def test_two_ranks(tmp_path):
-    torch.multiprocessing.spawn(main, args=(tmp_path / "store",), nprocs=2)
+    with closing(World(2)) as world:  # Its own, since it leaves tuning and plugins behind.
+        world.run(check_all, folder=tmp_path)
