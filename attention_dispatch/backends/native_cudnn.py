@@ -10,7 +10,8 @@ from attention_dispatch.backends.native_fused import Inputs
 from attention_dispatch.request import Request, Result
 from attention_dispatch.tracing import constant
 
-FEATURES = native_fused.FEATURES - {"bias_grad"}
+# cuDNN rounds dropout_p to sixteenths, and its draws fail our test of independence.
+FEATURES = native_fused.FEATURES - {"bias_grad", "dropout"}
 DTYPES = HALF
 version = native.version
 
@@ -28,10 +29,8 @@ def decline(request: Request, options: None) -> str | None:
     limit = 256 if wide and _cudnn_version() >= 91000 else 128
     if request.head_dim > limit or request.value_dim > limit:
         return f"the head size is over {limit}; use provider 'auto'"
-    if request.k_len == 1 or (request.q_len == 1 and request.dropout_p > 0):
-        return "cuDNN takes neither a single key, nor dropout on a single query; use provider 'auto'"
-    if request.dropout_p * 16 % 1:
-        return "cuDNN rounds dropout_p to sixteenths; use provider 'native_flash'"
+    if request.k_len == 1:
+        return "cuDNN does not take a single key; use provider 'auto'"
     if request.needs_grad and torch.are_deterministic_algorithms_enabled():
         return "its backward pass is not deterministic; use provider 'native_flash'"
     return None
@@ -55,7 +54,8 @@ def _attend(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
             bias = F.pad(bias.expand(-1, -1, -1, key.shape[2]), (0, padding), value=-torch.inf)
             key, value = (F.pad(x, (0, 0, 0, padding)) for x in (key, value))
         bias = native_fused.aligned_bias(bias, query, key.shape[2])
-    results = torch._scaled_dot_product_cudnn_attention(
+    # Through `torch.ops`: the plain function returns its sizes as tensors, which Dynamo can't trace.
+    results = torch.ops.aten._scaled_dot_product_cudnn_attention(
         query, key, value, bias, want_lse, dropout_p, causal, scale=scale
     )
     out = results[0] if empty is None else torch.where(empty, 0, results[0])

@@ -55,7 +55,10 @@ def _on_cpu(inputs: Inputs) -> tuple[Tensor, Tensor]:
 
 def _bottom_right(inputs: Inputs) -> tuple[Tensor, Tensor]:
     query, key, value, _, causal, scale, dropout_p, _ = inputs
-    results = torch._scaled_dot_product_flash_attention(query, key, value, dropout_p, causal, scale=scale)
+    # Through `torch.ops`: the plain function returns its sizes as tensors, which Dynamo can't trace.
+    results = torch.ops.aten._scaled_dot_product_flash_attention(
+        query, key, value, dropout_p, causal, scale=scale
+    )
     return results[0], results[1]
 
 
