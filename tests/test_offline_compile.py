@@ -118,6 +118,14 @@ def test_hopper_kernels(part, dim, features, options, products):
     assert max(binary.stack_bytes for binary in binaries) <= (128 if features else 32)
 
 
+def test_hopper_reads_a_bias_in_pairs_where_it_can():
+    with compiling(90) as binaries:
+        for sizes in SIZES[:2]:
+            run("hopper", "forward", problem_of(64, sizes, biased=True))
+    paired, odd = multiplying(binaries)
+    assert "LDG.E.U16" not in paired.sass and "LDG.E.U16" in odd.sass
+
+
 @pytest.mark.parametrize("part", routing.Family._fields)
 def test_hopper_kernels_serve_every_length(part):
     with compiling(90) as binaries:

@@ -47,7 +47,7 @@ def shortcut(
     if not query.is_cuda:
         return "native"
     if attn_mask is None and not query.is_nested and _aligned(query, key, value):
-        return None if _ahead_of_sdpa(query, key, value, dropout_p) else "native"
+        return None if _ahead_of_sdpa(query, key, value) else "native"
     return None
 
 
@@ -67,12 +67,11 @@ def candidates(request: Request) -> Sequence[str]:
         # leaves empty rows non-zero and can return a NaN gradient.
         return ("triton",) if too_large else ("triton", "native_efficient")
     if _aligned(*request.qkv):
-        ahead = _ahead_of_sdpa(*request.qkv, request.dropout_p)
-        return (*ahead, "native", "triton", "native_flash", "native_efficient")
+        return (*_ahead_of_sdpa(*request.qkv), "native", "triton", "native_flash", "native_efficient")
     return ("triton", "native_flash", "native_efficient")
 
 
-def _ahead_of_sdpa(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> tuple[str, ...]:
+def _ahead_of_sdpa(query: Tensor, key: Tensor, value: Tensor) -> tuple[str, ...]:
     """The providers that are faster than SDPA on this CUDA call, which has no mask but `is_causal`."""
     capability = capability_of(query.get_device())
     if capability not in _CUDNN_GPUS or query.dtype not in HALF or query.dim() != 4:
@@ -80,8 +79,7 @@ def _ahead_of_sdpa(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) 
     q_shape, k_shape = query.shape, key.shape
     _, heads, q_len, head_dim = q_shape
     k_len = k_shape[-2]
-    tuned = capability == (9, 0) and not dropout_p and head_dim <= 128 and value.shape[-1] <= 128
-    tuned = tuned and not torch.are_deterministic_algorithms_enabled()
+    tuned = capability == (9, 0) and head_dim <= 128 and value.shape[-1] <= 128
     without_plans = ("triton", "native_flash") if tuned else ("native_flash",)
     compiling = torch.compiler.is_compiling()
     if compiling:

@@ -68,6 +68,10 @@ class Problem(NamedTuple):
     dropout_p: float = 0.0
     seed: torch.Tensor | None = None
 
+    @property
+    def unmasked(self) -> bool:
+        return self.tiles is None and self.band == OPEN
+
 
 class Gradients(NamedTuple):
     """`row_terms` is float32 (batch, heads, q_len): `sum(out * grad_out) - grad_lse`, which sinks need."""

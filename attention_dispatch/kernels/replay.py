@@ -24,13 +24,27 @@ _MAX_TAPES = 512
 _allocate = torch._C._dynamo.guards._empty_strided_cuda
 
 
-class _Launch(NamedTuple):
-    """`pointers` are (place in `arguments`, slot, byte offset), and `maps` those with the maps to look in."""
+class _Arguments(NamedTuple):
+    """Recorded `values`, and the places among them that depend on addresses.
 
-    call: Callable[..., None]
-    arguments: list[Any]
+    `pointers` are (place, slot, byte offset), and `maps` the same with the tensor maps to look in.
+    """
+
+    values: list[Any]
     pointers: list[tuple[int, int, int]]
     maps: list[tuple[int, int, int, TensorMaps]]
+    tuples: list[tuple[int, Any]]
+
+    def at(self, addresses: list[int]) -> list[Any]:
+        values, pointers, maps, tuples = self
+        values = values.copy()
+        for place, slot, offset in pointers:
+            values[place] = addresses[slot] + offset
+        for place, slot, offset, encoded in maps:
+            values[place] = encoded[addresses[slot] + offset]
+        for place, inner in tuples:
+            values[place] = tuple(inner.at(addresses))
+        return values
 
 
 class _Tape(NamedTuple):
@@ -38,7 +52,7 @@ class _Tape(NamedTuple):
 
     allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
     zeroed: list[int]
-    launches: list[_Launch]
+    launches: list[tuple[Callable[..., None], _Arguments]]
     results: list[int | None]
 
 
@@ -82,13 +96,9 @@ def _play(tape: _Tape, inputs: Tensors, addresses: list[int], device: int) -> Te
     for slot in zeroed:
         slots[slot].zero_()
     stream = torch._C._cuda_getCurrentRawStream(device)
-    for launcher, arguments, pointers, maps in launches:
-        arguments = arguments.copy()
+    for launcher, recorded in launches:
+        arguments = recorded.at(addresses)
         arguments[STREAM_AT] = stream
-        for at, slot, offset in pointers:
-            arguments[at] = addresses[slot] + offset
-        for at, slot, offset, encoded in maps:
-            arguments[at] = encoded[addresses[slot] + offset]
         launcher(*arguments)
     return [None if slot is None else slots[slot] for slot in results]
 
@@ -133,26 +143,35 @@ class _Recorder(TorchDispatchMode):
             self.repeatable = False
         return result
 
-    def launched(self, loaded: Loaded | None, args: Sequence[Any], arguments: list[Any]) -> None:
+    def launched(self, loaded: Loaded | None, args: Sequence[Any], values: list[Any]) -> None:
         if loaded is None:
             self.repeatable = False
-            return
-        launch, at = _Launch(loaded.call, arguments, [], []), STREAM_AT + 1 + len(loaded.header)
+        else:
+            arguments = self._arguments(loaded, args, values, STREAM_AT + 1 + len(loaded.header))
+            self.tape.launches.append((loaded.call, arguments))
+
+    def _arguments(
+        self, loaded: Loaded, args: Sequence[Any], values: Sequence[Any], place: int
+    ) -> _Arguments:
+        """`values` holds the launcher's form of `args`, from `place` on."""
+        found = _Arguments([*values], [], [], [])
         for arg in args:
             if type(arg) is Tiled:
-                maps = loaded.tensor_maps(len(launch.maps), arg)
-                launch.maps.append((at, *self._locate(arg.tensor), maps))
-                at += len(maps.geometry)
+                maps = loaded.tensor_maps(len(found.maps), arg)
+                found.maps.append((place, *self._locate(arg.tensor), maps))
+                place += len(maps.geometry)
             elif type(arg) is Address:
                 if arg.tensor is not None:
                     slot, offset = self._locate(arg.tensor)
-                    launch.pointers.append((at, slot, offset + arg.offset))
+                    found.pointers.append((place, slot, offset + arg.offset))
             elif isinstance(arg, Tensor):
-                launch.pointers.append((at, *self._locate(arg)))
-            elif isinstance(arg, tuple):  # It may hold addresses.
-                self.repeatable = False
-            at += 1
-        self.tape.launches.append(launch)
+                found.pointers.append((place, *self._locate(arg)))
+            elif isinstance(arg, tuple):
+                inner = self._arguments(loaded, arg, values[place], 0)
+                if inner.pointers or inner.tuples:
+                    found.tuples.append((place, inner))
+            place += 1
+        return found
 
     def returned(self, result: Tensor | None, inputs: int) -> None:
         slot = None

@@ -26,7 +26,6 @@ def test_long_or_masked_calls_run_on_our_kernels_and_the_rest_on_sdpa():
     assert explain(*make(4096, 4096)).provider == "triton"
     assert explain(*make(128, 128), torch.ones(128, dtype=torch.bool, device="cuda")).provider == "triton"
     assert explain(*make(128, 128)).provider == explain(*make(1, 4096)).provider == "native"
-    assert explain(*make(4096, 4096), dropout_p=0.1).provider == "native"
     assert explain(*make(4096, 4096, dtype=torch.float32)).provider == "native"
 
 

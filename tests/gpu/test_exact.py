@@ -100,6 +100,20 @@ def test_a_bias_with_a_structured_mask(shape, trained):
     check("triton", *inputs(2, 4, 300, 304, 128, BF16, "cuda"), mask, keep=ids[:300, None] == ids, bias=bias)
 
 
+@pytest.mark.parametrize("provider", ["triton", "fp8"])
+@pytest.mark.parametrize("form", ["odd keys", "odd start", "transposed", "by row", "float32"])
+def test_biases_that_are_not_aligned_pairs_of_halves(provider, form):
+    k_len = 303 if form == "odd keys" else 304
+    bias = torch.randn(2, 4, 300, k_len, device="cuda").to(torch.float32 if form == "float32" else BF16)
+    if form == "odd start":
+        bias = torch.cat([bias.new_zeros(1), bias.flatten()])[1:].view(bias.shape)
+    elif form == "transposed":
+        bias = bias.mT.contiguous().mT
+    elif form == "by row":
+        bias = bias[..., :1]
+    check(provider, *inputs(2, 4, 300, k_len, 128, BF16, "cuda", grad=False), bias, bias=bias, lse=True)
+
+
 def test_a_block_mask():
     ids = torch.arange(1000, device="cuda") // 301
     block_mask = create_block_mask(lambda b, h, i, j: (ids[i] == ids[j]) & (j <= i), None, None, 1000, 1000)

@@ -91,6 +91,14 @@ def test_zeros_set_no_zero_scale(family):
     assert error_of(q, k, v) <= 0.05
 
 
+@pytest.mark.parametrize("gain", [1e-12, 1e-3])
+def test_tiny_scores_keep_hidden_keys_hidden(family, gain):
+    q, k, v = plain(300, 500)
+    keep = torch.rand(300, 500, device="cuda") < 0.3
+    keep[:100, :256] = keep[7] = False
+    check("fp8", q * gain, k * gain, v, keep, keep=keep, lse=True)
+
+
 @pytest.mark.parametrize("length", [1024, 4173, 4608])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_extra_memory_is_at_most_keys_plus_values(length, transposed):

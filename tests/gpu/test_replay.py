@@ -34,21 +34,21 @@ def make(q_len, k_len, heads=4, **kwargs):
 
 
 @pytest.mark.parametrize("form", ["split", "causal", "keys", "dense", "bias and lse", "decode"])
-def test_new_tensors_of_one_geometry(replays, provider, form):
+def test_new_tensors_of_one_geometry(family, replays, provider, form):
     held = []  # So that no address comes twice.
     for _ in range(4):
-        qkv, arguments = make(300, 2900), {}
+        qkv, arguments = make(300, 2904), {}
         if form == "causal":  # More blocks than multiprocessors, which then draw from a counter.
             qkv, arguments = make(1100, 1100, heads=9), {"causal": True}
         elif form in ("keys", "dense"):
-            keep = torch.rand(2, 1, 1 if form == "keys" else 300, 2900, device="cuda") < 0.7
+            keep = torch.rand(2, 1, 1 if form == "keys" else 300, 2904, device="cuda") < 0.7
             arguments = {"mask": keep, "keep": keep}
         elif form == "bias and lse":
-            bias = torch.randn(1, 4, 300, 2900, device="cuda").bfloat16()
+            bias = torch.randn(1, 4, 300, 2904, device="cuda").bfloat16()
             arguments = {"mask": bias, "bias": bias, "lse": True}
         elif form == "decode":
-            keep = torch.rand(2, 1, 1, 2900, device="cuda") < 0.7
-            qkv, arguments = make(1, 2900, heads=8, kv_heads=2), {"mask": keep, "keep": keep, "lse": True}
+            keep = torch.rand(2, 1, 1, 2904, device="cuda") < 0.7
+            qkv, arguments = make(1, 2904, heads=8, kv_heads=2), {"mask": keep, "keep": keep, "lse": True}
         held += [qkv, arguments, check(provider, *qkv, **arguments)]
     assert replays.call_count == 4  # Two forwards and two backwards.
 

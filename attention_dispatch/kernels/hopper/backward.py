@@ -13,7 +13,6 @@ from attention_dispatch.kernels.layout import empty_like_rows, padded_width
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Gradients, Problem
 from attention_dispatch.kernels.tensor_maps import Tiled
 from attention_dispatch.kernels.tiles.lists import by_key
-from attention_dispatch.masks.band import OPEN
 
 _MAX_PADDING_ROWS = 2**23  # dQ is summed in whole tiles of rows: this is 4 GiB of padding.
 _MIN_SHARE = 6  # Steps. Sharing an item costs about 4, for loading its keys again and summing dK and dV.
@@ -90,8 +89,7 @@ def backward(
     width, scale = padded_width(problem), float(problem.scale)
     q_tiles, k_tiles = -(-q_len // TILE_ROWS), -(-k_len // TILE_KEYS)
     programs = multiprocessors(query.device)
-    even = problem.tiles is None and problem.band == OPEN
-    plan = plan_work(batch * kv_heads, k_tiles, q_tiles * heads // kv_heads, even, programs)
+    plan = plan_work(batch * kv_heads, k_tiles, q_tiles * heads // kv_heads, problem.unmasked, programs)
 
     lists = _list_arguments(problem)
     places = batch * heads * q_tiles

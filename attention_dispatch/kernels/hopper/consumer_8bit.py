@@ -17,10 +17,8 @@ from attention_dispatch.kernels import eight_bit
 from attention_dispatch.kernels.hopper.pipeline import (
     Ring,
     matrix,
-    pass_turn,
     release,
     sync_warps,
-    take_turn,
     tile_of,
     wait_ready,
 )
@@ -253,8 +251,6 @@ def consume_8bit(
     OUT: gl.constexpr = accumulator_layout(WIDTH, 8)
     ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS, 8))
 
-    if CONFIG.trial & 1 and GROUP == GROUPS - 1:
-        pass_turn(GROUP, GROUPS)
     shape, want_offset = rules.shape, results.lse | results.sinks != 0
     turn, step = 0, 0
     while await_work(queries, turn):
@@ -284,42 +280,25 @@ def consume_8bit(
             codes, shrinks, running = _softmax_step(scored, v_scale, running)
             p = _pack(codes, WIDTH)
             step += 1
-            if CONFIG.trial & 4:
-                wait_ready(keys, step)
-                sync_warps()
+            wait_ready(keys, step)
+            sync_warps()
+            # Each round starts the next tile's scores and this tile's output. All else waits until they run.
             for position in range(work.begin + 1, end):
                 entry, acc_shrink = next_entry, shrinks[1]
-                if not CONFIG.trial & 4:
-                    wait_ready(keys, step)
-                if CONFIG.trial & 1:
-                    take_turn(GROUP)
                 products = _start_scores(q, keys, step)
-                if CONFIG.trial & 3 == 3:
-                    pass_turn(GROUP, GROUPS)
                 part, sums = _start_output(p, values, step, rounding.ones)
-                if CONFIG.trial & 3 == 1:
-                    pass_turn(GROUP, GROUPS)
                 scale, v_scale = _tile_scales(stats + WIDTH, entry[0], row_scale)
                 next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
-                if CONFIG.trial & 4:
-                    wait_ready(keys, step + 1)
-                sync_warps()  # Triton wants one in each round; here it costs little.
-                if CONFIG.trial & 8:
-                    products, part, sums = warpgroup_mma_wait(0, deps=[products, part, sums])
-                    release(keys, step)
-                    scored = finish_scores(products, scale, work, entry, rules, GROUP)
-                else:
-                    products = warpgroup_mma_wait(2, deps=[products])
-                    scored = finish_scores(products, scale, work, entry, rules, GROUP)
-                    part, sums = warpgroup_mma_wait(0, deps=[part, sums])
-                    release(keys, step)
+                wait_ready(keys, step + 1)
+                sync_warps()  # Triton wants one in each round; here it costs nothing.
+                products, part, sums = warpgroup_mma_wait(0, deps=[products, part, sums])
+                release(keys, step)
+                scored = finish_scores(products, scale, work, entry, rules, GROUP)
                 acc = _add_in(acc, acc_shrink, part)
                 codes, shrinks, running = _softmax_step(scored, v_scale, running)
                 total = (total + _row_sums(sums)) * _by_row(shrinks[0], total)
                 p = _pack(codes, WIDTH)
                 step += 1
-            if not CONFIG.trial & 4:
-                wait_ready(values, step)
             part, sums = _start_output(p, values, step, rounding.ones)
             part, sums = warpgroup_mma_wait(0, deps=[part, sums])
             acc = _add_in(acc, shrinks[1], part)

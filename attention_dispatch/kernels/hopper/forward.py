@@ -5,7 +5,6 @@ import torch
 from attention_dispatch.kernels.hopper.forward_kernel import Config, run
 from attention_dispatch.kernels.layout import padded_width
 from attention_dispatch.kernels.problem import Problem
-from attention_dispatch.masks.band import OPEN
 
 CONFIGS = {
     64: Config(64, 2, 4, 4, min_saving=10, overlap=True, query_in_registers=True),
@@ -23,6 +22,8 @@ def serves(problem: Problem) -> bool:
 
 def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
     config = CONFIGS[padded_width(problem)]
-    if config.width == 64 and problem.band == OPEN and problem.tiles is None:
+    if config.width == 64 and problem.unmasked:
         config = _UNMASKED_64
+    elif problem.bias is not None:  # A tile of the bias needs those registers.
+        config = config._replace(query_in_registers=False)
     return run(problem, want_lse, config, problem.key, problem.value)

@@ -11,8 +11,11 @@ from attention_dispatch.kernels.quantise import quantise
 
 CONFIGS = {
     64: Config(64, 3, 4, 4, min_saving=16, overlap=False, query_in_registers=True),
-    128: Config(128, 2, 4, 4, min_saving=14, overlap=True, trial=3),
+    128: Config(128, 2, 4, 4, min_saving=14, overlap=True),
 }
+# A third warpgroup gains 2% on very long rows, and loses up to 13% on short or masked ones.
+_LONG_128 = Config(128, 3, 3, 3, min_saving=14, overlap=False)
+_LONG_KEYS = 16384
 
 
 def serves(problem: Problem) -> bool:
@@ -25,6 +28,8 @@ def _attend(
     config = CONFIGS[padded_width(problem)]
     if repairs is not None or problem.bias is not None:  # These need the registers that overlapping takes.
         config = config._replace(overlap=False)
+    elif config.width == 128 and problem.unmasked and problem.key.shape[2] >= _LONG_KEYS:
+        config = _LONG_128
     quantised = quantise(problem, qk, interleave=True)
     return run(problem, want_lse, config, *quantised, None if repairs is None else float(tau), repairs)
 

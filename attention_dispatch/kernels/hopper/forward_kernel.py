@@ -55,7 +55,6 @@ class Config(NamedTuple):
     min_saving: int
     overlap: bool
     query_in_registers: bool = False
-    trial: int = 0
 
 
 @gluon.jit
@@ -182,6 +181,8 @@ def _bias_arguments(bias: torch.Tensor | None) -> tuple:
     batch, head, row, key = (
         stride * (size > 1) for size, stride in zip(bias.shape, bias.stride(), strict=True)
     )
+    if key == 1 and not (batch | head | row | bias.shape[3]) & 1:
+        return bias, batch // 2, head // 2, row // 2 or None, None
     return bias, batch, head, row or None, key
 
 

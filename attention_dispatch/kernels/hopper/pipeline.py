@@ -1,4 +1,4 @@
-"""How warps hand tiles to one another: rings of shared-memory buffers, and turns on the tensor cores."""
+"""How warps hand tiles to one another: rings of shared-memory buffers."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,6 @@ sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 # Hardware barriers, of which there are 16. Triton takes the first five.
-TURNS = gl.constexpr(5)
 KEYS_FREE = gl.constexpr(8)
 VALUES_FREE = gl.constexpr(12)
 
@@ -100,17 +99,6 @@ def tile_of(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
 @gluon.jit
 def release(ring: Ring, step: gl.tensor) -> None:
     _arrive(ring.free + position(ring, step)[0], ring.threads)
-
-
-@gluon.jit
-def take_turn(GROUP: gl.constexpr) -> None:
-    """Warpgroups issue their products in turn, so that one's softmax runs under another's products."""
-    _meet(TURNS + GROUP, 256)
-
-
-@gluon.jit
-def pass_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
-    _arrive(TURNS + (GROUP + 1) % GROUPS, 256)
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attention_dispatch.kernels import problem
-from attention_dispatch.kernels.hopper.schedule import EMPTY, FULL, KEYS, ROWS, Lists, Shape, Work
+from attention_dispatch.kernels.hopper.schedule import EMPTY, KEYS, ROWS, Lists, Shape, Work
 
 MASKED = gl.constexpr(problem.MASKED)
 BIASED = gl.constexpr(problem.BIASED)
@@ -23,6 +23,8 @@ LEAST_INTEGER_SCALE = gl.constexpr(2.0**-27)
 
 
 class Bias(NamedTuple):
+    """Without a `key_stride`, keys are adjacent, even in number, and the other strides count pairs."""
+
     start: gl.tensor
     batch_stride: gl.tensor
     head_stride: gl.tensor
@@ -86,6 +88,7 @@ def _own_bits(word: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _hide(scores: gl.tensor, row: gl.tensor, key: gl.tensor, state: gl.tensor, rules: Rules) -> gl.tensor:
     LAYOUT: gl.constexpr = scores.type.layout
+    row, key = _afresh(row), _afresh(key)
     within = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     start = within + (row + rules.shape.lower - key)
     stop = gl.minimum(within + (row + rules.shape.upper + 1 - key), rules.shape.k_len - key)
@@ -104,18 +107,29 @@ def _hide(scores: gl.tensor, row: gl.tensor, key: gl.tensor, state: gl.tensor, r
 
 
 @gluon.jit
+def _bias_row(bias: Bias, work: Work, rows: gl.tensor) -> gl.tensor:
+    offset = work.batch.to(gl.int64) * bias.batch_stride + work.head.to(gl.int64) * bias.head_stride
+    if bias.row_stride is not None:
+        offset = offset + rows.to(gl.int64) * bias.row_stride
+    return bias.start + offset * (2 if bias.key_stride is None else 1)
+
+
+@gluon.jit
 def _load_bias(scores: gl.tensor, work: Work, row: gl.tensor, key: gl.tensor, rules: Rules) -> gl.tensor:
     LAYOUT: gl.constexpr = scores.type.layout
-    bias = rules.bias
-    rows = gl.minimum(row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), rules.shape.q_len - 1)
-    columns = gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))
-    at = bias.start + work.batch.to(gl.int64) * bias.batch_stride + work.head.to(gl.int64) * bias.head_stride
-    at += key.to(gl.int64) * bias.key_stride
-    if bias.row_stride is None:
-        return gl.load(at + columns * bias.key_stride, columns < rules.shape.k_len - key, 0.0)[None, :]
+    bias, q_len, k_len = rules.bias, rules.shape.q_len, rules.shape.k_len
+    rows = gl.minimum(row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), q_len - 1)[:, None]
+    columns = gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))[None, :]
+    at = _bias_row(bias, work, rows)
+    if bias.key_stride is not None:
+        return gl.load(at + (key + columns).to(gl.int64) * bias.key_stride, columns < k_len - key, 0.0)
     else:
-        at = (at + rows.to(gl.int64) * bias.row_stride)[:, None] + (columns * bias.key_stride)[None, :]
-        return gl.load(at, (columns < rules.shape.k_len - key)[None, :], 0.0)
+        if bias.row_stride is not None:  # The next tile's lines, one for each thread, start for L2.
+            thread = gl.arange(0, 2 * ROWS, gl.BlockedLayout([1], [32], [4], [0]))
+            ahead = _bias_row(bias, work, gl.minimum(row + thread // 2, q_len - 1))
+            ahead += gl.minimum(key + KEYS + thread % 2 * (KEYS // 2), k_len - 1)
+            gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [ahead], gl.int32, False, 1)
+        return gl.load(at + key // 2 * 2 + columns, columns < (k_len - key) // 2 * 2, 0.0)
 
 
 @gluon.jit
@@ -142,25 +156,27 @@ def finish_scores(
     whole = gl.maximum(gl.minimum(row + shape.upper + 1, shape.k_len) // KEYS - first_whole, 0)
     partial = (tile - first_whole).to(gl.uint32) >= whole.to(gl.uint32)
     if rules.lists is not None:
-        partial |= state != FULL
-    if products.dtype == gl.int32 and rules.bias.start is None:
+        partial |= state & MASKED != 0  # Which is so of EMPTY too.
+    if rules.bias.start is not None:
+        scores = products.to(gl.float32)
+        if (state != EMPTY) & (state & BIASED != 0):
+            # Scaled here: a multiply-add's residue on a huge bias would overflow the exponential.
+            bias = _load_bias(scores, work, _afresh(row), _afresh(key), rules)
+            scores = scores * scale[:, None] + bias.to(gl.float32) * LOG2_E
+            scale = gl.full_like(scale, 1.0)
+        if partial:
+            scores = _hide(scores, row, key, state, rules)
+        top = row_max(scores)
+    elif products.dtype == gl.int32:
         # Maxima and conversions run at half rate. After the branch, the caller's multiply-adds fill the gaps.
         if partial:
-            products = _hide(products, _afresh(row), _afresh(key), state, rules)
+            products = _hide(products, row, key, state, rules)
         largest = row_max(products)
         scale = gl.where(largest == HIDDEN_INTEGER, -HIDDEN, gl.maximum(scale, LEAST_INTEGER_SCALE))
         scores, top = products.to(gl.float32), largest.to(gl.float32)
-    elif partial:
-        row, key = _afresh(row), _afresh(key)
-        scores = products.to(gl.float32)
-        if rules.bias.start is not None and (state != EMPTY) & (state & BIASED != 0):
-            # Scaled here: a multiply-add's residue on a huge bias would overflow the exponential.
-            bias = _load_bias(scores, work, row, key, rules)
-            scores = scores * scale[:, None] + bias.to(gl.float32) * LOG2_E
-            scale = gl.full_like(scale, 1.0)
-        scores = _hide(scores, row, key, state, rules)
+    elif partial:  # With the maxima inside the branch, ptxas can't move the caller's next wait above them.
+        scores = _hide(products, row, key, state, rules)
         top = row_max(scores)
     else:
-        top = row_max(products).to(gl.float32)
-        scores = products.to(gl.float32)
+        scores, top = products, row_max(products)
     return scores, scale, top * scale
