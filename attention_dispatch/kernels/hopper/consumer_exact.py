@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from attention_dispatch.kernels.hopper.pipeline import (
     Ring,
+    hidden_zero,
     matrix,
     release,
     sync_warps,
@@ -125,6 +126,8 @@ def consume_exact(
             step += 1
         else:
             for position in range(work.begin, end):
+                if not CONFIG.query_in_registers:
+                    q = matrix(queries.buffers, GROUP + hidden_zero(step))
                 products = _start_scores(q, keys, step)
                 next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
                 if CONFIG.value_stages > 1:

@@ -50,6 +50,12 @@ def matrix(buffers: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_
 
 
 @gluon.jit
+def hidden_zero(step: gl.tensor) -> gl.tensor:
+    """As an index in a loop, it keeps LLVM from holding dozens of constant descriptors in registers."""
+    return step >> 31
+
+
+@gluon.jit
 def make_ring(
     desc: tma.tensor_descriptor, STAGES: gl.constexpr, GROUPS: gl.constexpr, FREE: gl.constexpr
 ) -> Ring:
@@ -93,7 +99,10 @@ def wait_ready(ring: Ring, step: gl.tensor, pred: gl.tensor = True) -> None:
 
 @gluon.jit
 def tile_of(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
-    return matrix(ring.buffers, position(ring, step)[0])
+    if ring.ready.shape[0] == 1:
+        return matrix(ring.buffers, hidden_zero(step))
+    else:
+        return matrix(ring.buffers, position(ring, step)[0])
 
 
 @gluon.jit

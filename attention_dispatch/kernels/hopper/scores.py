@@ -120,16 +120,21 @@ def _load_bias(scores: gl.tensor, work: Work, row: gl.tensor, key: gl.tensor, ru
     bias, q_len, k_len = rules.bias, rules.shape.q_len, rules.shape.k_len
     rows = gl.minimum(row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), q_len - 1)[:, None]
     columns = gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))[None, :]
+    # Only `own` depends on the thread. Apart from it, columns are constants, and take no registers.
+    eights, own = columns // 8 * 8, columns // 2 % 4 * 2
     at = _bias_row(bias, work, rows)
     if bias.key_stride is not None:
-        return gl.load(at + (key + columns).to(gl.int64) * bias.key_stride, columns < k_len - key, 0.0)
+        fixed = eights + columns % 2
+        at += (key + own).to(gl.int64) * bias.key_stride
+        return gl.load(at + fixed * bias.key_stride, fixed < k_len - key - own, 0.0)
     else:
         if bias.row_stride is not None:  # The next tile's lines, one for each thread, start for L2.
             thread = gl.arange(0, 2 * ROWS, gl.BlockedLayout([1], [32], [4], [0]))
             ahead = _bias_row(bias, work, gl.minimum(row + thread // 2, q_len - 1))
             ahead += gl.minimum(key + KEYS + thread % 2 * (KEYS // 2), k_len - 1)
             gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [ahead], gl.int32, False, 1)
-        return gl.load(at + key // 2 * 2 + columns, columns < (k_len - key) // 2 * 2, 0.0)
+        at += key // 2 * 2  # Which shows Triton that pairs are aligned.
+        return gl.load(at + columns, eights < k_len - key - own, 0.0)
 
 
 @gluon.jit
