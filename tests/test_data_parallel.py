@@ -50,7 +50,8 @@ def check_training(rank, mesh, wrapper):
 
 
 def check_dtensor(mesh):
-    sharded = [distribute_tensor(x, mesh, [Shard(1)]) for x in qkv()]
+    # By batch: in torch 2.11, SDPA's own math path can't take sharded heads.
+    sharded = [distribute_tensor(x, mesh, [Shard(0)]) for x in qkv()]
     for provider in ("auto", "times_2"):
         with attention_provider(provider, fallback="quiet"), record() as calls, sdpa_kernel(SDPBackend.MATH):
             out = F.scaled_dot_product_attention(*sharded)

@@ -4,6 +4,7 @@ transformers describes a mask as a function of four indices, which it assembles 
 torch.compile can't look inside such a closure, so each factory is made to note its arguments on its result.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -86,7 +87,7 @@ def build_mask(
     **kwargs: Any,
 ) -> LayerMask | torch.Tensor | None:
     """transformers' mask interface. As for SDPA, None leaves the mask to the layer's own `is_causal`."""
-    from transformers import masking_utils as library
+    library = sys.modules["transformers.masking_utils"]  # torch.compile 2.11 refuses a lazy package's import.
 
     if isinstance(attention_mask, LayerMask):  # `generate` built it, and the model asks again.
         return attention_mask
