@@ -132,4 +132,4 @@ def run_step(step: Step, request: Request) -> Result:
     if not isinstance(result, tuple) or (request.return_lse and result[1] is None):
         wanted = "Result(out, lse), or decline return_lse" if request.return_lse else "Result(out)"
         raise AttentionError(f"the adapter of provider {name!r} must return {wanted}")
-    return result
+    return result  # type: ignore[return-value]  # A plugin's plain pair will do.

@@ -116,5 +116,5 @@ def _aligned(query: Tensor, key: Tensor, value: Tensor) -> bool:
         return False
     if torch.compiler.is_dynamo_compiling():
         return True  # A trace can't see offsets. Inductor copies inputs that are not aligned.
-    starts = query.storage_offset() | key.storage_offset() | value.storage_offset()
+    starts = query.storage_offset() | key.storage_offset() | value.storage_offset()  # type: ignore[operator]
     return (starts | query.stride(-2) | key.stride(-2) | value.stride(-2)) % 8 == 0

@@ -30,4 +30,4 @@ def gradients(request: Request, options: Options, *results: Any) -> tuple[torch.
     """The backward alone, from `(out, lse, grad_out, grad_lse)`, for ring attention."""
     import attention_dispatch.kernels.ops as ops
 
-    return ops.gradients(request, *results, qk=options.qk, repair_tau=options.repair_tau)
+    return ops.gradients(request, results, options.qk, options.repair_tau)

@@ -10,7 +10,7 @@ from attention_dispatch.backends.native_fused import Inputs
 from attention_dispatch.request import Request, Result
 from attention_dispatch.tracing import constant
 
-# cuDNN rounds dropout_p to sixteenths, and its draws fail our test of independence.
+# cuDNN rounds dropout_p to sixteenths, and its draws are correlated: counts of them spread twice as far.
 FEATURES = native_fused.FEATURES - {"bias_grad", "dropout"}
 DTYPES = HALF
 version = native.version

@@ -27,4 +27,4 @@ def gradients(request: Request, options: None, *results: Any) -> tuple[torch.Ten
     """The backward alone, from `(out, lse, grad_out, grad_lse)`, for ring attention."""
     import attention_dispatch.kernels.ops as ops
 
-    return ops.gradients(request, *results)
+    return ops.gradients(request, results)

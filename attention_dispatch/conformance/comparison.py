@@ -90,7 +90,7 @@ class Subject:
                 call.query[:, :, rows], call.key, call.value, _keep(call, rows)
             )
         else:
-            inputs = call.meaning | {"query": call.query, "key": call.key, "value": call.value} | wide
+            inputs: Any = call.meaning | {"query": call.query, "key": call.key, "value": call.value} | wide
             expected = reference.attention(**inputs, keep=_keep(call, call.indices()[0][:, 0]))
 
         errors = {"out": self._output_error(out.detach(), *(x.detach() for x in expected))}

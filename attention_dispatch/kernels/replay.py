@@ -20,8 +20,9 @@ Tensors = Sequence[Tensor | None]
 _aten = torch.ops.aten
 _EMPTY = (_aten.empty, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
 _MAX_TAPES = 512
+_ALIGNMENT = 512  # Bytes, as from torch's allocator.
 # Inductor's way to allocate, in half the time of `torch.empty_strided`.
-_allocate = torch._C._dynamo.guards._empty_strided_cuda
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class _Arguments(NamedTuple):
@@ -48,9 +49,13 @@ class _Arguments(NamedTuple):
 
 
 class _Tape(NamedTuple):
-    """Slots number the inputs, then the allocations. `results` are slots, or None."""
+    """Slots number the inputs, then the allocations. `results` are slots, or None.
 
-    allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
+    An allocation is a tensor's geometry or, if only kernels use it, an offset into `scratch_bytes`.
+    """
+
+    allocations: list[Any]
+    scratch_bytes: int
     zeroed: list[int]
     launches: list[tuple[Callable[..., None], _Arguments]]
     results: list[int | None]
@@ -87,12 +92,14 @@ def call(function: Callable[..., Tensors], tensors: Tensors, *settings: Hashable
 
 
 def _play(tape: _Tape, inputs: Tensors, addresses: list[int], device: int) -> Tensors:
-    allocations, zeroed, launches, results = tape
+    allocations, scratch_bytes, zeroed, launches, results = tape
     slots: list[Any] = [*inputs]
-    for shape, strides, dtype in allocations:
-        tensor = _allocate(shape, strides, dtype)
+    scratch = _allocate((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
+    start = 0 if scratch is None else scratch.data_ptr()
+    for allocation in allocations:
+        tensor = None if type(allocation) is int else _allocate(*allocation)
         slots.append(tensor)
-        addresses.append(tensor.data_ptr())
+        addresses.append(start + allocation if tensor is None else tensor.data_ptr())
     for slot in zeroed:
         slots[slot].zero_()
     stream = torch._C._cuda_getCurrentRawStream(device)
@@ -112,9 +119,7 @@ def _record(function: Callable[..., Tensors], tensors: Tensors, settings: tuple[
             results = function(*inputs, *settings)
     finally:
         listener.reset(token)
-    for result in results:
-        recorder.returned(result, len(inputs))
-    return results, recorder.tape if recorder.repeatable else _UNREPEATABLE
+    return results, recorder.tape(results) or _UNREPEATABLE
 
 
 class _Recorder(TorchDispatchMode):
@@ -122,7 +127,9 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, inputs: list[Any]) -> None:
         super().__init__()
-        self.slots, self.tape, self.repeatable = inputs, _Tape([], [], [], []), True
+        self.slots, self.inputs, self.repeatable = inputs, len(inputs), True
+        self.zeroed: list[int] = []
+        self.launches: list[tuple[Callable[..., None], _Arguments]] = []
         self.views = {id(tensor): (slot, tensor) for slot, tensor in enumerate(inputs) if tensor is not None}
 
     @classmethod
@@ -135,8 +142,7 @@ class _Recorder(TorchDispatchMode):
             self.views[id(result)] = self._locate(args[0])[0], result
         elif func.overloadpacket in _EMPTY or func.overloadpacket is _aten.zeros:
             if func.overloadpacket is _aten.zeros:
-                self.tape.zeroed.append(len(self.slots))
-            self.tape.allocations.append(_geometry(result))
+                self.zeroed.append(len(self.slots))
             self.views[id(result)] = len(self.slots), result
             self.slots.append(result)
         else:
@@ -148,7 +154,7 @@ class _Recorder(TorchDispatchMode):
             self.repeatable = False
         else:
             arguments = self._arguments(loaded, args, values, STREAM_AT + 1 + len(loaded.header))
-            self.tape.launches.append((loaded.call, arguments))
+            self.launches.append((loaded.call, arguments))
 
     def _arguments(
         self, loaded: Loaded, args: Sequence[Any], values: Sequence[Any], place: int
@@ -173,14 +179,27 @@ class _Recorder(TorchDispatchMode):
             place += 1
         return found
 
-    def returned(self, result: Tensor | None, inputs: int) -> None:
-        slot = None
-        if result is not None:
-            slot, offset = self._locate(result)
-            self.repeatable &= (
-                slot >= inputs and not offset and _geometry(result) == _geometry(self.slots[slot])
-            )
-        self.tape.results.append(slot)
+    def tape(self, results: Tensors) -> _Tape | None:
+        returned = [None if result is None else self._whole_allocation(result) for result in results]
+        allocations: list[Any] = []
+        scratch_bytes = 0
+        for slot, tensor in enumerate(self.slots[self.inputs :], self.inputs):
+            if slot in returned or slot in self.zeroed:
+                allocations.append(_geometry(tensor))
+            else:
+                allocations.append(scratch_bytes)
+                scratch_bytes += -(-tensor.untyped_storage().nbytes() // _ALIGNMENT) * _ALIGNMENT
+        return (
+            _Tape(allocations, scratch_bytes, self.zeroed, self.launches, returned)
+            if self.repeatable
+            else None
+        )
+
+    def _whole_allocation(self, tensor: Tensor) -> int:
+        slot, offset = self._locate(tensor)
+        if slot < self.inputs or offset or _geometry(tensor) != _geometry(self.slots[slot]):
+            self.repeatable = False
+        return slot
 
     def _locate(self, tensor: Tensor) -> tuple[int, int]:
         """The slot that `tensor` is a view of, and its byte offset there."""

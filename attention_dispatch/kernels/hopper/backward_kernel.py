@@ -87,10 +87,10 @@ def attention_backward(
         bias: gl.constexpr = None
     else:
         bias = Bias(bias_values, bias_batch, bias_head, bias_key)
-    if BIAS_HAS_ROWS:
-        bias_row_stride = bias_row
-    else:
+    if not BIAS_HAS_ROWS:
         bias_row_stride: gl.constexpr = None
+    else:
+        bias_row_stride = bias_row
     rules = Rules(shape, scale, bits, bias, bias_row_stride, softcap)
     order = Order(lanes, section, whole, shared, shares)
     sources = Sources(q_desc, k_desc, v_desc, grad_desc, starts_desc)

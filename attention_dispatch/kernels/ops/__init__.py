@@ -1,10 +1,12 @@
 """Our kernels as a differentiable function of a request. Importing this registers the `torch.library` ops."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention_dispatch.kernels.ops import eager, library, routing
+from attention_dispatch.kernels.ops import eager, library
 from attention_dispatch.masks.band import OPEN
 from attention_dispatch.request import Request, Result
 
@@ -39,26 +41,20 @@ def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) ->
 
 
 def gradients(
-    request: Request,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    qk: str | None = None,
-    repair_tau: float = -1.0,
+    request: Request, merged: tuple[Any, ...], qk: str | None = None, repair_tau: float = -1.0
 ) -> tuple[Tensor, ...]:
-    """This request's share of dQ, dK and dV, where `out` and `lse` cover more keys than its own.
+    """This request's share of dQ, dK and dV, from a `merged` result over more keys than its own.
 
     It has no sinks, dropout or trained bias. Nothing is traced or differentiated.
     """
+    out, lse, grad_out, grad_lse = merged
+    qkv = [_padded(x) for x in request.qkv]
+    out, grad_out = (_padded(x.to(request.dtype)) for x in (out, grad_out))
+    results = out, lse.float(), grad_out, None if grad_lse is None else grad_lse.float()
     with torch.cuda.device_of(out):
-        query, key, value, out, grad_out = map(_padded, (*request.qkv, out, grad_out))
-        problem = eager.problem_of(request, query, key, value)
-        results = routing.conform(out.to(query.dtype)), lse.float().contiguous()
-        seeds = grad_out.to(query.dtype), None if grad_lse is None else grad_lse.float()
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        grads = routing.backward(problem, *results, *seeds, qk, repair_tau, False, False, deterministic)
-    return tuple(grad[..., : x.shape[3]] for grad, x in zip(grads[:3], request.qkv, strict=True))  # type: ignore[index]
+        grads: Any = eager.gradients(request, qkv, results, qk, repair_tau)
+    sizes = request.head_dim, request.head_dim, request.value_dim
+    return tuple(grad[..., :size] if size % 8 else grad for grad, size in zip(grads, sizes, strict=True))
 
 
 def _heads_are_alike(request: Request) -> bool:

@@ -44,16 +44,17 @@ def attend(
     return _run(_forward, tensors, structure, settings, request.return_lse)[:2]
 
 
-def problem_of(request: Request, query: Tensor, key: Tensor, value: Tensor) -> Problem:
-    """For a request with no sinks or dropout."""
-    operands = query, key, value, request.bias, None, None
-    structure = None if request.structure is None else tiles_of(request.structure, query, key.shape[2])
-    tiles = _tiles(operands, request.keep, structure)
-    return _problem(operands, tiles, (request.scale, request.band, request.softcap, 0.0))
+def gradients(request: Request, qkv: Tensors, results: Tensors, qk: str | None, repair_tau: float) -> Tensors:
+    """From `results`: output, log-sum-exp and their gradients. The request has no sinks or dropout."""
+    tensors = *qkv, request.bias, None, None, request.keep, *results
+    settings = request.scale, request.band, request.softcap, 0.0, qk, repair_tau
+    mask = request.structure
+    structure = None if mask is None else tiles_of(mask, request.query, request.k_len)
+    return _run(_backward_alone, tensors, structure, settings, torch.are_deterministic_algorithms_enabled())
 
 
 def _run(function: Any, tensors: Tensors, structure: TileMask | None, *settings: Any) -> Tensors:
-    if structure is None:
+    if structure is None and not torch._C._len_torch_dispatch_stack():  # A mode must see every allocation.
         return replay.call(function, tensors, None, *settings)
     return function(*tensors, structure, *settings)
 
@@ -84,7 +85,14 @@ def _forward(*arguments: Any) -> Tensors:
 def _backward(*arguments: Any) -> Tensors:
     *operands, states, bits, out, lse, grad_out, grad_lse, kept, settings, wanted, deterministic = arguments
     problem = _problem(operands, kept if states is None else TileMask(states, bits), settings)
-    return routing.backward(problem, out, lse, grad_out, grad_lse, *settings[4:], *wanted, deterministic)
+    return routing.backward(problem, (out, lse, grad_out, grad_lse), settings[4:], wanted, deterministic)
+
+
+def _backward_alone(*arguments: Any) -> Tensors:
+    *operands, keep, out, lse, grad_out, grad_lse, structure, settings, deterministic = arguments
+    problem = _problem(operands, _tiles(operands, keep, structure), settings)
+    results = conform(out), lse.contiguous(), grad_out, grad_lse
+    return routing.backward(problem, results, settings[4:], (False, False), deterministic)[:3]
 
 
 class _Attention(torch.autograd.Function):
@@ -101,13 +109,10 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors = *ctx.saved_tensors, grad_out, grad_lse
-        rest = *ctx.rest, ctx.needs_input_grad[3:5], torch._C._get_deterministic_algorithms()
-        if torch.is_grad_enabled():
-            grads = _Gradients.apply(*tensors, *rest)
-        elif torch._C._len_torch_dispatch_stack():  # A mode must see every allocation.
-            grads = _backward(*tensors, *rest)
-        else:
-            grads = _run(_backward, tensors, *rest)
+        kept, settings = ctx.rest
+        rest = kept, settings, ctx.needs_input_grad[3:5], torch._C._get_deterministic_algorithms()
+        twice = torch.is_grad_enabled()
+        grads = _Gradients.apply(*tensors, *rest) if twice else _run(_backward, tensors, *rest)
         return *grads, None, None, None, None
 
 

@@ -119,7 +119,7 @@ def _attention_backward(*arguments: Any) -> list[Tensor]:
     results, wanted, call = arguments[:4], arguments[4:6], arguments[6:]
     with torch.cuda.device_of(call[0]):
         deterministic = torch.are_deterministic_algorithms_enabled()
-        grads = routing.backward(_problem(*call), *results, *call[-2:], *wanted, deterministic)
+        grads = routing.backward(_problem(*call), results, call[-2:], wanted, deterministic)
         asked = [grad.contiguous() for grad in grads[3:] if grad is not None]
         return [*map(_laid_out, grads[:3], call[:3]), *asked]
 

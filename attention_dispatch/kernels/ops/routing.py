@@ -2,8 +2,9 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,17 +64,13 @@ def forward(
 
 def backward(
     problem: Problem,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor | None,
-    grad_lse: Tensor | None,
-    qk: str | None,
-    repair_tau: float,
-    bias_grad: bool,
-    sinks_grad: bool,
+    results: Sequence[Any],
+    rounding: Sequence[Any],
+    wanted: Sequence[bool],
     deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The gradients of query, key, value, bias and sinks."""
+    """The gradients of query, key and value, then of bias and sinks if they are `wanted`."""
+    (out, lse, grad_out, grad_lse), (qk, repair_tau), (bias_grad, sinks_grad) = results, rounding, wanted
     # Probabilities are recomputed against the forward's log-sum-exp, so they need the forward's inputs.
     # After a repair, those that matter came from the exact ones.
     if qk is not None and repair_tau < 0:

@@ -79,7 +79,7 @@ def backward(
         **tiles.options,
     )
 
-    row_terms = by_row[:, :, :q_len, 1].contiguous()
+    row_terms = by_row[:, :, :q_len, 1]
     if bias is None:
         return Gradients(grad_query, grad_key, grad_value, row_terms)
     if grad_scores is not None:

@@ -24,7 +24,7 @@ def _load(
         low = load_rows(
             Matrix(source.start + 2 * DIM, source.row_stride, source.length), first, ROWS, DIM, PADDED
         )
-        parts = (parts[0], middle, low)
+        parts = (parts[0], middle, low)  # type: ignore[assignment]
     return parts
 
 
