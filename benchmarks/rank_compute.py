@@ -1,8 +1,9 @@
 """What one rank of a context-parallel call computes and sends, measured on one device.
 
 The ranks run in turn in one process, through the real code, with the transfers replaced by a recording of
-what the other ranks sent. So packing, merging and host time count, and the time on the wire does not. From
-the bytes, and a link speed that you assume, it estimates the speed-up on that many GPUs:
+what the other ranks sent. So packing and merging count, and the time on the wire does not. The host queues
+its work ahead, as it does behind a model's other layers, and is timed apart. From the bytes, and a link speed
+that you assume, it estimates the speed-up on that many GPUs:
 
     python benchmarks/rank_compute.py --json benchmarks/results/rank-compute.json
 """
@@ -128,7 +129,9 @@ def measure(trial: Trial, causal: bool, passes: Pass, strategy: str, size: int, 
     whole()
     # As many calls as ranks, so that both contenders load the GPU for as long, and its clock falls alike.
     contenders = {"whole": whole, "rank": lambda: [steps[0]() for _ in range(size)]}
-    timings = time_alternately(contenders, device, budget_s=budget_s)
+    eager = time_alternately({"rank": contenders["rank"]}, device, rounds=1, calls=1)["rank"]
+    lead_ms = 1.5e-3 * (eager.host_us or 0)
+    timings = time_alternately(contenders, device, budget_s=budget_s, head_start_ms=lead_ms)
     host_us = timings["rank"].host_us
     return {
         "whole_ms": timings["whole"].ms,

@@ -45,7 +45,7 @@ def compare(trial, passes, providers, path):
     }
     ms = {
         name: timing.ms
-        for name, timing in (rough | time_alternately(close, device, budget_s=0.06, rounds=6)).items()
+        for name, timing in (rough | time_alternately(close, device, budget_s=0.12, rounds=9)).items()
     }
     auto_ms = ms.pop("auto")
     best = min(ms, key=ms.get)

@@ -36,7 +36,7 @@ class Size(NamedTuple):
     steps: int
 
 
-ON_GPU = Size(layers=4, heads=4, head_dim=128, batch=2, length=8192, longest_document=2048, steps=200)
+ON_GPU = Size(layers=4, heads=4, head_dim=128, batch=4, length=8192, longest_document=2048, steps=200)
 ON_CPU = Size(layers=2, heads=2, head_dim=32, batch=2, length=256, longest_document=96, steps=30)
 HELD_OUT_BATCHES = 4
 

@@ -13,6 +13,7 @@ ROUNDS = 5
 _FLUSH_BYTES = 256 * 2**20
 # More calls could fill the launch queue, and the wait for it would count as host time.
 _MOST_CALLS = 40
+_CYCLES_PER_MS = 2e6  # About, on present GPUs.
 
 
 class Timing(NamedTuple):
@@ -30,27 +31,28 @@ def time_alternately(
     budget_s: float = 0.1,
     rounds: int = ROUNDS,
     calls: int | None = None,
+    head_start_ms: float = 0.0,
 ) -> dict[str, Timing]:
     """Times callables that have each run once already, so that nothing is left to compile.
 
     They take turns, since a GPU's clock drifts with its temperature. Each gets about `budget_s` in all, but
     at least one call a round. `calls` fixes the calls a round instead, as collectives need on every rank.
+    With `head_start_ms` the GPU idles that long before each call, so that Python's time does not show.
     """
     flush = (
         torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device) if device.type == "cuda" else None
     )
     counts = {}
     for name, call in contenders.items():
-        start = time.perf_counter()
-        _turn(call, 1, flush)
-        fitting = int(budget_s / rounds / (time.perf_counter() - start))
+        ms, host_ms = _turn(call, 1, flush, head_start_ms)
+        fitting = int(1e3 * budget_s / rounds / (max(ms, host_ms) + head_start_ms))
         counts[name] = calls or min(max(fitting, 1), _MOST_CALLS)
 
     order, shuffler = list(contenders), random.Random(0)
     turns: dict[str, list[tuple[float, float]]] = {name: [] for name in order}
     for _ in range(rounds):
         for name in order:
-            turns[name].append(_turn(contenders[name], counts[name], flush))
+            turns[name].append(_turn(contenders[name], counts[name], flush, head_start_ms))
         shuffler.shuffle(order)  # Whoever follows a power-hungry kernel finds the clock lowered.
 
     timings = {}
@@ -61,7 +63,9 @@ def time_alternately(
     return timings
 
 
-def _turn(call: Callable[[], object], count: int, flush: torch.Tensor | None) -> tuple[float, float]:
+def _turn(
+    call: Callable[[], object], count: int, flush: torch.Tensor | None, head_start_ms: float
+) -> tuple[float, float]:
     """The median milliseconds of `count` calls: on the device, and on the host."""
     if flush is None:
         ms = statistics.median(_host_ms(call) for _ in range(count))
@@ -71,7 +75,10 @@ def _turn(call: Callable[[], object], count: int, flush: torch.Tensor | None) ->
     host_ms = []
     # A training step hands its backward to autograd's thread once. Here that would count for every call.
     with torch.autograd.set_multithreading_enabled(False):
+        call()  # Untimed: it fills the GPU's queue, and cuDNN plans anew for each thread.
         for start, end in events:
+            if head_start_ms:
+                torch.cuda._sleep(int(head_start_ms * _CYCLES_PER_MS))
             flush.zero_()
             start.record(stream)
             host_ms.append(_host_ms(call))
