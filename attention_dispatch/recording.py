@@ -1,6 +1,7 @@
 """Watching eager calls: `record`, and the observers that it and the tuner are built on."""
 
 import collections
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -67,6 +68,7 @@ Observer = Callable[[Call, Any], None]
 observers: ContextVar[tuple[Observer, ...]] = ContextVar("attention_dispatch.observers", default=())
 # Every open observer, and whether it watches all threads. While this is empty, calls skip the reporting.
 active: dict[Observer, bool] = {}
+_opened_by: dict[Observer, int] = {}
 _notifying: ContextVar[bool] = ContextVar("attention_dispatch.notifying", default=False)
 _modules: ContextVar[tuple[str, ...]] = ContextVar("attention_dispatch.modules", default=())
 
@@ -82,13 +84,20 @@ def record() -> Iterator[Calls]:
 @contextmanager
 def observing(observer: Observer, *, all_threads: bool = False) -> Iterator[None]:
     """Show `observer` each eager call just before it runs. Calls that it makes itself are not shown."""
-    active[observer] = all_threads
+    active[observer], _opened_by[observer] = all_threads, threading.get_ident()
     observers.set((*observers.get(), observer))
     try:
         yield
     finally:
         observers.set(tuple(other for other in observers.get() if other is not observer))
-        del active[observer]
+        del active[observer], _opened_by[observer]
+
+
+def waiting_for_backward(thread: int) -> list[Observer]:
+    """On autograd's own thread, the observers that `thread` has open round its call of `backward`."""
+    if thread == threading.get_ident() or torch._C._current_graph_task_id() < 0:
+        return []
+    return [observer for observer, opener in _opened_by.copy().items() if opener == thread]
 
 
 @contextmanager

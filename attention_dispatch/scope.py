@@ -1,5 +1,6 @@
 """Choosing a provider for a block, a function or the process, and keeping it through a recompute."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -68,17 +69,19 @@ def bind(fn: Function) -> Function:
     """`fn`, tied to the present choice wherever it is later called."""
     if torch.compiler.is_dynamo_compiling():
         return fn  # The choice is baked into the graph.
-    return decorate(fn, _Binding(current(), state.interceptor, recording.observers.get()).copy)
+    return decorate(
+        fn, _Binding(current(), state.interceptor, recording.observers.get(), threading.get_ident()).copy
+    )
 
 
 class _Binding:
     """A block that puts back the choice, interceptor and observers of an earlier time."""
 
-    def __init__(self, choice: Choice, interceptor: Interceptor | None, observers: Any) -> None:
-        self.choice, self.interceptor, self.observers = choice, interceptor, observers
+    def __init__(self, choice: Choice, interceptor: Interceptor | None, observers: Any, thread: int) -> None:
+        self.choice, self.interceptor, self.observers, self.thread = choice, interceptor, observers, thread
 
     def copy(self) -> "_Binding":
-        return _Binding(self.choice, self.interceptor, self.observers)
+        return _Binding(self.choice, self.interceptor, self.observers, self.thread)
 
     def __enter__(self) -> None:
         self.outer = state.block, state.interceptor
@@ -86,7 +89,8 @@ class _Binding:
         assign(state, "interceptor", self.interceptor)
         if not torch.compiler.is_dynamo_compiling():
             self.outer_observers = recording.observers.get()
-            recording.observers.set((*self.outer_observers, *self.observers))
+            waiting = recording.waiting_for_backward(self.thread)
+            recording.observers.set((*self.outer_observers, *self.observers, *waiting))
 
     def __exit__(self, *_: object) -> None:
         assign(state, "block", self.outer[0])

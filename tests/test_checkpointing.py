@@ -97,6 +97,17 @@ def test_compiled(kind, compiled):
         assert relative_error(gradients(model), expected_gradients(3, factor)) < 1e-5
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_record_round_the_backward_sees_recomputes_on_another_thread(kind):
+    with attention_provider("times_2"):
+        loss = KINDS[kind](stack(1, 1), inputs()).sum()
+    with record() as calls:
+        backward = threading.Thread(target=loss.backward)
+        backward.start()
+        backward.join()
+    assert set(providers(calls)) == {"times_2"}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 def test_on_the_autograd_thread_of_a_gpu(kind):
