@@ -200,11 +200,12 @@ def test_hidden_keys_do_not_leak(target):
 
 
 @every_target
-@pytest.mark.parametrize("masked", [False, True])
-def test_gradient_is_finite_when_all_scores_are_low(target, masked):
+@pytest.mark.parametrize("mask", ["none", "causal", "all true"])
+def test_gradient_is_finite_when_all_scores_are_low(target, mask):
     q, k, v = (x.requires_grad_() for x in tensors(target, (1, 1, 704, 64)))
-    keep = torch.ones(704, 704, dtype=torch.bool, device=q.device) if masked else None
-    attention_dispatch(q / 10 + 4, k / 10 - 4, v, keep, provider=target[0]).sum().backward()
+    keep = torch.ones(704, 704, dtype=torch.bool, device=q.device) if mask == "all true" else None
+    out = attention_dispatch(q / 10 + 4, k / 10 - 4, v, keep, is_causal=mask == "causal", provider=target[0])
+    out.sum().backward()
     assert all(x.grad.isfinite().all() for x in (q, k, v))
 
 
@@ -247,7 +248,7 @@ def test_empty_rows_with_lse(target, with_sinks):
     assert not out[1, :, 5].any()
 
 
-@targets(("native_flash", "cpu"))
+@targets(("native_flash", "cpu"), "native_cudnn")
 def test_dropout_keeps_half_and_rescales(target):
     q, k, _ = tensors(target, (2, 4, 64, 64))
     identity = torch.eye(64).to(q).expand_as(q).contiguous()

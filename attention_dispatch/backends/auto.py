@@ -72,7 +72,7 @@ def candidates(request: Request) -> Sequence[str]:
 
 
 def _ahead_of_sdpa(query: Tensor, key: Tensor, value: Tensor) -> tuple[str, ...]:
-    """The providers that are faster than SDPA on this CUDA call, which has no mask but `is_causal`."""
+    """Providers that are faster or safer than SDPA on this CUDA call, whose only mask is `is_causal`."""
     capability = capability_of(query.get_device())
     if capability not in _CUDNN_GPUS or query.dtype not in HALF or query.dim() != 4:
         return ()
@@ -80,22 +80,24 @@ def _ahead_of_sdpa(query: Tensor, key: Tensor, value: Tensor) -> tuple[str, ...]
     _, heads, q_len, head_dim = q_shape
     k_len = k_shape[-2]
     tuned = capability == (9, 0) and head_dim <= 128 and value.shape[-1] <= 128
-    without_plans = ("triton", "native_flash") if tuned else ("native_flash",)
+    without_cudnn = ("triton", "native_flash") if tuned else ("native_flash",)
     compiling = torch.compiler.is_compiling()
     if compiling:
         if is_exporting():  # A program of torch's own operators loads anywhere.
             return ()
         if is_dynamic(q_len) or is_dynamic(k_len):  # A comparison would tie the graph to a range of lengths.
-            return without_plans
+            return without_cudnn
     if tuned and q_len >= LONG_ROWS and k_len >= LONG_ROWS and query.numel() * k_len >= LONG_WORK:
         return "triton", "flash_3", "flash_4"
+    if native.risks_nan_gradient(query, k_len):
+        return without_cudnn
     if compiling:
         return ()
     # A shape keeps its first answer, so that a checkpoint's recompute runs where its forward did.
     planned = _planned.setdefault((heads, head_dim), set())
     if len(planned) < MOST_PLANS:
         planned.add((q_shape, k_shape))
-    return () if (q_shape, k_shape) in planned else without_plans
+    return () if (q_shape, k_shape) in planned else without_cudnn
 
 
 @constant

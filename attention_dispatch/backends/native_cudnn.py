@@ -15,8 +15,6 @@ FEATURES = native_fused.FEATURES - {"bias_grad", "dropout"}
 DTYPES = HALF
 version = native.version
 
-_TILE_KEYS = 128
-
 
 def decline(request: Request, options: None) -> str | None:
     if reason := native_fused.wrong_gpu(request, (8, 0), "an Ampere or newer NVIDIA GPU"):
@@ -43,14 +41,16 @@ def run(request: Request, options: None) -> Result:
 def _attend(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     query, key, value, bias, causal, scale, dropout_p, want_lse = inputs
     empty = None
+    if bias is None and not causal and native.risks_nan_gradient(query, key.shape[2]):
+        bias = query.new_zeros(1, 1, 1, key.shape[2])  # Only a bias can hide the keys that fill the tile.
     if bias is not None:
         # cuDNN leaves an empty row non-zero, so the row sees every key and its result is dropped.
         # The floor keeps the dtype's minimum from overflowing inside the kernel.
         empty = native_fused.empty_rows(bias)
         floor = max(torch.finfo(query.dtype).min, -(2.0**100))
         bias = torch.where(bias == -torch.inf, bias, bias.clamp_min(floor)).masked_fill(empty, 0)
-        if want_lse and (padding := -key.shape[2] % _TILE_KEYS):
-            # Under a bias, the backward pass lets the unfilled end of the last tile make dQ NaN.
+        if want_lse and (padding := -key.shape[2] % native.CUDNN_TILE_KEYS):
+            # Or the backward pass lets the unfilled end of the last tile make dQ NaN.
             bias = F.pad(bias.expand(-1, -1, -1, key.shape[2]), (0, padding), value=-torch.inf)
             key, value = (F.pad(x, (0, 0, 0, padding)) for x in (key, value))
         bias = native_fused.aligned_bias(bias, query, key.shape[2])
