@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-# What one pass can read. Passes are bound by memory, and each but the last writes a float32 sum.
-MOST_PARTS = 5
+# For one pass: eight ranks and the sinks. More would hold more memory; fewer, write more float32 sums.
+MOST_PARTS = 9
 
 
 class Part(NamedTuple):

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.launch import launch
-from attention_dispatch.kernels.merge import MOST_PARTS, Part
+from attention_dispatch.kernels.merge import Part
+from attention_dispatch.kernels.portable.views import pack, unpack
 
 _TILE_ELEMENTS = 2048  # 16 a thread: enough loads in flight to fill the memory bus.
 
@@ -18,17 +19,14 @@ def merge_fused(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
     lse = out.new_empty((batch, heads, q_len), dtype=torch.float32)
     width = triton.next_power_of_2(value_dim)
     rows = max(1, _TILE_ELEMENTS // width)
-    # Arguments are flat, since the quick launcher takes no tuples. Parts past COUNT are never read.
-    described = [_described(part) for part in parts]
-    described += [described[0]] * (MOST_PARTS - len(parts))
     with torch.cuda.device(out.device if out.is_cuda else -1):
         launch(
             _merge,
             (batch * heads * triton.cdiv(q_len, rows),),
-            *_described(Part(out, lse)),
+            _described(Part(out, lse)),
+            tuple(map(_described, parts)),
             heads,
-            *(argument for part in described for argument in part),
-            COUNT=len(parts),
+            q_len,
             DIM=value_dim,
             ROWS=rows,
             WIDTH=width,
@@ -38,7 +36,7 @@ def merge_fused(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
 
 def _described(part: Part) -> tuple[Any, ...]:
     out = part.out if part.out.stride(3) == 1 else part.out.contiguous()
-    return out, part.lse.float().contiguous(), part.start, out.shape[2], *out.stride()[:3]
+    return out, part.lse.float().contiguous(), pack(part.start), pack(out.shape[2]), *out.stride()[:3]
 
 
 @triton.jit
@@ -46,29 +44,21 @@ def _place(part: tl.tuple, tile: tl.tuple) -> tl.tuple:
     """Pointers to a part's share of the tile's outputs and LSE, and which of the tile's rows it has."""
     out, lse, start, length, batch_stride, head_stride, row_stride = part
     batch, head, heads, rows, columns = tile
-    own = rows - start
+    own, length = rows - unpack(start), unpack(length)
     out += batch * batch_stride + head * head_stride + own[:, None] * row_stride + columns[None, :]
     return out, lse + (batch * heads + head) * length + own, (own >= 0) & (own < length)
 
 
-@triton.jit(do_not_specialize=["start", "q_len", "heads", *(f"{x}{n}" for x in "sn" for n in range(5))])
+@triton.jit(do_not_specialize=["heads", "q_len"])
 def _merge(
-    out: tl.tensor, lse: tl.tensor, start: int, q_len: int, b: int, h: int, r: int, heads: int,
-    out0: tl.tensor, lse0: tl.tensor, s0: int, n0: int, b0: int, h0: int, r0: int,
-    out1: tl.tensor, lse1: tl.tensor, s1: int, n1: int, b1: int, h1: int, r1: int,
-    out2: tl.tensor, lse2: tl.tensor, s2: int, n2: int, b2: int, h2: int, r2: int,
-    out3: tl.tensor, lse3: tl.tensor, s3: int, n3: int, b3: int, h3: int, r3: int,
-    out4: tl.tensor, lse4: tl.tensor, s4: int, n4: int, b4: int, h4: int, r4: int,
-    COUNT: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each line of arguments is one tensor pair: first row, row count, and batch, head and row strides."""
-    parts = (
-        (out0, lse0, s0, n0, b0, h0, r0),
-        (out1, lse1, s1, n1, b1, h1, r1),
-        (out2, lse2, s2, n2, b2, h2, r2),
-        (out3, lse3, s3, n3, b3, h3, r3),
-        (out4, lse4, s4, n4, b4, h4, r4),
-    )
+    whole: tl.tuple,
+    parts: tl.tuple,
+    heads: tl.int32,
+    q_len: tl.int32,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     row_tiles = tl.cdiv(q_len, ROWS)
     pair = tl.program_id(0) // row_tiles
     # int64: offsets pass 2**31 on long slices.
@@ -78,7 +68,7 @@ def _merge(
     inside = columns[None, :] < DIM
 
     top = tl.full((ROWS,), -float("inf"), tl.float32)
-    for index in tl.static_range(COUNT):
+    for index in tl.static_range(len(parts)):
         _, lse_at, has_row = _place(parts[index], tile)
         top = tl.maximum(top, tl.load(lse_at, has_row, -float("inf")))
     empty = top == -float("inf")
@@ -86,13 +76,13 @@ def _merge(
 
     weights = tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, WIDTH), tl.float32)
-    for index in tl.static_range(COUNT):
+    for index in tl.static_range(len(parts)):
         out_at, lse_at, has_row = _place(parts[index], tile)
         weight = tl.exp(tl.load(lse_at, has_row, -float("inf")) - top)
         weights += weight
         total += weight[:, None] * tl.load(out_at, has_row[:, None] & inside, 0.0).to(tl.float32)
 
     weights = tl.where(empty, 1.0, weights)
-    out_at, lse_at, has_row = _place((out, lse, start, q_len, b, h, r), tile)
-    tl.store(out_at, (total * (1 / weights)[:, None]).to(out.dtype.element_ty), has_row[:, None] & inside)
+    out_at, lse_at, has_row = _place(whole, tile)
+    tl.store(out_at, (total * (1 / weights)[:, None]).to(out_at.dtype.element_ty), has_row[:, None] & inside)
     tl.store(lse_at, tl.where(empty, -float("inf"), top + tl.log(weights)), has_row)
