@@ -123,10 +123,13 @@ def load(path: str | os.PathLike[str]) -> Table | None:
 
 def features_of(request: Request) -> frozenset[str]:
     """A request's features, and whether a mask tensor differs from row to row, which costs far more."""
-    keep, bias = request.keep, request.bias
+    keep, bias, features = request.keep, request.bias, request.features
+    # A reentrant checkpoint first runs without gradients, and its recompute must drop the same weights.
+    if "dropout" in features:
+        features = (features | {"grad"}) - {"bias_grad"}
     if (keep is not None and keep.shape[2] != 1) or (bias is not None and bias.shape[2] != 1):
-        return request.features | {"dense"}
-    return request.features
+        return features | {"dense"}
+    return features
 
 
 def signature_of(request: Request) -> Signature:

@@ -331,3 +331,12 @@ def test_on_a_gpu_fp8_wins_only_within_its_budget_and_sdpa_never_takes_a_mask(pa
         assert [call.best == "fp8" for call in tuning.calls] == [lossy] * 2
         assert explain(*inputs).provider == tuning.calls[0].best
         assert "wrong results" in tuning.calls[1].outcomes["native"].reason
+
+
+def test_a_reentrant_recompute_drops_weights_on_the_provider_of_its_forward(path, times):
+    q, k, v = (x.requires_grad_() for x in qkv())
+    with tune(path, providers="times_1"):
+        attention_dispatch(q, k, v, dropout_p=0.5)
+    with record() as calls:
+        checkpoint(partial(attention_dispatch, dropout_p=0.5), q, k, v, use_reentrant=True).sum().backward()
+    assert providers(calls) == ["times_1"] * 2

@@ -1,5 +1,6 @@
 """The policy behind `auto`: the fastest exact provider for a call, steering round SDPA's known faults."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ DENSE_MASK_SCORES = 2**26
 LONG_ROWS, LONG_WORK = 2048, 2**34
 # cuDNN takes 50 ms to plan each new shape. It gets this many for each count and size of heads.
 MOST_PLANS = 8
-_planned: dict[tuple[int, int], set[tuple[torch.Size, torch.Size]]] = {}
+_planned: dict[tuple[int, int], set[tuple[torch.Size, torch.Size]]] = defaultdict(set)
 _CUDNN_GPUS = ((9, 0), (10, 0))  # Where SDPA tries cuDNN first.
 
 
@@ -47,7 +48,7 @@ def shortcut(
     if not query.is_cuda:
         return "native"
     if attn_mask is None and not query.is_nested and _aligned(query, key, value):
-        return None if _ahead_of_sdpa(query, key, value) else "native"
+        return None if _ahead_of_sdpa(query, key, value, dropout_p) else "native"
     return None
 
 
@@ -67,37 +68,44 @@ def candidates(request: Request) -> Sequence[str]:
         # leaves empty rows non-zero and can return a NaN gradient.
         return ("triton",) if too_large else ("triton", "native_efficient")
     if _aligned(*request.qkv):
-        return (*_ahead_of_sdpa(*request.qkv), "native", "triton", "native_flash", "native_efficient")
+        ahead = _ahead_of_sdpa(*request.qkv, request.dropout_p)
+        return (*ahead, "native", "triton", "native_flash", "native_efficient")
     return ("triton", "native_flash", "native_efficient")
 
 
-def _ahead_of_sdpa(query: Tensor, key: Tensor, value: Tensor) -> tuple[str, ...]:
+def _ahead_of_sdpa(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> tuple[str, ...]:
     """Providers that are faster or safer than SDPA on this CUDA call, whose only mask is `is_causal`."""
-    capability = capability_of(query.get_device())
-    if capability not in _CUDNN_GPUS or query.dtype not in HALF or query.dim() != 4:
+    shapes = q_shape, k_shape = query.shape, key.shape
+    if len(q_shape) != 4:
         return ()
-    q_shape, k_shape = query.shape, key.shape
     _, heads, q_len, head_dim = q_shape
     k_len = k_shape[-2]
-    tuned = capability == (9, 0) and head_dim <= 128 and value.shape[-1] <= 128
-    without_cudnn = ("triton", "native_flash") if tuned else ("native_flash",)
     compiling = torch.compiler.is_compiling()
-    if compiling:
-        if is_exporting():  # A program of torch's own operators loads anywhere.
-            return ()
-        if is_dynamic(q_len) or is_dynamic(k_len):  # A comparison would tie the graph to a range of lengths.
-            return without_cudnn
-    if tuned and q_len >= LONG_ROWS and k_len >= LONG_ROWS and query.numel() * k_len >= LONG_WORK:
-        return "triton", "flash_3", "flash_4"
-    if native.risks_nan_gradient(query, k_len):
-        return without_cudnn
-    if compiling:
+    # A comparison of a dynamic length would tie the graph to a range of lengths.
+    dynamic = compiling and (is_dynamic(q_len) or is_dynamic(k_len))
+    # A reentrant checkpoint first runs without gradients, and its recompute must drop the same weights.
+    ragged = not dynamic and k_len % native.CUDNN_TILE_KEYS != 0
+    risky = ragged and (dropout_p > 0 or native.risks_nan_gradient(query, k_len))
+    if not (compiling or risky) and shapes in _planned[heads, head_dim]:
         return ()
-    # A shape keeps its first answer, so that a checkpoint's recompute runs where its forward did.
-    planned = _planned.setdefault((heads, head_dim), set())
+
+    capability = capability_of(query.get_device())
+    # An exported program of torch's own operators loads anywhere.
+    if capability not in _CUDNN_GPUS or query.dtype not in HALF or (compiling and is_exporting()):
+        return ()
+    tuned = capability == (9, 0) and head_dim <= 128 and value.shape[-1] <= 128
+    if tuned and not dynamic and min(q_len, k_len) >= LONG_ROWS and query.numel() * k_len >= LONG_WORK:
+        return "triton", "flash_3", "flash_4"
+    if dynamic or risky or not (compiling or _may_plan(_planned[heads, head_dim], shapes)):
+        return ("triton", "native_flash") if tuned else ("native_flash",)
+    return ()
+
+
+def _may_plan(planned: set[Any], shapes: tuple[torch.Size, torch.Size]) -> bool:
+    """A shape keeps its first answer, so that a checkpoint's recompute runs where its forward did."""
     if len(planned) < MOST_PLANS:
-        planned.add((q_shape, k_shape))
-    return () if (q_shape, k_shape) in planned else without_cudnn
+        planned.add(shapes)
+    return shapes in planned
 
 
 @constant
@@ -114,9 +122,10 @@ def sdpa_is_restricted() -> bool:
 
 def _aligned(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """SDPA's CUDA kernels assume, and don't check, that rows start on multiples of 16 bytes."""
-    if query.dim() < 2 or key.dim() < 2 or value.dim() < 2:
+    q_strides, k_strides, v_strides = query.stride(), key.stride(), value.stride()
+    if len(q_strides) < 2 or len(k_strides) < 2 or len(v_strides) < 2:
         return False
     if torch.compiler.is_dynamo_compiling():
         return True  # A trace can't see offsets. Inductor copies inputs that are not aligned.
     starts = query.storage_offset() | key.storage_offset() | value.storage_offset()  # type: ignore[operator]
-    return (starts | query.stride(-2) | key.stride(-2) | value.stride(-2)) % 8 == 0
+    return (starts | q_strides[-2] | k_strides[-2] | v_strides[-2]) % 8 == 0

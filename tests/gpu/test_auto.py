@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.hopper, pytest.mark.usefixtures("own_kernels")]
 
 @pytest.fixture(autouse=True)
 def no_plans_yet():
-    with mock.patch.object(auto, "_planned", {}):
+    with mock.patch.dict(auto._planned, clear=True):
         yield
 
 
