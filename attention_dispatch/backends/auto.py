@@ -61,7 +61,7 @@ def candidates(request: Request) -> Sequence[str]:
     masked = structured or request.keep is not None or request.bias is not None
     made_dense = structured or (masked and request.band == CAUSAL)
     too_large = made_dense and request.q_len * request.k_len > DENSE_MASK_SCORES
-    if not request.query.is_cuda:
+    if request.capability == (0, 0):  # The CPU, or any other device that is not NVIDIA's.
         return ("native_math",) if too_large else ("native", "native_flash")
     if masked:
         # With a mask SDPA may pick cuDNN, which crashes on some broadcasts, lets large hidden keys through,
