@@ -19,7 +19,10 @@ from attention_dispatch.files import write_atomically
 
 # Okabe and Ito's colours, which colour-blind readers tell apart, then some of Paul Tol's.
 _OWN_COLOURS = {"sdpa": "#555555", "triton": "#0072B2", "fp8": "#D55E00", "auto": "#009E73"}
-_OTHER_COLOURS = ("#E69F00", "#56B4E9", "#CC79A7", "#332288", "#999933", "#882255", "#44AA99", "#BBBBBB")
+_OTHER_COLOURS = (
+    "#E69F00", "#56B4E9", "#CC79A7", "#332288", "#999933", "#882255",
+    "#44AA99", "#BBBBBB", "#117733", "#AA4499", "#663333", "#EE8866",
+)  # fmt: skip
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.parse_math": False,  # Names come from the command line, and a `$` in one stays text.
@@ -122,8 +125,9 @@ def _draw_lines(axes: Axes, group: list[Measurement], colours: dict[str, str]) -
     for name, marker in zip(colours, itertools.cycle("osD^vPX")):
         points = sorted((one.shape[2], one.ms) for one in group if one.contender == name)
         if points:
-            style = "--" if name == "sdpa" else "-"
-            axes.plot(*zip(*points, strict=True), marker=marker, ms=4, ls=style, color=colours[name])
+            # SDPA runs one of the others' kernels, and would be hidden under that line.
+            style: dict[str, Any] = {"linestyle": "--", "zorder": 3} if name == "sdpa" else {}
+            axes.plot(*zip(*points, strict=True), marker=marker, ms=4, color=colours[name], **style)
     batch, heads, _, head_dim = group[0].shape
     axes.set_xticks(sorted({one.shape[2] for one in group}))
     axes.set_xlabel(f"Length L, in shape ({batch}, {heads}, L, {head_dim})")
