@@ -48,7 +48,7 @@ def serves(problem: Problem, *, bias_grad: bool = False, deterministic: bool = F
     return (
         problem.query.itemsize == 2
         and padded_width(problem) <= 128
-        and problem.scale > 1e-20  # Log-sum-exps and biases are divided by it, and masks multiplied.
+        and problem.scale > 1e-20  # Log-sum-exps are divided by it.
         and not (problem.dropout_p or bias_grad or deterministic)
         and batch * heads * (-q_len % TILE_ROWS) <= _MAX_PADDING_ROWS
     )
@@ -103,13 +103,9 @@ def backward(
         prepare,
         (sum_tiles,),
         *(lse, grad_lse, row_terms, starts, sums, tickets),
-        *(
-            math.log2(math.e) if problem.softcap is not None else 1 / scale,
-            -math.inf if bias is None else _LOWEST_BIASED_LSE,
-            heads,
-            q_len,
-            places,
-        ),
+        1 / scale if problem.softcap is None else math.log2(math.e),  # Into the units of the scores.
+        -math.inf if bias is None else _LOWEST_BIASED_LSE,
+        *(heads, q_len, places),
         *_rows(out),
         *_rows(grad_out),
         WIDTH=width,
@@ -124,12 +120,10 @@ def backward(
     launch(
         attention_backward,
         (min(programs, plan.whole + (plan.shares if plan.shared else 0)),),
-        *(
-            Tiled(query, row_block),
-            Tiled(key, key_block),
-            Tiled(value, key_block),
-            Tiled(grad_out, row_block),
-        ),
+        Tiled(query, row_block),
+        Tiled(key, key_block),
+        Tiled(value, key_block),
+        Tiled(grad_out, row_block),
         Tiled(starts, (16, 8)),
         Tiled(sums, (sum_rows // 2, SUM_COLUMNS.value)),
         *(sums, tickets, scale, None if problem.softcap is None else float(problem.softcap)),

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from attention_dispatch.kernels.hopper.consumer_8bit import Rounding, consume_8bit, rounding_buffers
+from attention_dispatch.kernels.hopper.consumer_8bit import consume_8bit
 from attention_dispatch.kernels.hopper.consumer_exact import consume_exact
 from attention_dispatch.kernels.hopper.pipeline import (
     KEYS_FREE,
@@ -18,6 +18,7 @@ from attention_dispatch.kernels.hopper.pipeline import (
     make_ring,
 )
 from attention_dispatch.kernels.hopper.results import Results, merge_pieces
+from attention_dispatch.kernels.hopper.rounding import Rounding, rounding_buffers
 from attention_dispatch.kernels.hopper.schedule import (
     Lists,
     Order,

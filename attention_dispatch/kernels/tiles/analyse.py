@@ -22,7 +22,6 @@ from attention_dispatch.kernels.tiles.words import (
 _HIDING = {torch.float16: torch.finfo(torch.float16).min}
 _HIDING_OTHERWISE = -2e38
 _ABSENT = (0, 0, 0, 0), False
-WARPS = 4
 
 
 def tile_shape(keep: torch.Tensor | None, bias: torch.Tensor | None, q_len: int, k_len: int) -> list[int]:
@@ -70,7 +69,7 @@ def from_dense(
         KEEP_ALIGNED=keep_aligned,
         BIAS_ALIGNED=bias_aligned,
         HIDING=0.0 if bias is None else _HIDING.get(bias.dtype, _HIDING_OTHERWISE),
-        num_warps=WARPS,
+        num_warps=4,
     )
     if keep is not None and bias is None and heads == 1 and not by_row and keep_strides[3] == 1:
         tiles = KeyTiles(states, bits)
