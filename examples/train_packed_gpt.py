@@ -133,12 +133,13 @@ def plot(runs: dict[str, dict[str, Any]], title: str) -> bytes:
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     curves, bars = figure.subplots(1, 2, width_ratios=(2, 1))
-    for provider, run in runs.items():
-        (line,) = curves.plot(run["losses"], linewidth=1, label=f"{provider}: {run['final_loss']:.4f}")
+    for below, (provider, run) in enumerate(runs.items()):
+        width = 2 * (len(runs) - below) - 1  # The curves nearly coincide, so each is thinner than the last.
+        (line,) = curves.plot(run["losses"], linewidth=width, label=f"{provider}: {run['final_loss']:.4f}")
         bars.bar_label(bars.bar(provider, run["step_ms"], color=line.get_color()), fmt="%.1f")
     curves.set(xlabel="step", ylabel="training loss (nats a byte)")
     curves.legend(title="final held-out loss")
-    bars.set(ylabel="median step (ms)")
+    bars.set(ylabel="median step (ms)", ymargin=0.12)
     figure.suptitle(title)
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=110)
