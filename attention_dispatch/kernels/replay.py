@@ -23,6 +23,7 @@ _MAX_TAPES = 512
 _ALIGNMENT = 512  # Bytes, as from torch's allocator.
 # Inductor's way to allocate, in half the time of `torch.empty_strided`.
 _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class _Arguments(NamedTuple):
@@ -138,7 +139,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if func.is_view and isinstance(result, Tensor):
+        # In inference mode `contiguous`, `to` and `reshape` arrive as views, even when they copy.
+        if func.is_view and isinstance(result, Tensor) and _shares_memory(result, args[0]):
             self.views[id(result)] = self._locate(args[0])[0], result
         elif func.overloadpacket in _EMPTY or func.overloadpacket is _aten.zeros:
             if func.overloadpacket is _aten.zeros:
