@@ -71,7 +71,8 @@ def test_training_follows_one_process_however_the_ranks_are_arranged():
 
 def test_the_manuals_block_runs_under_torchrun(tmp_path):
     (block,) = [x for x in blocks(ROOT / "docs" / "context-parallelism.md") if x.needs == "torchrun"]
-    (tmp_path / "block.py").write_text(f"{block.code}print(own.shape[2], end=' ')")
+    one_write = "print(f'{own.shape[2]} ', end='')"  # Two writes a rank could interleave.
+    (tmp_path / "block.py").write_text(block.code + one_write)
     assert sorted(torchrun(tmp_path / "block.py").split()) == ["50", "51"]
 
 
