@@ -172,9 +172,11 @@ def shares_table(path: Path, header: list[str], cells: Callable[[Any], list[str]
 def ranks_table(paths: list[Path]) -> str:
     def cells(one: Any) -> list[str]:
         excess = one.rank_ms * one.ranks / one.whole_ms - 1
-        return [*map(FIGURES["ms"], (one.whole_ms, one.rank_ms)), f"{excess:+.1%}", f"{one.sent_mb:,.1f} MB"]
+        whole, rank, host = (FIGURES["ms"](x) if x else "-" for x in (one.whole_ms, one.rank_ms, one.host_ms))
+        return [whole, rank, f"{excess:+.1%}", host, f"{one.sent_mb:,.1f} MB"]
 
-    return shares_table(paths[0], ["The whole", "One rank", "Over an even share", "Sent by a rank"], cells)
+    header = ["The whole", "One rank", "Over an even share", "Its host time", "Sent by a rank"]
+    return shares_table(paths[0], header, cells)
 
 
 def scaling_table(paths: list[Path]) -> str:
