@@ -15,7 +15,7 @@ import torch
 
 from attention_dispatch import attention_dispatch, attention_provider, registry
 from attention_dispatch.bench.timing import time_alternately
-from attention_dispatch.bench.workloads import WORKLOADS
+from attention_dispatch.bench.workloads import WORKLOADS, named
 from attention_dispatch.environment import describe
 from attention_dispatch.files import write_atomically
 
@@ -44,8 +44,11 @@ def direct_call(provider: str, qkv: list[torch.Tensor]) -> Callable[[], Any]:
 
 def contenders(provider: str, qkv: list[torch.Tensor]) -> dict[str, Callable[[], Any]]:
     # fla has only causal attention.
-    adapter = partial(attention_dispatch, *qkv, is_causal=provider == "fla", provider=provider)
-    pair = {"direct": direct_call(provider, qkv), "adapter": adapter}
+    attend = partial(attention_dispatch, is_causal=provider == "fla", provider=provider)
+    # As in a server, the adapter has met other lengths. A compiled one must not be the slower for it.
+    for workload in named(["flux-lengths"]):
+        attend(*(x[:, :, : workload.shape[2]].contiguous() for x in qkv))
+    pair = {"direct": direct_call(provider, qkv), "adapter": partial(attend, *qkv)}
     for call in pair.values():
         call()
     return pair

@@ -25,6 +25,9 @@ version = native.version
 
 # Up to here a CPU call takes under a second and 64 MiB unfused, and building its C++ kernel takes over ten.
 UNFUSED_CPU_SCORES = 2**24
+# A kernel for any length runs about 30% longer than one for a single shape, but each takes seconds to build.
+# So a kind of call gets a kernel for each of its first few long shapes, and one for all the rest.
+LONG_ROWS, MOST_SHAPES = 1024, 8
 _LEAST_HEAD_DIM = 16
 _FIX = "use provider 'auto'"
 
@@ -88,10 +91,7 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Any, scal
 
 
 def _compiled(request: Request, fused: bool, arguments: tuple[Any, ...]) -> Any:
-    """Dynamo keeps eight graphs for a function, so each kind of call gets a function of its own."""
-    sizes = request.heads, request.kv_heads, request.head_dim, request.value_dim
-    mods: Any = type(request.structure), getattr(request.score_mod, "__code__", None), request.softcap
-    slot = _slot(fused, request.device, request.dtype, request.features, request.scale, sizes, mods)
+    slot = _slot(request, fused)
     if slot:
         try:
             return slot[0](*arguments)
@@ -106,7 +106,23 @@ def _compiled(request: Request, fused: bool, arguments: tuple[Any, ...]) -> Any:
 
 _numbers = count()
 
+# Holds a compiled function once there is one.
+Slot = list[Callable[..., Any]]
+
+
+def _slot(request: Request, fused: bool) -> Slot:
+    """Dynamo keeps eight graphs for a function, so each kind of call gets functions of its own."""
+    sizes = request.heads, request.kv_heads, request.head_dim, request.value_dim
+    mods: Any = type(request.structure), getattr(request.score_mod, "__code__", None), request.softcap
+    shared, by_shape = _slots(
+        fused, request.device, request.dtype, request.features, request.scale, sizes, mods
+    )
+    if min(request.q_len, request.k_len) < LONG_ROWS:
+        return shared
+    shape = request.batch, request.q_len, request.k_len
+    return by_shape.setdefault(shape, []) if len(by_shape) < MOST_SHAPES else by_shape.get(shape, shared)
+
 
 @lru_cache(maxsize=256)
-def _slot(*kind: object) -> list[Callable[..., Any]]:
-    return []
+def _slots(*kind: object) -> tuple[Slot, dict[tuple[int, int, int], Slot]]:
+    return [], {}

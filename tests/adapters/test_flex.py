@@ -1,5 +1,7 @@
 """`flex`. Small CPU calls ask only its `mask_mod`, so the block lists have tests of their own."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
@@ -76,6 +78,35 @@ def test_more_kinds_of_call_than_dynamo_keeps():
         for shape in ((24, 24), (2, 1, 1, 24)):
             keep = torch.rand(shape, generator=torch.Generator().manual_seed(0)) < 0.5
             check("flex", inputs(), keep, keep=keep)
+
+
+def test_the_first_long_shapes_keep_static_graphs_and_the_rest_share_a_dynamic_one(monkeypatch):
+    built, ran = [], []
+
+    def backend(graph, example_inputs):
+        dynamic = any(isinstance(x, torch.SymInt) for x in example_inputs)
+        built.append(dynamic)
+        return lambda *args: ran.append(dynamic) or graph(*args)
+
+    compile_with = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **options: compile_with(f, **options | {"backend": backend})
+    )
+    monkeypatch.setattr(flex, "_slots", functools.cache(flex._slots.__wrapped__))
+    monkeypatch.setattr(flex, "LONG_ROWS", 20)
+    monkeypatch.setattr(flex, "MOST_SHAPES", 2)
+
+    def is_dynamic_at(length):
+        ran.clear()
+        check("flex", inputs(length))
+        return ran[-1]
+
+    short, long, past_the_limit = (9, 10, 11), (21, 22), (23, 24)
+    assert [is_dynamic_at(length) for length in short] == [False, True, True]
+    for _ in range(2):
+        assert not any(map(is_dynamic_at, long))
+        assert all(map(is_dynamic_at, past_the_limit))
+    assert built == [False, True, False, False]
 
 
 def test_declines_what_it_would_drop(monkeypatch):
