@@ -55,6 +55,7 @@ CASES = {
     "dropout-padded-128": Case((8, 16, 2048, 128), padded=True, dropout_p=0.1),
     "t5": Case((16, 12, 512, 64), bias="full", dropout_p=0.1),
     "shared-bias": Case((16, 12, 512, 64), bias="shared"),
+    "shared-bias-windows": Case((2048, 4, 49, 32), bias="shared"),
     "shared-bias-128": Case((4, 16, 2048, 128), bias="shared"),
     "deterministic-causal": Case((2, 16, 4096, 128), causal=True, deterministic=True),
     "deterministic-padded": Case((8, 12, 2048, 64), padded=True, deterministic=True),
@@ -63,6 +64,7 @@ CASES = {
     "float32-padded": Case((8, 12, 1024, 64), torch.float32, padded=True),
     "float32-128": Case((1, 16, 2048, 128), torch.float32),
     "causal-256": Case((2, 8, 4096, 256), causal=True),
+    "padded-256": Case((4, 8, 2048, 256), padded=True),
 }
 
 

@@ -121,7 +121,8 @@ def test_hopper_kernels(part, dim, features, options, products):
 def test_hopper_reads_a_bias_in_pairs_where_it_can():
     with compiling(90) as binaries:
         for sizes in SIZES[:2]:
-            run("hopper", "forward", problem_of(64, sizes, biased=True))
+            problem = problem_of(64, sizes, biased=True)
+            run("hopper", "forward", problem._replace(bias=problem.bias[:, :1]))
     paired, odd = multiplying(binaries)
     assert "LDG.E.U16" not in paired.sass and "LDG.E.U16" in odd.sass
 
@@ -165,6 +166,28 @@ def test_portable_kernels_with_every_feature(capability, part, dim, dtype, produ
     assert len(multiplying(binaries)) == (3 if part == "backward" else 1)
     for kernel in multiplying(binaries):
         assert all(instruction in kernel.sass for instruction in products)
+
+
+@pytest.mark.parametrize("bias_rows", [1, 512])
+def test_the_widest_backward_fits_hopper_with_every_feature(bias_rows):
+    problem = problem_of(
+        256, masked=True, softcap=30.0, dropout_p=0.1, bias=torch.empty(1, 4, bias_rows, 512)
+    )
+    with compiling(90) as binaries:
+        run("portable", "backward", problem)
+    with_key, with_value = (binary for binary in binaries if binary.name == "grad_key_value_kernel")
+    assert with_value.sass.count("GMMA.") < with_key.sass.count("GMMA.")
+
+
+def test_only_a_bias_for_each_small_head_leaves_the_exact_hopper_forward():
+    def stays(dim, bias, part="forward"):
+        return getattr(routing._family("hopper"), part).serves(problem_of(dim, bias=bias))
+
+    by_head = torch.empty(1, 4, 512, 512)
+    assert not stays(64, by_head)
+    assert stays(128, by_head) and stays(64, by_head, "forward_8bit")
+    assert stays(64, by_head[:, :1]) and stays(64, by_head[:, :1].expand(2, 4, -1, -1))
+    assert stays(64, by_head[:, :, :1])
 
 
 def test_quantiser():

@@ -79,6 +79,25 @@ def test_odd_head_sizes(dim, value_dim):
     check("triton", *inputs(2, 3, 200, 333, dim, BF16, "cuda", value_dim=value_dim), causal=True)
 
 
+@pytest.mark.parametrize("form", ["keep", "key bias", "bias"])
+def test_head_size_256_with_masks_and_grouped_heads(form):
+    keep = packed_keep(700) if form == "keep" else None
+    rows = 1 if form == "key bias" else 700
+    bias = None if form == "keep" else torch.randn(1, 4, rows, 700, device="cuda").to(BF16).requires_grad_()
+    qkv = inputs(2, 4, 700, 700, 256, BF16, "cuda", kv_heads=2)
+    check("triton", *qkv, keep if bias is None else bias, keep=keep, bias=bias, softcap=30.0, lse=True)
+
+
+@pytest.mark.parametrize("bias_heads", [1, 4])
+@pytest.mark.parametrize("length, dim, dtype", [(49, 32, torch.float16), (400, 64, BF16)])
+def test_a_fixed_bias_on_small_heads_with_hidden_keys_and_rows(length, dim, dtype, bias_heads):
+    keep = packed_keep(length)
+    keep[5] = False
+    bias = torch.randn(1, bias_heads, length, length, device="cuda").to(dtype)
+    given = bias.masked_fill(~keep, torch.finfo(dtype).min)
+    check("triton", *inputs(2, 4, length, length, dim, dtype, "cuda"), given, keep=keep, bias=bias, lse=True)
+
+
 def test_float32():
     keep = packed_keep(400)
     check("triton", *inputs(1, 2, 400, 400, 64, torch.float32, "cuda"), keep, keep=keep, lse=True)

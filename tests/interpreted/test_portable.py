@@ -151,6 +151,16 @@ def test_every_shape_of_block_reads_tiles_bias_and_dropout_alike(device, monkeyp
     check(q, k, v, keep=patchy(130, 260, device), bias=bias, band=Band(-100, 200), **features)
 
 
+@pytest.mark.parametrize("bias_rows", [1, 70])
+def test_wide_heads_on_hopper_sum_key_and_value_gradients_apart(device, monkeypatch, bias_rows):
+    if device == "cpu":
+        monkeypatch.setattr(tiling, "on_hopper", lambda index: True)
+    bias = torch.randn(1, 1, bias_rows, 140).to(device, torch.half)
+    features = {"dropout_p": 0.2, "seed": torch.tensor([7], device=device), "softcap": 5.0}
+    q, k, v = inputs(device, 70, 140, kv_heads=1, dims=(256, 160))
+    check(q, k, v, keep=patchy(70, 140, device), bias=bias, band=Band(upper=90), **features)
+
+
 @pytest.mark.parametrize("shape", [(2, 4, 70), (2, 1, 70), (1, 4, 70), (2, 1, 1)], ids=str)
 def test_masks_broadcast_under_grouped_heads(device, shape):
     keep = patchy(70, 150, device, *shape[:2])[:, :, : shape[2]]

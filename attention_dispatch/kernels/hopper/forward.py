@@ -15,9 +15,19 @@ CONFIGS = {
 _UNMASKED_64 = CONFIGS[64]._replace(groups=3, query_in_registers=False)
 
 
-def serves(problem: Problem) -> bool:
+def can_run(problem: Problem) -> bool:
     # Row maxima are taken before scaling, which needs a scale that float32 holds as positive.
     return problem.query.itemsize == 2 and problem.scale > 1e-20 and problem.dropout_p == 0
+
+
+def serves(problem: Problem) -> bool:
+    """On small heads the portable kernel, which prefetches a bias, is faster where every tile has one.
+
+    A float mask has few such tiles. It is told from a true bias by being the same for all heads.
+    """
+    bias = problem.bias
+    true_bias = bias is not None and min(bias.shape[1:]) > 1 and bias.stride(1) != 0
+    return can_run(problem) and not (true_bias and problem.softcap is None and padded_width(problem) == 64)
 
 
 def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tensor | None]:

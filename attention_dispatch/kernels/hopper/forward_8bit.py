@@ -19,7 +19,7 @@ _LONG_KEYS = 16384
 
 
 def serves(problem: Problem) -> bool:
-    return exact.serves(problem) and padded_width(problem) in CONFIGS
+    return exact.can_run(problem) and padded_width(problem) in CONFIGS
 
 
 def _attend(

@@ -65,19 +65,25 @@ def backward(
         CONFIG=config_of(problem, tiles),
         **tiles.options,
     )
-    tiles = tilings.grad_key_value
-    launch(
-        grad_key_value_kernel,
-        (batch * kv_heads * blocks_in(k_len, tiles.keys),),
-        saved,
-        view(grad_key),
-        view(grad_value),
-        None if key_terms is None else view(key_terms),
-        call,
-        row_lists(problem),
-        CONFIG=config_of(problem, tiles),
-        **tiles.options,
-    )
+    lists = row_lists(problem)
+
+    def sum_over_rows(tiles: tiling.Tiling, *results: torch.Tensor | None) -> None:
+        launch(
+            grad_key_value_kernel,
+            (batch * kv_heads * blocks_in(k_len, tiles.keys),),
+            saved,
+            *(None if result is None else view(result) for result in results),
+            call,
+            lists,
+            CONFIG=config_of(problem, tiles),
+            **tiles.options,
+        )
+
+    if tilings.grad_value is None:
+        sum_over_rows(tilings.grad_key_value, grad_key, grad_value, key_terms)
+    else:
+        sum_over_rows(tilings.grad_key_value, grad_key, None, key_terms)
+        sum_over_rows(tilings.grad_value, None, grad_value, None)
 
     row_terms = by_row[:, :, :q_len, 1]
     if bias is None:

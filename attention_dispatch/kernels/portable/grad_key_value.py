@@ -19,14 +19,17 @@ from attention_dispatch.kernels.portable.walk import Lists, own_block, place_of,
 @triton.jit
 def grad_key_value_kernel(
     saved: Saved,
-    grad_key: View,
-    grad_value: View,
+    grad_key: View | None,
+    grad_value: View | None,
     key_terms: View | None,
     call: Call,
     lists: Lists | None,
     CONFIG: tl.constexpr,
 ) -> None:
-    """`key_terms`, (batch, heads, k_len), receives the scores' gradient summed over rows."""
+    """`key_terms`, (batch, heads, k_len), receives the scores' gradient summed over rows.
+
+    The compiler drops the products and loads that only a result of None would need.
+    """
     sizes = sizes_of(call)
     batch, kv_head, first_key = own_block(
         sizes.heads // sizes.group, sizes.k_len, CONFIG.keys, LAST_FIRST=False
@@ -76,5 +79,8 @@ def grad_key_value_kernel(
         if key_terms is not None:
             tl.store(locate(key_terms, batch, head, columns), summed, columns < sizes.k_len)
 
-    store_rows(matrix(grad_key, batch, kv_head, sizes.k_len), first_key, grad_k * call.scale, CONFIG.head_dim)
-    store_rows(matrix(grad_value, batch, kv_head, sizes.k_len), first_key, grad_v, CONFIG.value_dim)
+    if grad_key is not None:
+        grad_k *= call.scale
+        store_rows(matrix(grad_key, batch, kv_head, sizes.k_len), first_key, grad_k, CONFIG.head_dim)
+    if grad_value is not None:
+        store_rows(matrix(grad_value, batch, kv_head, sizes.k_len), first_key, grad_v, CONFIG.value_dim)

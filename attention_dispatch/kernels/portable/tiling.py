@@ -26,10 +26,13 @@ class Tiling(NamedTuple):
 
 
 class Tilings(NamedTuple):
+    """With `grad_value`, that gradient has a launch of its own: one more product, for half the registers."""
+
     forward: Tiling
     grad_query: Tiling
     grad_key_value: Tiling
     grad_bias: Tiling
+    grad_value: Tiling | None = None
 
 
 def padded(dim: int) -> int:
@@ -71,13 +74,19 @@ def _tilings(*rows: tuple[int, ...]) -> Tilings:
 HOPPER = {
     ("half", 64): _tilings((64, 64, 4, 3, 168), (64, 32, 4, 3, 128), (64, 64, 4, 3), (64, 64, 4, 2)),
     ("half", 128): _tilings((128, 128, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2)),
-    ("half", 256): _tilings((128, 64, 8, 2), (64, 32, 4, 2), (32, 64, 8, 2), (64, 64, 4, 1)),
+    ("half", 256): _tilings(
+        (128, 64, 8, 2), (128, 32, 8, 3), (32, 128, 8, 3), (64, 64, 4, 1), (32, 128, 8, 3)
+    ),
     ("biased", 64): _tilings((64, 64, 4, 2, 168), (64, 64, 4, 3), (32, 64, 4, 3), (64, 64, 4, 2)),
     ("biased", 128): _tilings((128, 64, 8, 3), (128, 32, 8, 3), (32, 64, 4, 2), (64, 64, 4, 2)),
-    ("biased", 256): _tilings((128, 32, 8, 2), (64, 32, 4, 2), (32, 64, 8, 2), (64, 64, 4, 1)),
+    ("biased", 256): _tilings(
+        (128, 32, 8, 2), (64, 32, 4, 3), (32, 128, 8, 2), (64, 64, 4, 1), (32, 128, 8, 2)
+    ),
     ("split", 64): _tilings((128, 64, 8, 2), (128, 32, 8, 2), (32, 128, 8, 2), (64, 64, 4, 1)),
     ("split", 128): _tilings((128, 32, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (64, 32, 4, 1)),
 }
+# Without dropout, this forward fits in the registers of four programs to a multiprocessor.
+_BIASED_64 = HOPPER["biased", 64]._replace(forward=Tiling(64, 64, 4, 3, 128))
 ANY_GPU = {
     ("half", 64): _tilings((128, 64, 4, 2), (64, 64, 4, 2), (32, 64, 4, 2), (64, 64, 4, 1)),
     ("half", 128): _tilings((128, 32, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (64, 64, 4, 1)),
@@ -96,6 +105,8 @@ def choose(problem: Problem) -> Tilings:
     if splits(problem):
         kind = "split"
     elif kind == "half" and bias is not None and bias.shape[2] > 1:
+        if width == 64 and not problem.dropout_p:
+            return _BIASED_64
         kind = "biased"
     return HOPPER.get((kind, width)) or ANY_GPU[kind, width]
 
