@@ -57,6 +57,21 @@ def test_views_tuples_and_scratch_follow_the_new_tensors(launched):
         assert second_at >= first_at + 1200 or second_at + 20 <= first_at
 
 
+@pytest.mark.parametrize("zeros", [lambda x: torch.zeros(4), lambda x: x.new_zeros(4)])
+def test_zeros_are_zeroed_at_each_replay(launched, zeros):
+    function, allocated = launching(launched, lambda x, y: (zeros(x),)), []
+
+    def allocate(shape, strides, dtype):
+        allocated.append(torch.ones(shape, dtype=dtype))
+        return allocated[-1]
+
+    with mock.patch.object(replay, "_allocate", allocate):
+        for _ in range(3):
+            replay.call(function, (torch.ones(4), None))
+    assert launched[-1] == (STREAM, *(x.data_ptr() for x in allocated))
+    assert [x.sum() for x in allocated] == [4, 0]
+
+
 OUTSIDE = torch.ones(4)
 
 

@@ -19,6 +19,7 @@ Tensors = Sequence[Tensor | None]
 
 _aten = torch.ops.aten
 _EMPTY = (_aten.empty, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
+_ZEROS = (_aten.zeros, _aten.new_zeros)
 _MAX_TAPES = 512
 _ALIGNMENT = 512  # Bytes, as from torch's allocator.
 # Inductor's way to allocate, in half the time of `torch.empty_strided`.
@@ -142,8 +143,8 @@ class _Recorder(TorchDispatchMode):
         # In inference mode `contiguous`, `to` and `reshape` arrive as views, even when they copy.
         if func.is_view and isinstance(result, Tensor) and _shares_memory(result, args[0]):
             self.views[id(result)] = self._locate(args[0])[0], result
-        elif func.overloadpacket in _EMPTY or func.overloadpacket is _aten.zeros:
-            if func.overloadpacket is _aten.zeros:
+        elif func.overloadpacket in _EMPTY or func.overloadpacket in _ZEROS:
+            if func.overloadpacket in _ZEROS:
                 self.zeroed.append(len(self.slots))
             self.views[id(result)] = len(self.slots), result
             self.slots.append(result)

@@ -53,6 +53,17 @@ def test_new_tensors_of_one_geometry(family, replays, provider, form):
     assert replays.call_count == 4  # Two forwards and two backwards.
 
 
+@pytest.mark.parametrize("k_len, dim", [(49, 32), (256, 64)])
+@pytest.mark.parametrize("shared_shape", [(32, 4, 70), (1, 4, 70), (1, 1, 70), (32, 1, 1)], ids=str)
+def test_a_learned_bias(replays, provider, shared_shape, k_len, dim):
+    held = []
+    for _ in range(4):
+        qkv = inputs(32, 4, 70, k_len, dim, torch.bfloat16, "cuda")
+        bias = torch.randn(*shared_shape, k_len, device="cuda").bfloat16().requires_grad_()
+        held += [qkv, bias, check(provider, *qkv, bias, bias=bias)]
+    assert replays.call_count == 4
+
+
 def test_inputs_that_were_one_tensor_when_recorded(replays, provider):
     x, y, z = make(300, 300, grad=False)
     for qkv in [(x, y, y)] * 2 + [(x, y, z)]:

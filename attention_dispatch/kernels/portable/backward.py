@@ -8,6 +8,7 @@ from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.portable import tiling
 from attention_dispatch.kernels.portable.call import call_of, config_of
+from attention_dispatch.kernels.portable.fold import fold
 from attention_dispatch.kernels.portable.grad_bias import matrix_gradient
 from attention_dispatch.kernels.portable.grad_key_value import grad_key_value_kernel
 from attention_dispatch.kernels.portable.grad_query import grad_query_kernel
@@ -94,9 +95,11 @@ def backward(
         grad_bias = key_terms.unsqueeze(2)
     elif bias.shape[3] == 1:
         grad_bias = _grad_of_row_shift(lse, grad_lse, row_terms, problem.sinks).unsqueeze(3)
+        grad_bias = grad_bias.sum_to_size(bias.shape)
     else:
         grad_bias = matrix_gradient(problem, saved, call, tilings.grad_bias)
-    grad_bias = grad_bias.sum_to_size(bias.shape).to(bias.dtype).contiguous()
+    if (grad_bias.shape, grad_bias.dtype) != (bias.shape, bias.dtype) or not grad_bias.is_contiguous():
+        grad_bias = fold(grad_bias, bias.new_empty(bias.shape))
     return Gradients(grad_query, grad_key, grad_value, row_terms, grad_bias)
 
 

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.portable.dropout import Dropout, dropout_of
+from attention_dispatch.kernels.portable.fold import fold
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in, needs_float32, padded, splits
 from attention_dispatch.kernels.portable.views import View, pack, unpack, view
 from attention_dispatch.kernels.problem import Problem
@@ -104,7 +105,7 @@ def _readable_bias(bias: torch.Tensor) -> torch.Tensor:
         return bias
     distinct = bias[tuple(slice(None if stride else 1) for stride in bias.stride()[:3])]
     copy = bias.new_empty(*distinct.shape[:3], blocks_in(keys, 8) * 8)  # The padding is always masked.
-    copy[..., :keys] = distinct.detach()
+    fold(distinct, copy[..., :keys])
     return copy
 
 

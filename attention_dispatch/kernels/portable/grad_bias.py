@@ -36,6 +36,7 @@ SHARERS_PER_PART = 8
 
 
 def matrix_gradient(problem: Problem, saved: Saved, call: Call, tiles: Tiling) -> torch.Tensor:
+    """Its parts, one after another along the batch."""
     bias, mask = problem.bias, problem.tiles
     assert bias is not None and mask is not None
     bias_batch, bias_heads, q_len, k_len = bias.shape
@@ -56,7 +57,7 @@ def matrix_gradient(problem: Problem, saved: Saved, call: Call, tiles: Tiling) -
         CONFIG=config_of(problem, tiles),
         **tiles.options,
     )
-    return (sums if parts == 1 else sums.unflatten(0, (parts, -1)).sum(0))[..., :k_len]
+    return sums[..., :k_len]
 
 
 @triton.jit(do_not_specialize=["bias_batch", "bias_heads"])

@@ -85,8 +85,9 @@ HOPPER = {
     ("split", 64): _tilings((128, 64, 8, 2), (128, 32, 8, 2), (32, 128, 8, 2), (64, 64, 4, 1)),
     ("split", 128): _tilings((128, 32, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (64, 32, 4, 1)),
 }
-# Without dropout, this forward fits in the registers of four programs to a multiprocessor.
-_BIASED_64 = HOPPER["biased", 64]._replace(forward=Tiling(64, 64, 4, 3, 128))
+# Without dropout, more of these fit in the 128 registers that allow four programs to a multiprocessor.
+_BIASED_32 = _tilings((64, 64, 4, 3, 128), (64, 64, 4, 2, 128), (32, 64, 4, 2, 128), (64, 64, 4, 2))
+_BIASED_64 = HOPPER["biased", 64]._replace(forward=_BIASED_32.forward)
 ANY_GPU = {
     ("half", 64): _tilings((128, 64, 4, 2), (64, 64, 4, 2), (32, 64, 4, 2), (64, 64, 4, 1)),
     ("half", 128): _tilings((128, 32, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (64, 64, 4, 1)),
@@ -106,7 +107,7 @@ def choose(problem: Problem) -> Tilings:
         kind = "split"
     elif kind == "half" and bias is not None and bias.shape[2] > 1:
         if width == 64 and not problem.dropout_p:
-            return _BIASED_64
+            return _BIASED_32 if max(problem.query.shape[3], problem.value.shape[3]) <= 32 else _BIASED_64
         kind = "biased"
     return HOPPER.get((kind, width)) or ANY_GPU[kind, width]
 

@@ -1,0 +1,62 @@
+"""Copies, casts and sums a bias or its gradient in one launch, which unlike torch's operators is replayed."""
+
+import torch
+import triton
+import triton.language as tl
+
+from attention_dispatch.kernels.launch import launch
+from attention_dispatch.kernels.portable.tiling import blocks_in
+from attention_dispatch.kernels.portable.views import View, locate, pack, unpack, view
+
+
+def fold(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Fills `target`, whose keys are adjacent, with the sum of the blocks of its shape that tile `source`.
+
+    Both are 4-D, and differ in shape only by batch and heads. The order of the sum is fixed.
+    """
+    batch, heads, rows, keys = target.shape
+    head_parts = source.shape[1] // heads
+    parts = source.shape[0] // batch * head_parts
+    at_once, size = (1, 1024) if parts == 1 else (16, 128)
+    launch(
+        _fold,
+        (batch * heads * blocks_in(rows * keys, size),),
+        view(source),
+        view(target),
+        *map(pack, (source.stride(3), batch, heads, rows, keys, parts, head_parts)),
+        PARTS=at_once,
+        SIZE=size,
+    )
+    return target
+
+
+@triton.jit
+def _fold(
+    source: View,
+    target: View,
+    key_stride: tl.tensor,
+    batch: tl.tensor,
+    heads: tl.tensor,
+    rows: tl.tensor,
+    keys: tl.tensor,
+    parts: tl.tensor,
+    head_parts: tl.tensor,
+    PARTS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    batch, heads, rows, keys = unpack(batch), unpack(heads), unpack(rows), unpack(keys)
+    parts, head_parts = unpack(parts).to(tl.int32), unpack(head_parts).to(tl.int32)
+    blocks = tl.cdiv(rows * keys, SIZE)
+    plane, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * SIZE
+    # Only the block's start is divided in 64 bits, which is slow.
+    within = (first % keys).to(tl.int32) + tl.arange(0, SIZE)
+    row, key = first // keys + within // keys.to(tl.int32), within % keys.to(tl.int32)
+    own_batch, own_head, inside = plane // heads, plane % heads, row < rows
+
+    total = tl.zeros((PARTS, SIZE), tl.float32)
+    for first_part in range(0, parts, PARTS):
+        part = first_part + tl.arange(0, PARTS)[:, None]
+        at = locate(source, own_batch + part // head_parts * batch, own_head + part % head_parts * heads, row)
+        total += tl.load(at + key * unpack(key_stride), (part < parts) & inside, 0.0).to(tl.float32)
+    summed = tl.sum(total, 0).to(target.start.dtype.element_ty)
+    tl.store(locate(target, own_batch, own_head, row) + key, summed, inside)
