@@ -86,7 +86,8 @@ def first_calls(
         try:
             if reason := contender.decline(*inputs):
                 raise UnsupportedCall(reason)
-            with record() as calls:
+            # On this thread, as when timed. Autograd's own can abort a process that exits just afterwards.
+            with record() as calls, torch.autograd.set_multithreading_enabled(False):
                 step()
             served = calls[0].provider if calls else None
             if contender.provider not in (None, served):
