@@ -68,14 +68,14 @@ def with_everything(provider, q, k, v, mask, bias, sinks):
     return call(provider, q, k, v, mask & bias, sinks=sinks, return_lse=True)
 
 
-def extras(length, device):
-    bias = torch.randn(1, 2, length, length, device=device).half()
-    return bias.requires_grad_(), torch.randn(2, device=device, requires_grad=True)
+def extras(length, device, heads=2):
+    bias = torch.randn(1, heads, length, length, device=device).half()
+    return bias.requires_grad_(), torch.randn(heads, device=device, requires_grad=True)
 
 
 def check_everything(provider, function, qkv):
     (q, k, v), length = qkv, qkv[0].shape[2]
-    (mask, keep), (bias, sinks) = documents(length, q.device), extras(length, q.device)
+    (mask, keep), (bias, sinks) = documents(length, q.device), extras(length, q.device, q.shape[1])
     actual = results(*function(q, k, v, mask, bias, sinks), dict(q=q, k=k, v=v, bias=bias, sinks=sinks))
     assert_close(provider, actual, expected(q, k, v, lse=True, keep=keep, bias=bias, sinks=sinks))
 
@@ -158,7 +158,9 @@ def test_a_dense_mask_is_analysed_once_for_both_passes_and_never_stale(make, dev
 
 
 @both_providers
-def test_one_compiled_graph_serves_every_length(make, provider):
+def test_one_compiled_graph_serves_every_length(make, device, provider):
+    # Sinks have one gradient a head, and the relative error of two numbers is erratic. A GPU can afford more.
+    make = functools.partial(make, heads=2 if device == "cpu" else 32)
     function = functools.partial(with_everything, provider)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     with mock.patch.object(routing, "forward", wraps=routing.forward) as forward:
