@@ -203,7 +203,10 @@ def overhead_table(paths: list[Path]) -> str:
     figures = load(paths[0])
     calls = {"CPU": figures["cpu_call_us"], "GPU": figures.get("gpu_call_host_us", {})}
     rows = [
-        [device, re.sub(r"^\w+", r"`\g<0>`", name), f"{us:.1f} µs", f"{us - by_name['sdpa']:+.1f} µs"]
+        [
+            *(device, re.sub(r"^\w+", r"`\g<0>`", name), f"{us:.1f} µs"),
+            "-" if "key mask" in name else f"{us - by_name['sdpa']:+.1f} µs",  # SDPA's row has no mask.
+        ]
         for device, by_name in calls.items()
         for name, us in by_name.items()
     ]
