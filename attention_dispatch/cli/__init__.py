@@ -7,6 +7,7 @@ imported, so that `run` loads nothing into the user's script that it does not ne
 import argparse
 import importlib
 import shlex
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -39,11 +40,14 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    args = parse(words)
     try:
+        args = parse(words)
         return args.main(args)
-    except (AttentionError, OSError) as error:
-        if words[0] == "run":
+    except (AttentionError, OSError, KeyboardInterrupt) as error:
+        if words[:1] == ["run"]:
             raise  # The script's own failure, whose traceback its author needs.
+        if isinstance(error, KeyboardInterrupt):
+            print("attention-dispatch: interrupted", file=sys.stderr)
+            return 128 + signal.SIGINT  # As a shell reports it.
         print(f"attention-dispatch {words[0]}: error: {error}", file=sys.stderr)
         return 2

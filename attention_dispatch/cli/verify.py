@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     shown_at = time.monotonic()
+    so_far: Report | None = None
 
     def save(report: Report) -> None:
         report.command = args.command_line
@@ -48,21 +49,27 @@ def main(args: argparse.Namespace) -> int:
             write_atomically(args.json, report.model_dump_json(indent=1, exclude_none=True) + "\n")
 
     def progress(report: Report) -> None:
-        nonlocal shown_at
+        nonlocal shown_at, so_far
+        so_far = report
         if time.monotonic() - shown_at > _PROGRESS_SECONDS:
             wrong = sum(outcome.status == "wrong" for outcome in report.outcomes)
             print(f"{len(report.outcomes)} done, {wrong} wrong, {report.unfinished} to come", file=sys.stderr)
             save(report)
             shown_at = time.monotonic()
 
-    report = verify(
-        args.providers,
-        cases=split_commas(args.cases),
-        device=args.device,
-        jobs=args.jobs,
-        timeout=args.timeout,
-        progress=progress,
-    )
+    try:
+        report = verify(
+            args.providers,
+            cases=split_commas(args.cases),
+            device=args.device,
+            jobs=args.jobs,
+            timeout=args.timeout,
+            progress=progress,
+        )
+    except KeyboardInterrupt:
+        if so_far is not None:
+            save(so_far)
+        raise
     save(report)
     if args.verbose:
         for one in report.outcomes:

@@ -6,24 +6,29 @@ from typing import Any, Literal
 
 import torch
 
+from attention_dispatch import attention_dispatch
+
 
 @dataclass
 class Call:
     """Normal random inputs, which a case's edits then change.
 
     `arguments` go to the provider. `keep`, `causal` and `meaning` say the same to the reference in its own
-    terms, without any of the package's masks.
+    terms, without any of the package's masks. `upstream` holds the gradients of the output and the LSE.
     """
 
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
     generator: torch.Generator
+    upstream: list[torch.Tensor] = field(default_factory=list)
     arguments: dict[str, Any] = field(default_factory=dict)
     keep: torch.Tensor | None = None
     causal: bool = False
     meaning: dict[str, Any] = field(default_factory=dict)
     autocast: bool = False
+    function: Callable[..., Any] = attention_dispatch
+    edit_grad_out: Callable[[torch.Tensor], torch.Tensor] = lambda grad_out: grad_out
 
     @property
     def device(self) -> torch.device:
@@ -40,6 +45,23 @@ class Call:
     @property
     def k_len(self) -> int:
         return self.key.shape[-2]
+
+    @property
+    def qkv(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        return self.query, self.key, self.value
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return *self.query.shape[:-1], self.value.shape[-1]
+
+    def visible(self, rows: torch.Tensor | None = None) -> torch.Tensor | None:
+        """Which keys these rows see, by default all rows. None stands for every key."""
+        rows = self.indices()[0][:, 0] if rows is None else rows
+        keep = self.keep if self.keep is None or self.keep.shape[-2] == 1 else self.keep[..., rows, :]
+        if not self.causal:
+            return keep
+        earlier = self.indices()[1] <= rows[:, None]
+        return earlier if keep is None else keep & earlier
 
     def indices(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Query indices as a column, and key indices as a row."""
@@ -65,8 +87,9 @@ Edit = Callable[[Call], None]
 class Case:
     """`shape` is the query's. `family` groups the cases whose kernels a compiling provider can share.
 
-    `gradients` compares them with the reference ("right"), does so for the stride-0 gradient of
-    `out.sum()` ("sum"), or only asks that they be "finite" where the problem is too ill-conditioned.
+    `gradients` compares them with the reference ("right"), or only asks that they be "finite" where the
+    problem is too ill-conditioned. `cancelling` names those that even an exact kernel loses to cancellation
+    in 16 bits, and `slack` widens its other bounds. `procedure` names a function of `procedures.PROCEDURES`.
     """
 
     name: str
@@ -77,20 +100,29 @@ class Case:
     k_len: int | None = None
     value_dim: int | None = None
     dtype: torch.dtype = torch.bfloat16
-    gradients: Literal["right", "sum", "finite"] | None = None
+    gradients: Literal["right", "finite"] | None = None
     lse: bool = False
     lossy_bound: float = 0.05
-    procedure: Literal["once", "dropout", "halves", "long_sum", "fresh_masks", "memory"] = "once"
+    slack: float = 1
+    cancelling: tuple[str, ...] = ()
+    procedure: str = "compare"
+    # Our kernels record the second call of a geometry, and replay it from the third.
+    rounds: int = 3
     huge: bool = False
+    needs_gpu: bool = False
 
     @property
     def variant(self) -> tuple[object, ...]:
         return self.family, self.dtype, self.shape[3], self.gradients is not None, self.huge
 
-    def build(self, device: torch.device) -> Call:
+    def calls(self, device: torch.device) -> list[Call]:
+        """One for each round. They are alive together, so that both their addresses and values differ."""
+        return [self.build(device, seed) for seed in range(self.rounds)]
+
+    def build(self, device: torch.device, seed: int = 0) -> Call:
         batch, heads, q_len, head_dim = self.shape
         keys = (batch, self.kv_heads or heads, self.k_len or q_len)
-        generator = torch.Generator(device).manual_seed(0)
+        generator = torch.Generator(device).manual_seed(seed)
         query, key, value = (
             torch.randn(shape, generator=generator, device=device, dtype=self.dtype)
             for shape in (self.shape, (*keys, head_dim), (*keys, self.value_dim or head_dim))
@@ -100,4 +132,7 @@ class Case:
             call.arguments["enable_gqa"] = True
         for edit in self.edits:
             edit(call)
+        if self.gradients:
+            call.upstream = [call.edit_grad_out(call.normal(*call.out_shape))]
+            call.upstream += [call.normal(*call.out_shape[:-1]).float()] if self.lse else []
         return call

@@ -15,6 +15,8 @@ from attention_dispatch.conformance.calls import Case
 
 _DIM_64 = (2, 4, 333, 64)
 _DIM_32 = (2, 4, 64, 32)
+_PADDED = m.key_mask((0, 140), (300, None))
+_DENSE = m.random_mask(None, 1, None, None)
 
 _PLAIN = [
     Case("plain", "plain"),
@@ -28,6 +30,9 @@ _PLAIN = [
     Case("float16", "plain", shape=_DIM_64, dtype=torch.float16),
     Case("float32", "plain", shape=_DIM_64, dtype=torch.float32),
     Case("float64", "plain", shape=_DIM_64, dtype=torch.float64),
+    Case(
+        "float32-matmul-high", "keys", (_PADDED,), _DIM_64, dtype=torch.float32, procedure="matmul_precision"
+    ),
     Case("autocast-mixed", "plain", (e.mixed_under_autocast,)),
     *(Case(f"dim-{dim}", "plain", shape=(2, 4, 150, dim)) for dim in (40, 64, 72, 80, 96, 160, 256)),
     Case("value-dim", "value-dim", value_dim=64),
@@ -38,11 +43,19 @@ _LAYOUTS = [
     Case("fused", "layout", (e.fused,)),
     Case("last-stride-2", "layout", (e.last_stride_2,)),
     Case("unaligned", "layout", (e.unaligned,)),
+    Case("unaligned-batch", "layout", (e.unaligned_stride(0),)),
+    Case("unaligned-heads", "layout", (e.unaligned_stride(1),)),
+    Case("unaligned-compiled", "plain", shape=(2, 4, 150, 64), procedure="compiled_slices"),
     Case("cache-slice", "layout", (e.cache_slice,)),
     Case("broadcast-keys", "layout", (e.shared_keys,)),
     Case("expanded-keys", "layout", (e.expanded_keys,)),
     Case("three-dims", "layout", (e.no_batch,)),
     Case("five-dims", "layout", (e.two_batch_dims,)),
+    Case("output-layout", "keys", (_PADDED,), procedure="output_layout"),
+    Case("output-layout-transposed", "keys", (_PADDED, e.transposed), procedure="output_layout"),
+    Case(
+        "output-layout-float32", "keys", (_PADDED,), _DIM_64, dtype=torch.float32, procedure="output_layout"
+    ),
 ]
 
 _VALUES = [
@@ -50,8 +63,20 @@ _VALUES = [
     Case("offset-values", "plain", (e.offset_values,), lossy_bound=0.01),
     Case("dominant-key", "plain", (e.dominant_key,), lossy_bound=0.08),
     Case("zero-value-channel", "plain", (e.zero_value_channel,)),
+    Case("zero-value-head", "plain", (e.zero_value_head,)),
     Case("zero-query-block", "plain", (e.zero_query_block,)),
     Case("long-sum", "plain", (e.offset_values,), (1, 1, 64, 128), lossy_bound=0.01, procedure="long_sum"),
+    Case("large-scores", "dense", (e.huge_equal_scores, _DENSE), (2, 4, 150, 64), k_len=270),
+    Case("nan-query", "plain", (e.nan_query,), procedure="nan"),
+    Case("nan-key", "plain", (e.nan_key,), procedure="nan"),
+]
+
+_UNSEEN = [
+    Case("unseen-causal", "causal", (m.is_causal,), procedure="unseen"),
+    Case("unseen-window", "band", (m.window(100),), procedure="unseen"),
+    Case("unseen-documents", "runs", (m.documents,), procedure="unseen"),
+    Case("unseen-dense", "dense", (m.documents, m.as_dense), procedure="unseen"),
+    Case("unseen-padding", "keys", (_PADDED,), procedure="unseen"),
 ]
 
 _CAUSAL = [
@@ -64,6 +89,14 @@ _CAUSAL = [
     Case("causal-last-stride-2", "causal", (m.is_causal, e.last_stride_2)),
     Case("causal-unaligned", "causal", (m.is_causal, e.unaligned)),
     Case("causal-float16", "causal", (m.is_causal,), shape=_DIM_64, dtype=torch.float16),
+    Case(
+        "causal-expanded",
+        "causal",
+        (m.is_causal, e.expanded_keys),
+        (1, 4, 65, 64),
+        k_len=100,
+        dtype=torch.float32,
+    ),
     Case("causal-lse", "lse", (m.is_causal,), lse=True),
     Case("causal-2x5", "causal", (m.is_causal,), shape=(2, 4, 2, 128), k_len=5),
     Case("causal-5x2", "causal", (m.is_causal,), shape=(2, 4, 5, 128), k_len=2),
@@ -84,7 +117,7 @@ _TENSOR_MASKS = [
     Case("keys-left-padded", "keys", (m.key_mask((0, 20)),), shape=_DIM_32),
     Case("keys-with-holes", "keys", (m.key_mask((10, 20), (40, 45)),), shape=_DIM_32),
     Case("keys-not-queries", "keys", (m.key_mask((11, None)),), shape=(1, 4, 256, 32), k_len=16),
-    Case("keys-gqa", "keys", (m.key_mask((0, 140), (300, None)),), kv_heads=2),
+    Case("keys-gqa", "keys", (_PADDED,), kv_heads=2),
     Case("keys-all-hidden", "keys", (m.key_mask((0, None)),), lse=True),
     Case("keys-and-causal", "keys", (m.key_mask((0, 140)), m.is_causal)),
     Case("keys-as-float", "key-bias", (m.key_mask((0, 140)), m.as_float(-math.inf))),
@@ -98,6 +131,9 @@ _TENSOR_MASKS = [
     Case("dense-fresh-masks", "dense", (m.documents,), procedure="fresh_masks"),
     Case("float-inf", "bias", (m.empty_row, m.as_float(-math.inf))),
     Case("float-min-first-tile", "bias", (m.first_tile_hidden, m.as_float(None)), shape=(2, 12, 441, 64)),
+    Case("float-low", "bias", (m.low_bias(-1e30),)),
+    # Beside 65,504, float32 holds a score in steps of 4 eps of float16, and of 8 eps once it is in base 2.
+    Case("float-low-float16", "bias", (m.low_bias(-65504),), _DIM_64, dtype=torch.float16, slack=8),
     Case("bias", "bias", (m.bias,)),
 ]
 
@@ -112,6 +148,7 @@ _STRUCTURED_MASKS = [
     Case("window-or-first-keys", "structure", (m.window_or_first_keys,)),
     Case("window-and-bias", "bias", (m.window_and_bias,)),
     Case("blockmask", "structure", (m.block_mask,)),
+    Case("blockmask-changing", "structure", shape=(2, 4, 128, 128), procedure="changing_mask_mod"),
 ]
 
 _ARGUMENTS = [
@@ -125,18 +162,49 @@ _ARGUMENTS = [
     Case("dropout-causal", "dropout", (m.is_causal, e.dropout(0.25)), (2, 4, 128, 128), procedure="dropout"),
 ]
 
-_FORWARD = [*_PLAIN, *_LAYOUTS, *_VALUES, *_CAUSAL, *_TENSOR_MASKS, *_STRUCTURED_MASKS, *_ARGUMENTS]
+_FORWARD = [*_PLAIN, *_LAYOUTS, *_VALUES, *_UNSEEN, *_CAUSAL, *_TENSOR_MASKS, *_STRUCTURED_MASKS, *_ARGUMENTS]
 # These run a second time with a backward: providers that have none must still be tried without.
 _TRAINED = """
     plain gqa cross lse float32 dim-72 transposed last-stride-2 broadcast-keys
     causal causal-scale causal-gqa causal-float16 causal-fewer-keys bottom-right-fewer-keys window-causal
     keys-gqa dense-empty-row bias documents-causal softcap-tight sinks dropout-causal
+    float32-matmul-high unaligned-batch nan-query nan-key unseen-causal
 """.split()  # noqa: SIM905
 _BY_NAME = {case.name: case for case in _FORWARD}
 _BACKWARD = [
     *(replace(_BY_NAME[name], name=f"grad-{name}", gradients="right") for name in _TRAINED),
-    Case("grad-of-sum", "causal", (m.is_causal,), gradients="sum"),
+    Case("grad-of-sum", "causal", (m.is_causal, e.gradient_of_sum), gradients="right"),
     Case("grad-opposed", "dense", (e.opposed, m.all_true), shape=(1, 1, 704, 64), gradients="finite"),
+    Case("grad-opposed-decode", "plain", (e.opposed,), (1, 4, 1, 64), k_len=128, gradients="finite"),
+    Case(
+        "grad-alternating", "plain", shape=(2, 4, 128, 64), gradients="right",
+        procedure="alternating_gradients",
+    ),
+    Case(
+        "grad-loss-scale", "dense", (m.triples, e.loss_scale), _DIM_64, dtype=torch.float16,
+        gradients="right", procedure="overflow",
+    ),
+    # float32 holds these scores in steps of 2 eps of float16. In 8 bits nothing is left of them.
+    Case(
+        "grad-far-opposed", "dense", (e.far_opposed, _DENSE), _DIM_64, dtype=torch.float16,
+        gradients="right", slack=2, cancelling=("query", "key"), lossy_bound=math.inf,
+    ),
+    Case(
+        "grad-offset-keys", "plain", (e.offset_keys,), (1, 1, 128, 64), gradients="right",
+        cancelling=("query",),
+    ),
+    # Beside 60, 8 bits hold a query in steps of 0.5, which moves each score by about 0.14.
+    Case(
+        "grad-outlier-channels", "plain", (e.outlier_channels,), (1, 1, 2048, 128), gradients="right",
+        cancelling=("query", "key"), lossy_bound=0.15,
+    ),
+]  # fmt: skip
+
+_STREAMS = [
+    replace(case, name=f"{prefix}-{case.name}", procedure=procedure, needs_gpu=True)
+    for case in (*_FORWARD, *_BACKWARD)
+    if case.name in ("plain", "dense", "documents-causal", "grad-causal", "grad-keys-gqa")
+    for prefix, procedure in (("stream", "side_stream"), ("graph", "cuda_graph"))
 ]
 
 _HUGE = [
@@ -145,4 +213,9 @@ _HUGE = [
     Case("huge-batch", "causal", (m.is_causal,), shape=(65_600, 1, 16, 128)),
 ]
 
-CASES = (*_FORWARD, *_BACKWARD, *(replace(case, huge=True) for case in _HUGE))
+CASES = (
+    *_FORWARD,
+    *_BACKWARD,
+    *_STREAMS,
+    *(replace(case, huge=True, needs_gpu=True, rounds=1) for case in _HUGE),
+)

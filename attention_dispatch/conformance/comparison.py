@@ -1,18 +1,18 @@
 """Runs one call on one provider, and compares what comes back with the reference."""
 
 import math
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from attention_dispatch import attention_dispatch, attention_provider, explain, record
 from attention_dispatch.conformance import reference
 from attention_dispatch.conformance.calls import Call, Case
 from attention_dispatch.conformance.outcomes import Wrong
-from attention_dispatch.errors import UnsupportedCall
+from attention_dispatch.conformance.route import Route
+
+Errors = dict[str, float]
 
 
 class Bounds(NamedTuple):
@@ -25,9 +25,9 @@ class Bounds(NamedTuple):
 
 def bounds_for(case: Case, lossy: bool) -> Bounds:
     if lossy:
-        return Bounds(case.lossy_bound, 0.08, 0.05)
+        return Bounds(case.lossy_bound, 1.6 * case.lossy_bound, 0.05)
     # Half-precision kernels sum in float32 and lose only a few roundings. Wider ones round at every step.
-    unit = torch.finfo(case.dtype).eps * (1 if case.dtype.itemsize == 2 else 64)
+    unit = torch.finfo(case.dtype).eps * (1 if case.dtype.itemsize == 2 else 64) * case.slack
     return Bounds(unit, 2 * unit, unit)
 
 
@@ -35,70 +35,86 @@ def bounds_for(case: Case, lossy: bool) -> Bounds:
 _ROW_SLACK = 6
 
 
+class Results(NamedTuple):
+    """`gradients` are by the input's name, and empty unless the case asks for them."""
+
+    out: torch.Tensor
+    lse: torch.Tensor | None
+    gradients: dict[str, torch.Tensor]
+
+    def clone(self) -> "Results":
+        gradients = {name: gradient.clone() for name, gradient in self.gradients.items()}
+        return Results(self.out.clone(), None if self.lse is None else self.lse.clone(), gradients)
+
+
 @dataclass(frozen=True)
 class Subject:
     """A provider under test, on one case."""
 
-    provider: str
-    options: dict[str, Any]
+    route: Route
     case: Case
-    bounds: Bounds
+    lossy: bool
 
-    def attend(self, call: Call) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The provider's own (out, lse). Raises `UnsupportedCall` if it declines."""
-        qkv, arguments = (call.query, call.key, call.value), {**call.arguments, "return_lse": self.case.lse}
-        # Any provider may serve `auto`, and record() would take it off the short path that users' calls take.
-        watching = nullcontext(None) if self.provider == "auto" else record()
-        with (
-            attention_provider(self.provider, fallback="error", checks=False, **self.options),
-            torch.autocast(call.device.type, self.case.dtype if call.autocast else None, call.autocast),
-            watching as calls,
-        ):
-            if reason := explain(*qkv, **arguments).declined.get(self.provider):
-                raise UnsupportedCall(reason)
-            result = attention_dispatch(*qkv, **arguments)
-        if calls is not None and (served := [one.provider for one in calls])[:1] != [self.provider]:
-            raise Wrong(f"the call was accepted, but record() shows {served}")
-        return result if self.case.lse else (result, None)
+    @property
+    def bounds(self) -> Bounds:
+        return bounds_for(self.case, self.lossy)
 
-    def compare(self, call: Call) -> dict[str, float]:
+    def compare(self, call: Call) -> Errors:
         """Runs the call, and returns its errors. Raises `Wrong` at the first that is out of bounds."""
-        return self.judge(call, *self.start(call))
+        before = Snapshot(call, self.case.huge)
+        results = self.run(call)
+        before.require_unchanged()
+        return self.judge(call, results)
 
-    def start(self, call: Call) -> tuple["Snapshot", torch.Tensor, torch.Tensor | None]:
+    def run(self, call: Call) -> Results:
+        """The forward, and the backward if the case has one. It never waits for the GPU."""
+        leaves = {}
         if self.case.gradients:
             call.map_qkv(lambda x: x.detach())
-            for _, tensor in _differentiable(call):
-                tensor.requires_grad_()
-        return Snapshot(call, self.case.huge), *self.attend(call)
-
-    def judge(
-        self, call: Call, before: "Snapshot", out: torch.Tensor, lse: torch.Tensor | None
-    ) -> dict[str, float]:
-        before.require_unchanged()
-        _require_form("the output", out, (*call.query.shape[:-1], call.value.shape[-1]), self.case.dtype)
+            leaves = {name: tensor.requires_grad_() for name, tensor in _differentiable(call)}
+        out, lse = self.route.attend(call, self.case.lse)
+        _require_form("the output", out, call.out_shape, self.case.dtype)
         if self.case.lse:
-            _require_form("the LSE", lse, call.query.shape[:-1], torch.float32, torch.float64)
+            _require_form("the LSE", lse, call.out_shape[:-1], torch.float32, torch.float64)
+        gradients = {}
+        if leaves:
+            outputs = [out] if lse is None else [out, lse]
+            if not all(x.requires_grad for x in outputs):
+                raise Wrong("the inputs need gradients, and a result has no backward")
+            found = torch.autograd.grad(outputs, list(leaves.values()), call.upstream, allow_unused=True)
+            gradients = dict(zip(leaves, found, strict=True))
+            if missing := [name for name, gradient in gradients.items() if gradient is None]:
+                raise Wrong(f"the gradient of {missing[0]} is missing")
+        return Results(out.detach(), None if lse is None else lse.detach(), gradients)
 
+    def judge(self, call: Call, results: Results, excused: Mapping[str, torch.Tensor] = {}) -> Errors:
+        """`excused` marks, by the input's name, the elements of its gradient that may be anything."""
+        out, lse, gradients = results
         wide = {
-            name: x.detach().double().requires_grad_() for name, x in _differentiable(call) if x.requires_grad
+            name: x.detach().double().requires_grad_()
+            for name, x in _differentiable(call)
+            if name in gradients
         }
         if self.case.huge:
             rows = reference.sample_rows(call.q_len, call.device)
             out = out[:, :, rows]
             expected = reference.attention_by_head(
-                call.query[:, :, rows], call.key, call.value, _keep(call, rows)
+                call.query[:, :, rows], call.key, call.value, call.visible(rows)
             )
         else:
             inputs: Any = call.meaning | {"query": call.query, "key": call.key, "value": call.value} | wide
-            expected = reference.attention(**inputs, keep=_keep(call, call.indices()[0][:, 0]))
+            expected = reference.attention(**inputs, keep=call.visible())
 
-        errors = {"out": self._output_error(out.detach(), *(x.detach() for x in expected))}
+        errors = {"out": self._output_error(out, *(x.detach() for x in expected))}
         if lse is not None:
-            errors["lse"] = self._lse_error(lse.detach(), expected[1].detach())
-        if self.case.gradients:
-            errors |= self._gradient_errors(call, (out, lse), wide, expected)
-            before.require_unchanged()
+            errors["lse"] = self._lse_error(lse, expected[1].detach())
+        if gradients:
+            upstream = [x.double() for x in call.upstream]
+            right = torch.autograd.grad(expected[: len(upstream)], list(wide.values()), upstream)
+            for name, right_gradient in zip(wide, right, strict=True):
+                found = gradients[name]
+                found = torch.where(excused[name], right_gradient, found) if name in excused else found
+                errors |= self._gradient_error(name, found, right_gradient, expected[1].isneginf())
         return errors
 
     def _output_error(self, out: torch.Tensor, expected: torch.Tensor, expected_lse: torch.Tensor) -> float:
@@ -117,35 +133,27 @@ class Subject:
         error = torch.where(empty, 0, lse - expected).square().mean().sqrt().item()
         return _within("the LSE", error, self.bounds.lse)
 
-    def _gradient_errors(
-        self,
-        call: Call,
-        results: tuple[torch.Tensor, torch.Tensor | None],
-        wide: dict[str, torch.Tensor],
-        expected: tuple[torch.Tensor, torch.Tensor],
-    ) -> dict[str, float]:
-        outputs = [x for x in results if x is not None]
-        if not all(x.requires_grad for x in outputs):
-            raise Wrong("the inputs need gradients, and a result has no backward")
-        upstream = [call.normal(*x.shape).to(x.dtype) for x in outputs]
-        if self.case.gradients == "sum":
-            upstream[0] = upstream[0].new_ones(()).expand_as(upstream[0])
-        leaves = dict(_differentiable(call))
-        actual = torch.autograd.grad(outputs, list(leaves.values()), upstream, allow_unused=True)
-        right = torch.autograd.grad(
-            expected[: len(outputs)], list(wide.values()), [x.double() for x in upstream]
-        )
-        errors = {}
-        for name, gradient, right_gradient in zip(leaves, actual, right, strict=True):
-            what = f"the gradient of {name}"
-            if gradient is None or not gradient.isfinite().all():
-                raise Wrong(f"{what} is {'missing' if gradient is None else 'not finite'}")
-            if name == "query" and gradient[expected[1].isneginf()].ne(0).any():
-                raise Wrong(f"{what} is not zero on a row with no key")
-            if self.case.gradients != "finite":
-                error = reference.relative_error(gradient, right_gradient)
-                errors[f"grad_{name}"] = _within(what, error, self.bounds.gradient)
-        return errors
+    def _gradient_error(
+        self, name: str, gradient: torch.Tensor, expected: torch.Tensor, empty_rows: torch.Tensor
+    ) -> Errors:
+        what = f"the gradient of {name}"
+        if not gradient.isfinite().all():
+            raise Wrong(f"{what} is not finite")
+        if name == "query" and gradient[empty_rows].ne(0).any():
+            raise Wrong(f"{what} is not zero on a row with no key")
+        # 8-bit kernels have to take the keys' offset off, and with it goes the cancellation.
+        if self.case.gradients == "finite" or (name in self.case.cancelling and not self.lossy):
+            return {}
+        error = reference.relative_error(gradient, expected)
+        return {f"grad_{name}": _within(what, error, self.bounds.gradient)}
+
+
+def worst(rounds: Iterable[Errors]) -> Errors:
+    """The largest error of each kind."""
+    errors: Errors = {}
+    for one in rounds:
+        errors |= {name: max(error, errors.get(name, 0.0)) for name, error in one.items()}
+    return errors
 
 
 class Snapshot:
@@ -153,7 +161,7 @@ class Snapshot:
 
     def __init__(self, call: Call, huge: bool) -> None:
         step = 97 if huge else 1
-        self._watched = {name: x[..., ::step, :] for name, x in _differentiable(call) if x.dim() > 1}
+        self._watched = {name: x.detach()[..., ::step, :] for name, x in _differentiable(call) if x.dim() > 1}
         self._watched |= {name: x for name, x in call.arguments.items() if type(x) is torch.Tensor}
         self._copies = {name: x.detach().clone() for name, x in self._watched.items()}
 
@@ -166,14 +174,6 @@ class Snapshot:
 def _differentiable(call: Call) -> Iterator[tuple[str, torch.Tensor]]:
     yield from (("query", call.query), ("key", call.key), ("value", call.value))
     yield from ((name, call.meaning[name]) for name in ("bias", "sinks") if name in call.meaning)
-
-
-def _keep(call: Call, rows: torch.Tensor) -> torch.Tensor | None:
-    keep = call.keep if call.keep is None or call.keep.shape[-2] == 1 else call.keep[..., rows, :]
-    if not call.causal:
-        return keep
-    earlier = call.indices()[1] <= rows[:, None]
-    return earlier if keep is None else keep & earlier
 
 
 def _require_form(

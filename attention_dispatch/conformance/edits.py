@@ -5,9 +5,13 @@ import torch
 from attention_dispatch.conformance.calls import Call, Edit
 
 
-def transposed(call: Call) -> None:
+def as_blhd(x: torch.Tensor) -> torch.Tensor:
     """Stored as (batch, length, heads, dim), as most models have it."""
-    call.map_qkv(lambda x: x.transpose(1, 2).contiguous().transpose(1, 2))
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def transposed(call: Call) -> None:
+    call.map_qkv(as_blhd)
 
 
 def fused(call: Call) -> None:
@@ -22,6 +26,15 @@ def last_stride_2(call: Call) -> None:
 
 def unaligned(call: Call) -> None:
     call.map_qkv(lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape))
+
+
+def unaligned_stride(dim: int) -> Edit:
+    """A gap of 4 elements after each batch row (0) or head (1), so that every other one starts unaligned."""
+
+    def with_gaps(x: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.pad(x.flatten(dim + 1), (0, 4))[..., :-4].view(x.shape)
+
+    return lambda call: call.map_qkv(with_gaps)
 
 
 def cache_slice(call: Call) -> None:
@@ -71,6 +84,10 @@ def zero_value_channel(call: Call) -> None:
     call.value[..., 3] = 0
 
 
+def zero_value_head(call: Call) -> None:
+    call.value[:, 1] = 0
+
+
 def zero_query_block(call: Call) -> None:
     call.query[:, :, :256] = 0
 
@@ -78,6 +95,42 @@ def zero_query_block(call: Call) -> None:
 def opposed(call: Call) -> None:
     """Every score lies far below zero, where exp(-lse) overflows."""
     call.query, call.key = 4 + 0.1 * call.query, -4 + 0.1 * call.key
+
+
+def far_opposed(call: Call) -> None:
+    """A log-sum-exp near -29,000, of which float32 keeps three decimals."""
+    call.query, call.key = call.query + 60, call.key - 60
+
+
+def huge_equal_scores(call: Call) -> None:
+    """One rounding between a score and its row's maximum is enough to overflow the exponential."""
+    call.query, call.key = torch.full_like(call.query, 3e4), torch.full_like(call.key, 3e4)
+
+
+def offset_keys(call: Call) -> None:
+    call.key = call.key + 10 * call.normal(call.key.shape[-1])
+
+
+def outlier_channels(call: Call) -> None:
+    call.query[..., :4] += 60
+    call.key[..., :4] += 200
+
+
+def nan_query(call: Call) -> None:
+    call.query[0, 0, 5, 3] = torch.nan
+
+
+def nan_key(call: Call) -> None:
+    call.key[0, 0, 205, 3] = torch.nan
+
+
+def gradient_of_sum(call: Call) -> None:
+    """The gradient of `out.sum()` has stride 0."""
+    call.edit_grad_out = lambda grad_out: grad_out.new_ones(()).expand_as(grad_out)
+
+
+def loss_scale(call: Call) -> None:
+    call.edit_grad_out = lambda grad_out: grad_out.clamp(-6, 6) * 1e4
 
 
 def scale(value: float) -> Edit:

@@ -44,6 +44,7 @@ class Case(NamedTuple):
     grad: bool = True
     decay_rate: float = 0.05
     huge: bool = False
+    needs_gpu: bool = False
 
 
 CASES = [

@@ -86,6 +86,17 @@ def bias(call: Call) -> None:
     )
 
 
+def low_bias(low: float) -> Edit:
+    """A finite bias hides nothing from the first batch row, where every key has it."""
+
+    def edit(call: Call) -> None:
+        bias = call.query.new_full((call.batch, 1, call.q_len, call.k_len), low)
+        bias[1:, :, :, :200] = 0
+        call.arguments["attn_mask"] = call.meaning["bias"] = bias
+
+    return edit
+
+
 def key_bias(call: Call) -> None:
     call.arguments["attn_mask"] = call.meaning["bias"] = call.normal(call.batch, 1, 1, call.k_len)
 
@@ -132,6 +143,13 @@ def documents(call: Call) -> None:
     """Runs of 150 tokens in the first batch row, and of 300 in the second."""
     ids = call.indices()[1] // torch.arange(150, 150 * call.batch + 1, 150, device=call.device)[:, None]
     call.hide(_same(ids), masks.documents(ids))
+
+
+def triples(call: Call) -> None:
+    """Each row sees three keys, so that its weights and their gradients are large."""
+    i, j = call.indices()
+    call.hide(i // 3 == j // 3, None)
+    as_dense(call)
 
 
 def scattered_documents(call: Call) -> None:

@@ -9,6 +9,7 @@ from attention_dispatch.environment import Environment
 from attention_dispatch.tables import table
 
 Status = Literal["right", "declined", "wrong", "torch_fault", "skipped", "unavailable"]
+_SERVED = ("right", "wrong", "torch_fault")
 
 
 class Wrong(Exception):
@@ -16,7 +17,7 @@ class Wrong(Exception):
 
 
 class Skipped(Exception):
-    """A case can't be run here, through no fault of the provider."""
+    """A case can't be run here, or asks for more than this provider owes."""
 
 
 class Outcome(BaseModel):
@@ -43,8 +44,10 @@ class Report(BaseModel):
 
     @property
     def passed(self) -> bool:
-        """No result is wrong. torch's own faults under `native` don't count."""
-        return all(outcome.status != "wrong" for outcome in self.outcomes)
+        """No result is wrong, and each provider served a case. torch's faults under `native` don't count."""
+        statuses = {outcome.status for outcome in self.outcomes}
+        idle = served_nothing(self).keys() - self.unavailable.keys()
+        return "wrong" not in statuses and not statuses.isdisjoint(_SERVED) and not idle
 
     def add(self, outcome: Outcome) -> None:
         if outcome.status == "unavailable":
@@ -60,12 +63,32 @@ class Report(BaseModel):
         rows = [[name, *(str(count[column]) for column in columns)] for name, count in counts.items()]
         header = ["provider", "right", "declined", "wrong", "torch's fault", "skipped"]
         parts = [str(self.environment), table(header, rows)]
-        for status, title in (("torch_fault", "torch's own faults (`native` is SDPA)"), ("wrong", "WRONG")):
+        titles = {
+            "skipped": "Skipped",
+            "torch_fault": "torch's own faults (`native` is SDPA)",
+            "wrong": "WRONG",
+        }
+        for status, title in titles.items():
             lines = [f"  {x.provider}, {x.case}: {x.reason}" for x in self.outcomes if x.status == status]
             if lines:
                 parts.append("\n".join([f"{title}:", *lines]))
+        idle = [
+            f"  {name}: {why}" for name, why in served_nothing(self).items() if name not in self.unavailable
+        ]
+        if idle:
+            parts.append("\n".join(["SERVED NOTHING, so nothing was checked:", *idle]))
         if self.unavailable:
             parts.append(f"Not checked (see `attention-dispatch list`): {', '.join(self.unavailable)}")
         return "\n\n".join(parts)
 
     __repr__ = __str__  # For notebooks, and for pytest's `assert report.passed`.
+
+
+def served_nothing(report: Report) -> dict[str, str]:
+    """The providers that declined or skipped every case, each with its most frequent reason."""
+    served = {outcome.provider for outcome in report.outcomes if outcome.status in _SERVED}
+    reasons: dict[str, Counter[str]] = {}
+    for outcome in report.outcomes:
+        if outcome.provider not in served:
+            reasons.setdefault(outcome.provider, Counter())[outcome.reason or ""] += 1
+    return {provider: counts.most_common(1)[0][0] for provider, counts in reasons.items()}

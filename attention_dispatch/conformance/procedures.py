@@ -1,44 +1,55 @@
-"""The ways to run a case. Most make one call; the others check what one comparison can't show."""
+"""The ways to run a case. Most only compare; the others check what one comparison can't show."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from types import FunctionType
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from attention_dispatch.conformance import reference
-from attention_dispatch.conformance.comparison import Subject
+from attention_dispatch import attention_dispatch
+from attention_dispatch.backends.native import sdpa
+from attention_dispatch.conformance import edits, influence, reference, streams
+from attention_dispatch.conformance.calls import Call
+from attention_dispatch.conformance.comparison import Errors, Snapshot, Subject, worst
 from attention_dispatch.conformance.outcomes import Wrong
 
 # Standard deviations. A fair generator strays this far once in 500 million tries.
 _SIGMAS = 6
 
 
-def once(subject: Subject, device: torch.device) -> dict[str, float]:
-    return subject.compare(subject.case.build(device))
+def compare(subject: Subject, device: torch.device) -> Errors:
+    return worst(map(subject.compare, subject.case.calls(device)))
 
 
-def dropout(subject: Subject, device: torch.device) -> dict[str, float]:
+def dropout(subject: Subject, device: torch.device) -> Errors:
     """Reads the dropped weights off the output, tests their pattern, and gives it to the reference."""
-    call = subject.case.build(device)
-    p = call.arguments["dropout_p"]
-    before, out, lse = subject.start(call)
-    kept = out.detach() != 0
-    kept_again = subject.attend(call)[0].detach() != 0
+    return worst(_dropout(subject, call) for call in subject.case.calls(device))
+
+
+def _dropout(subject: Subject, call: Call) -> Errors:
+    p, before = call.arguments["dropout_p"], Snapshot(call, huge=False)
+    results = subject.run(call)
+    kept = results.out != 0
+    kept_again = subject.route.attend(call)[0].detach() != 0
+    before.require_unchanged()
     visible = torch.ones_like(kept).tril() if call.causal else torch.ones_like(kept)
 
     _require_share(~kept[visible], p, "of the weights were dropped")
     pairs = {"calls": (kept, kept_again, visible)}
     for dim, name in enumerate(("batch rows", "heads", "queries", "keys")):
         # Each even index against the next, so that the comparisons are independent.
-        even = torch.arange(0, kept.shape[dim] - 1, 2, device=device)
+        even = torch.arange(0, kept.shape[dim] - 1, 2, device=call.device)
         both = visible.index_select(dim, even) & visible.index_select(dim, even + 1)
         pairs[name] = kept.index_select(dim, even), kept.index_select(dim, even + 1), both
     for name, (first, second, both) in pairs.items():
         _require_share((first != second)[both], 2 * p * (1 - p), f"of the drops differ between two {name}")
 
     call.meaning["dropout_factors"] = kept.double() / (1 - p)
-    return subject.judge(call, before, out, lse)
+    return subject.judge(call, results)
 
 
 def _require_share(events: torch.Tensor, chance: float, what: str) -> None:
@@ -47,18 +58,21 @@ def _require_share(events: torch.Tensor, chance: float, what: str) -> None:
         raise Wrong(f"{share:.1%} {what}, where {chance:.1%} should")
 
 
-def halves(subject: Subject, device: torch.device) -> dict[str, float]:
+def halves(subject: Subject, device: torch.device) -> Errors:
     """Two halves of the keys, merged by their LSE, equal the whole. One batch row sees none of the second."""
-    whole = subject.case.build(device)
+    return worst(_halves(subject, whole) for whole in subject.case.calls(device))
+
+
+def _halves(subject: Subject, whole: Call) -> Errors:
     middle = whole.k_len // 2
-    keep = torch.ones(whole.batch, 1, 1, whole.k_len, dtype=torch.bool, device=device)
+    keep = torch.ones(whole.batch, 1, 1, whole.k_len, dtype=torch.bool, device=whole.device)
     keep[-1, ..., middle:] = False
     outs, lses = [], []
     for keys in (slice(middle), slice(middle, None)):
         half = replace(whole, key=whole.key[:, :, keys], value=whole.value[:, :, keys], arguments={})
         half.hide(keep[..., keys], keep[..., keys].clone())
-        before, out, lse = subject.start(half)
-        subject.judge(half, before, out, lse)
+        out, lse, _ = results = subject.run(half)
+        subject.judge(half, results)
         assert lse is not None
         outs.append(out.double())
         lses.append(lse.double())
@@ -71,7 +85,7 @@ def halves(subject: Subject, device: torch.device) -> dict[str, float]:
     return {"out": error}
 
 
-def long_sum(subject: Subject, device: torch.device) -> dict[str, float]:
+def long_sum(subject: Subject, device: torch.device) -> Errors:
     short, long = (
         subject.compare(replace(subject.case, k_len=k_len).build(device))["out"] for k_len in (4096, 131_072)
     )
@@ -80,11 +94,11 @@ def long_sum(subject: Subject, device: torch.device) -> dict[str, float]:
     return {"out": long}
 
 
-def fresh_masks(subject: Subject, device: torch.device) -> dict[str, float]:
+def fresh_masks(subject: Subject, device: torch.device) -> Errors:
     """Freed masks return at the same address, and `.data` hides a write: both would fool a cache."""
     call = subject.case.build(device)
     i, j = call.indices()
-    worst = 0.0
+    errors = []
     for step in range(21):
         keep = (i - j).abs() <= 15 * (step * 8 % 21)
         if step < 20:
@@ -93,16 +107,135 @@ def fresh_masks(subject: Subject, device: torch.device) -> dict[str, float]:
         else:
             call.arguments["attn_mask"].data.copy_(keep)
             call.keep = keep
-        worst = max(worst, subject.compare(call)["out"])
-    return {"out": worst}
+        errors.append(subject.compare(call))
+    return worst(errors)
 
 
-def memory(subject: Subject, device: torch.device) -> dict[str, float]:
+def changing_mask_mod(subject: Subject, device: torch.device) -> Errors:
+    """As in flex, a partial block asks `mask_mod` on every call, whatever that has come to read."""
+    from torch.nn.attention.flex_attention import create_block_mask  # Late: it imports torch's compiler.
+
+    call = subject.case.build(device)
+    i, j = call.indices()
+    ids, reach = j[0] // 50, 30
+
+    def mask_mod(b: torch.Tensor, h: torch.Tensor, q_idx: torch.Tensor, k_idx: torch.Tensor) -> torch.Tensor:
+        return (ids[q_idx] == ids[k_idx]) & (q_idx - k_idx <= reach)
+
+    mask = create_block_mask(mask_mod, None, None, call.q_len, call.k_len, device)
+
+    def compare_now() -> Errors:
+        call.hide(mask_mod(i, i, i, j), mask)
+        return subject.compare(call)
+
+    errors = [compare_now()]
+    ids = j[0] // 20
+    errors.append(compare_now())
+    reach = 3
+    errors.append(compare_now())
+    ids.copy_(j[0] // 90)
+    return worst([*errors, compare_now()])
+
+
+def matmul_precision(subject: Subject, device: torch.device) -> Errors:
+    """SDPA's fused kernels ignore this setting, and so does the reference, which is float64."""
+    errors = []
+    for precision in ("high", "highest"):
+        with _matmul_precision(precision):
+            try:
+                errors.append(compare(subject, device))
+            except Wrong as error:
+                raise Wrong(f"under matmul precision {precision!r}, {error}") from None
+    return worst(errors)
+
+
+@contextmanager
+def _matmul_precision(precision: str) -> Iterator[None]:
+    backends: Any = torch.backends
+    owners = backends.cuda.matmul, backends.mkldnn.matmul
+    before, each_before = "highest", [owner.fp32_precision for owner in owners]
+    with suppress(RuntimeError):  # torch refuses to say once a backend has been set by itself.
+        before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+        for owner, own in zip(owners, each_before, strict=True):
+            owner.fp32_precision = own
+
+
+def alternating_gradients(subject: Subject, device: torch.device) -> Errors:
+    """The output's gradient is contiguous and transposed in turn, which a cached plan may not notice."""
+    calls = replace(subject.case, rounds=2 * subject.case.rounds).calls(device)
+    for call in calls[1::2]:
+        call.upstream[0] = edits.as_blhd(call.upstream[0])
+    return worst(map(subject.compare, calls))
+
+
+def overflow(subject: Subject, device: torch.device) -> Errors:
+    """Gradients near the end of float16's range are right wherever SDPA's are finite."""
+    errors = []
+    for call in subject.case.calls(device):
+        results = subject.run(call)
+        sdpas = torch.autograd.grad(sdpa(*call.qkv, **call.arguments), call.qkv, call.upstream)
+        # Close to the end, one rounding decides, so that another kernel may overflow where SDPA does not.
+        excused = {
+            name: ~(gradient.abs() < torch.finfo(gradient.dtype).max / 2)
+            for name, gradient in zip(results.gradients, sdpas, strict=True)
+        }
+        errors.append(subject.judge(call, results, excused))
+    return worst(errors)
+
+
+def _attend_to_slices(*padded: torch.Tensor, **arguments: Any) -> Any:
+    query, key, value = (x[..., 1:-7] for x in padded)
+    return attention_dispatch(query, key, value, **arguments)
+
+
+def compiled_slices(subject: Subject, device: torch.device) -> Errors:
+    """Views that start at odd addresses, made inside a graph, where no check of its inputs sees them."""
+    # A copy of the code, since Dynamo keeps eight graphs for a function and then runs it eagerly.
+    function = FunctionType(_attend_to_slices.__code__.replace(), globals())
+    # On a CPU, Inductor would need a C++ compiler, and no kernel there minds an address.
+    compiled = torch.compile(
+        function, backend="inductor" if device.type == "cuda" else "aot_eager", dynamic=False
+    )
+    calls = subject.case.calls(device)
+    for call in calls:
+        call.function = lambda *qkv, **arguments: compiled(*(F.pad(x, (1, 7)) for x in qkv), **arguments)
+    return worst(map(subject.compare, calls))
+
+
+def output_layout(subject: Subject, device: torch.device) -> Errors:
+    """`auto` stands in for SDPA, so a view of SDPA's output must work on its own.
+
+    SDPA's kernels differ among themselves, so a provider that is named may follow any of them.
+    """
+    errors = []
+    for call in subject.case.calls(device):
+        results = subject.run(call)
+        errors.append(subject.judge(call, results))
+        layouts = _layouts(results.out)
+        if not layouts:
+            raise Wrong(f"the output has strides {results.out.stride()}, which no kernel of SDPA gives")
+        if subject.route.provider == "auto":
+            sdpa_out = sdpa(*call.qkv, **call.arguments)
+            if _layouts(sdpa_out) - layouts:
+                raise Wrong(f"the output has strides {results.out.stride()}, and SDPA's {sdpa_out.stride()}")
+    return worst(errors)
+
+
+def _layouts(out: torch.Tensor) -> set[str]:
+    return {name for name, x in (("bhld", out), ("blhd", out.transpose(1, 2))) if x.is_contiguous()}
+
+
+def memory(subject: Subject, device: torch.device) -> Errors:
     call = subject.case.build(device)
     errors = subject.compare(call)  # First, since compilers take memory of their own.
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    subject.attend(call)
+    subject.route.attend(call)
     extra = torch.cuda.max_memory_allocated(device) - before
     scores = call.query.nbytes // call.query.shape[-1] * call.k_len
     if extra > scores / 2:
@@ -110,6 +243,11 @@ def memory(subject: Subject, device: torch.device) -> dict[str, float]:
     return errors
 
 
-PROCEDURES: dict[str, Callable[[Subject, torch.device], dict[str, float]]] = {
-    procedure.__name__: procedure for procedure in (once, dropout, halves, long_sum, fresh_masks, memory)
-}
+PROCEDURES: dict[str, Callable[[Subject, torch.device], Errors]] = {
+    procedure.__name__: procedure
+    for procedure in (
+        compare, dropout, halves, long_sum, fresh_masks, changing_mask_mod, matmul_precision,
+        alternating_gradients, overflow, compiled_slices, output_layout, memory,
+        influence.nan, influence.unseen, streams.side_stream, streams.cuda_graph,
+    )
+}  # fmt: skip

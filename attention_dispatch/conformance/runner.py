@@ -2,14 +2,15 @@
 
 import fnmatch
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 
 import torch
 
 from attention_dispatch import registry
 from attention_dispatch.chains import resolve
 from attention_dispatch.conformance import entrants, suites, workers
-from attention_dispatch.conformance.outcomes import Outcome, Report
+from attention_dispatch.conformance.outcomes import Outcome, Report, served_nothing
 from attention_dispatch.environment import choose_device, describe
 from attention_dispatch.errors import InvalidArguments, ProviderUnavailable
 
@@ -26,8 +27,8 @@ def verify(
     """Checks providers against float64. `assert verify("mine").passed` is a plugin's whole test.
 
     Args:
-        providers: Names, with options as in `fp8:qk=fp8`. One that can't be loaded raises. By default, each
-            usable one that downloads nothing.
+        providers: Names, with options as in `fp8:qk=fp8`. One that can't be loaded raises, and one that
+            serves no case fails. By default, each that downloads nothing and serves a case here.
         cases: Names, with `*` as a wildcard. One that starts with `!` leaves cases out.
         device: By default the GPU, if there is one.
         jobs: Worker processes, which contain crashes and hangs. With 0 the cases run in this process, which
@@ -42,16 +43,19 @@ def verify(
     pending = {(shard.provider, case) for shard in shards for case in shard.cases}
     report = Report(environment=describe(chosen_device))
     outcomes = workers.run(shards, chosen_device, jobs, timeout) if jobs else _run_here(shards, chosen_device)
-    for outcome in outcomes:
-        if outcome.status == "unavailable":
-            if providers is not None:
-                raise ProviderUnavailable(f"{outcome.provider!r} can't be loaded: {outcome.reason}")
-            pending = {pair for pair in pending if pair[0] != outcome.provider}
-        pending.discard((outcome.provider, outcome.case))
-        report.add(outcome)
-        report.unfinished = len(pending)
-        if progress:
-            progress(report)
+    with closing(outcomes):  # Ends the workers, whatever is raised here.
+        for outcome in outcomes:
+            if outcome.status == "unavailable":
+                if providers is not None:
+                    raise ProviderUnavailable(f"{outcome.provider!r} can't be loaded: {outcome.reason}")
+                pending = {pair for pair in pending if pair[0] != outcome.provider}
+            pending.discard((outcome.provider, outcome.case))
+            report.add(outcome)
+            report.unfinished = len(pending)
+            if progress:
+                progress(report)
+    if providers is None:  # Nobody expected `triton` to run on a machine with no GPU.
+        report.unavailable |= {name: f"served no case: {why}" for name, why in served_nothing(report).items()}
     report.outcomes.sort(key=lambda outcome: (names.index(outcome.provider), outcome.case))
     report.unavailable = {name: report.unavailable[name] for name in names if name in report.unavailable}
     return report
@@ -80,7 +84,9 @@ def _shards(
     providers: list[str], patterns: Sequence[str], device: torch.device, *, named: bool
 ) -> list[workers.Shard]:
     runnable = {
-        provider: [case for case in suites.suite_of(provider).CASES if device.type == "cuda" or not case.huge]
+        provider: [
+            case for case in suites.suite_of(provider).CASES if device.type == "cuda" or not case.needs_gpu
+        ]
         for provider in providers
     }
     wanted = _matching({case.name for cases in runnable.values() for case in cases}, patterns)
@@ -112,7 +118,7 @@ def _matching(names: set[str], patterns: Sequence[str]) -> set[str]:
     return wanted
 
 
-def _run_here(shards: list[workers.Shard], device: torch.device) -> Iterator[Outcome]:
+def _run_here(shards: list[workers.Shard], device: torch.device) -> Generator[Outcome, None, None]:
     for shard in shards:
         for case in shard.cases:
             yield suites.run_case(shard.provider, case, device, shard.named)

@@ -6,9 +6,10 @@ from attention_dispatch import registry
 from attention_dispatch.conformance import entrants
 from attention_dispatch.conformance.calls import Case
 from attention_dispatch.conformance.cases import CASES as CASES
-from attention_dispatch.conformance.comparison import Subject, bounds_for
+from attention_dispatch.conformance.comparison import Subject
 from attention_dispatch.conformance.outcomes import Skipped
 from attention_dispatch.conformance.procedures import PROCEDURES
+from attention_dispatch.conformance.route import Route
 from attention_dispatch.errors import ProviderUnavailable
 from attention_dispatch.providers import OWN_KERNELS
 
@@ -29,7 +30,7 @@ def check(label: str, case: Case, device: torch.device) -> dict[str, float]:
         raise Skipped("too slow in plain PyTorch")
     if "min_seq" in getattr(getattr(loaded.adapter, "Options", None), "model_fields", ()):
         options.setdefault("min_seq", "0")  # Or it would leave these short cases to another provider.
-    subject = Subject(provider, options, case, bounds_for(case, loaded.lossy))
+    subject = Subject(Route(provider, options), case, loaded.lossy)
     try:
         return PROCEDURES[case.procedure](subject, device)
     finally:

@@ -1,7 +1,8 @@
 """Finds the cases for a provider, and runs one of them to an outcome.
 
 A suite is a module with `CASES` and `check(provider, case, device) -> errors`. A case has a `name`,
-shares its `variant` with those that need the same compiled kernels, and is `huge` if it needs a large GPU.
+shares its `variant` with those that need the same compiled kernels, may say that it `needs_gpu`, and is
+`huge` if that must be a large one.
 """
 
 import time

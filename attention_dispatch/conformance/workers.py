@@ -2,16 +2,18 @@
 
 import multiprocessing
 import os
+import signal
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
+from typing import Any
 
 import torch
 
-from attention_dispatch.conformance import suites
+from attention_dispatch.conformance import streams, suites
 from attention_dispatch.conformance.outcomes import Outcome
 
 # A huge case takes up to about 15 GiB.
@@ -31,23 +33,51 @@ class Shard:
 
 
 def _serve(connection: Connection, device: torch.device, threads: int) -> None:
+    # Ctrl-C ends a worker on the spot, even inside a compiler. The parent reports it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if os.name != "nt":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     torch.set_num_threads(threads)
     # The workers already fill the cores, and a pool of compile processes for each would not fit.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):  # The parent has gone, or reports Ctrl-C.
+    with suppress(EOFError, ConnectionError):  # The parent has gone.
         while True:
             provider, case, named = connection.recv()
             connection.send((suites.run_case(provider, case, device, named), _is_usable(device)))
 
 
 def _is_usable(device: torch.device) -> bool:
-    """After a kernel's fault, every CUDA call of the process fails."""
+    """After a kernel's fault, every CUDA call of the process fails. After a broken capture, some may."""
     try:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
     except RuntimeError:
         return False
-    return True
+    return not streams.broken_graphs
+
+
+@contextmanager
+def _fork_server() -> Iterator[None]:
+    """The server imports torch for seconds. Ctrl-C must neither print its traceback nor leave it behind."""
+    if os.name == "nt":
+        yield
+        return
+    from multiprocessing import forkserver, resource_tracker
+
+    resource_tracker.ensure_running()  # First, as it unblocks the signal.
+    server: Any = forkserver._forkserver
+    earlier = server._forkserver_pid
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        try:
+            forkserver.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        yield
+    except KeyboardInterrupt:
+        if server._forkserver_pid != earlier:
+            os.kill(server._forkserver_pid, signal.SIGKILL)
+        raise
 
 
 class _Worker:
@@ -57,7 +87,8 @@ class _Worker:
         context.set_forkserver_preload([__name__])
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, device, threads))  # type: ignore[attr-defined]
-        self.process.start()
+        with _fork_server():
+            self.process.start()
         theirs.close()
         self.providers: set[str] = set()
         self.started = 0.0
@@ -74,17 +105,22 @@ class _Worker:
         self.connection.close()
 
 
-def run(shards: list[Shard], device: torch.device, jobs: int, timeout_s: float) -> Iterator[Outcome]:
+def run(
+    shards: list[Shard], device: torch.device, jobs: int, timeout_s: float
+) -> Generator[Outcome, None, None]:
     """Yields each outcome as it comes."""
     threads = max(torch.get_num_threads() // jobs, 1)
     waiting = list(shards)
+    started: list[_Worker] = []
     idle: list[_Worker] = []
     busy: dict[_Worker, Shard] = {}
     hangs: Counter[str] = Counter()
     try:
         while waiting or busy:
             while len(busy) < jobs and (shard := _take(waiting, busy, idle[-1] if idle else None)):
-                worker = idle.pop() if idle else _Worker(device, threads)
+                if not idle:
+                    started.append(_Worker(device, threads))
+                worker = idle.pop() if idle else started[-1]
                 busy[worker] = shard
                 worker.begin(shard)
             deadline = min(worker.started for worker in busy) + timeout_s
@@ -119,7 +155,7 @@ def run(shards: list[Shard], device: torch.device, jobs: int, timeout_s: float) 
                 else:
                     idle.append(worker)
     finally:
-        for worker in (*idle, *busy):
+        for worker in started:
             worker.stop()
 
 
