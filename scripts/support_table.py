@@ -97,6 +97,7 @@ def real_runs(name):
 def support_table():
     with (
         mock.patch.object(Request, "capability", (9, 0)),
+        mock.patch("torch.cuda.is_current_stream_capturing", lambda: False),
         mock.patch("attention_dispatch.backends.native_cudnn._cudnn_version", lambda: 91900),
         mock.patch("attention_dispatch.backends.hub._problem", lambda *source: None),
     ):

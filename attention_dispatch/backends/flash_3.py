@@ -30,6 +30,7 @@ class Flash3(Library):
 
     built = FLASH_ABILITIES
     has_ampere = True
+    max_deterministic_head_dim = 192
 
     def version(self) -> str:
         full = importlib.util.find_spec("flash_attn_interface") is not None
@@ -41,7 +42,10 @@ class Flash3(Library):
             left_out = {name.partition("_DISABLE_")[2].upper() for name, is_set in flags.items() if is_set}
         self.built = FLASH_ABILITIES.difference(*(_BUILD_FLAGS.get(flag, ()) for flag in left_out))
         self.DTYPES = (torch.bfloat16,) if "FP16" in left_out else HALF
-        self.MAX_HEAD_DIM = max(size for size in _HEAD_DIMS if f"HDIM{size}" not in left_out)
+        sizes = [size for size in _HEAD_DIMS if f"HDIM{size}" not in left_out]
+        self.MAX_HEAD_DIM = max(sizes)
+        # A head is rounded up to a size that was built, and the kernel for 256 can't be deterministic.
+        self.max_deterministic_head_dim = max([size for size in sizes if size < 256], default=0)
         self.has_ampere = not left_out & {"SM8X", "SM80"}
         # Up to 2.8.3 it had no way to ask for the LSE, and no custom operators.
         self.TRACEABLE = "return_attn_probs" in inspect.signature(self.module.flash_attn_func).parameters
@@ -57,9 +61,13 @@ class Flash3(Library):
 
     def objection(self, request: Request) -> str | None:
         major = request.capability[0]
-        if major == 9 or (major == 8 and self.has_ampere):
-            return None
-        return wrong_gpu(request, "from Ampere to Hopper" if self.has_ampere else "a Hopper")
+        if major != 9 and not (major == 8 and self.has_ampere):
+            return wrong_gpu(request, "from Ampere to Hopper" if self.has_ampere else "a Hopper")
+        limit = self.max_deterministic_head_dim
+        wide = max(request.head_dim, request.value_dim) > limit
+        if wide and request.needs_grad and torch.are_deterministic_algorithms_enabled():
+            return f"it has no deterministic backward for head sizes over {limit}; use provider 'auto'"
+        return None
 
     def attend(self, call: Call, options: Any) -> Answer:
         flag = {"return_attn_probs": True} if call.want_lse else {}

@@ -78,6 +78,10 @@ class Sage(Library):
                 return "an input is too large for its 32-bit offsets; use provider 'fp8'"
         return None
 
+    def uses_default_stream(self, request: Request, options: Any) -> bool:
+        # Its CUDA kernels do, and its Triton ones don't: all of version 1, and version 2's for sm_86.
+        return not self.is_version_1 and request.capability != (8, 6)
+
     def head_sizes(self, request: Request) -> tuple[int, int]:
         size = smallest_fit(max(request.head_dim, request.value_dim), (64, 128)) or self.MAX_HEAD_DIM
         return size, size
@@ -86,8 +90,12 @@ class Sage(Library):
         return self.is_version_1 or torch.cuda.get_device_capability(call.query.device) < (8, 9)
 
     def attend(self, call: Call, options: Any) -> Answer:
-        attend = partial(self.call_kernel, options=options)
-        return sage_guards.with_any_values(attend, call) if self.has_float16_values(call) else attend(call)
+        guard = (
+            sage_guards.with_any_values
+            if self.has_float16_values(call)
+            else sage_guards.with_constant_channels
+        )
+        return guard(partial(self.call_kernel, options=options), call)
 
     def call_kernel(self, call: Call, options: Any) -> Answer:
         def kernel(*qkv: Tensor, **own: Any) -> Any:
@@ -103,6 +111,9 @@ class SageVarlen(Sage):
     ABILITIES = _BASIC | {"varlen"}
     GPUS = ()  # Triton compiles it for any.
     Options = SmoothingOptions
+
+    def uses_default_stream(self, request: Request, options: Any) -> bool:
+        return False
 
     def has_float16_values(self, call: Call) -> bool:
         return True
@@ -144,6 +155,9 @@ class SageKernel(Sage):
         if self.flag is not None and not getattr(self.module.core, self.flag):
             raise ImportError(f"this build of sageattention {version} left out {self.function_name}")
         return version
+
+    def uses_default_stream(self, request: Request, options: Any) -> bool:
+        return self.flag is not None or options.quantization_backend == "cuda"
 
     def has_float16_values(self, call: Call) -> bool:
         return "fp16" in self.function_name

@@ -11,6 +11,8 @@ from attention_dispatch.backends.lowering.call import Answer, Attend, Call
 _KEY_BLOCK = 64
 # The kernels with 16-bit values cast them to float16, and sum a block of keys in it.
 _LARGEST_VALUE = 2**15 // _KEY_BLOCK
+# The kernels with 8-bit values take 448 over a channel's range, in float32.
+_SMALLEST_RANGE = 2 * 448 / torch.finfo(torch.float32).max
 _side_stream = cache(torch.cuda.Stream)
 
 
@@ -29,6 +31,16 @@ def with_any_values(attend: Attend, call: Call) -> Answer:
     factor = (top.float() / _LARGEST_VALUE).log2().ceil().clamp_min(0).exp2()
     out, lse = attend(call._replace(value=call.value / factor))
     return out * factor, lse
+
+
+def with_constant_channels(attend: Attend, call: Call) -> Answer:
+    """The kernels with 8-bit values divide each channel by its range, and give NaN where that is 0."""
+    out, lse = attend(call)
+    low, high = call.value.aminmax(dim=1, keepdim=True)
+    # Every average of such a channel is its one value.
+    is_constant, constant = (high - low <= _SMALLEST_RANGE)[:, :, :, None], high[:, :, :, None]
+    grouped = out.unflatten(2, (call.value.shape[2], -1))
+    return torch.where(is_constant, constant, grouped).flatten(2, 3), lse
 
 
 def version_1(kernel: Callable[..., Tensor], call: Call, smooth_k: bool) -> Tensor:

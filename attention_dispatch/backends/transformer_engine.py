@@ -1,14 +1,20 @@
 """Transformer Engine's `DotProductAttention`."""
 
 import inspect
+import math
 from functools import lru_cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
+from attention_dispatch.backends.flash import as_sequences
 from attention_dispatch.backends.lowering.call import Answer, Call
 from attention_dispatch.backends.lowering.library import Library
 from attention_dispatch.request import Request
+
+_CUDNN_TILE_KEYS = 128
 
 
 @lru_cache(maxsize=64)
@@ -17,7 +23,7 @@ def _layer(
 ) -> Any:
     """The last argument is torch's deterministic switch, which a layer reads only when it is built."""
     # It stays in training mode, on which both its dropout and its backward depend.
-    return kind(
+    layer = kind(
         heads,
         head_dim,
         num_gqa_groups=kv_heads,
@@ -26,6 +32,26 @@ def _layer(
         attn_mask_type="no_mask",
         attention_type="cross",
     )
+    # What no fused kernel takes goes to plain torch ops, which would round the scores to 16 bits.
+    layer.unfused_attention.register_forward_pre_hook(_in_float32)
+    return layer
+
+
+def _in_float32(module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.float() if isinstance(x, Tensor) else x for x in args)
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    """It guesses a layout from addresses, and cuDNN then reads by that layout and not by the strides."""
+    if x.storage_offset() or not x.is_contiguous():
+        return x.clone(memory_format=torch.contiguous_format)
+    return x.view(-1).view(x.shape)  # The guess compares the strides of sizes of 1 too.
+
+
+def _with_whole_tiles(call: Call, bias: Tensor) -> Call:
+    padding = -call.key.shape[1] % _CUDNN_TILE_KEYS
+    key, value = (F.pad(x, (0, 0, 0, 0, 0, padding)) for x in (call.key, call.value))
+    return call._replace(key=key, value=value, bias=F.pad(bias, (0, padding), value=-math.inf))
 
 
 class TransformerEngine(Library):
@@ -48,7 +74,21 @@ class TransformerEngine(Library):
     def abilities(self, request: Request) -> frozenset[str]:
         return self.ABILITIES if self.has_softcap else self.ABILITIES - {"softcap"}
 
+    def head_sizes(self, request: Request) -> tuple[int, int]:
+        # Only at 256 does it know that FlashAttention 3's widest kernel has no deterministic backward.
+        sizes = super().head_sizes(request)
+        return (256, 256) if sizes[0] > 192 else sizes
+
     def attend(self, call: Call, options: Any) -> Answer:
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in call.qkv)
+        # cuDNN's dQ is NaN if a row's scores are all very low and no mask hides the end of the last tile.
+        if trains and call.sequences is None and not call.causal and call.key.shape[1] % _CUDNN_TILE_KEYS:
+            if call.bias is None:
+                return self._call(as_sequences(call)).unflatten(0, call.query.shape[:2]), None
+            call = _with_whole_tiles(call, call.bias)
+        return self._call(call), None
+
+    def _call(self, call: Call) -> Tensor:
         window, sequences = call.window, call.sequences
         heads, head_dim = call.query.shape[-2:]
         if sequences is None:
@@ -69,14 +109,14 @@ class TransformerEngine(Library):
             mask_type = mask_type.removesuffix("_bottom_right")
         if call.bias is not None:
             arguments["core_attention_bias_type"] = "post_scale_bias"
-            arguments["core_attention_bias"] = call.bias.contiguous()
+            arguments["core_attention_bias"] = _contiguous(call.bias)
         if call.softcap is not None:
             arguments["softcap"] = call.softcap
         sides = (-1, -1) if window is None else (-1 if window.left is None else window.left, window.right)
         settings = call.scale, call.dropout_p, torch.are_deterministic_algorithms_enabled()
         layer = _layer(self.kind, heads, call.key.shape[-2], head_dim, *settings)
-        out = layer(*call.qkv, attn_mask_type=mask_type, window_size=sides, **arguments)
-        return out.unflatten(-1, (heads, head_dim)), None
+        out = layer(*map(_contiguous, call.qkv), attn_mask_type=mask_type, window_size=sides, **arguments)
+        return out.to(call.query.dtype).unflatten(-1, (heads, head_dim))
 
 
 TRANSFORMER_ENGINE = TransformerEngine("transformer_engine")

@@ -23,24 +23,22 @@ class Xformers(Library):
     ABILITIES = (
         _FLASH_ONLY | _EFFICIENT_ONLY | {"open", "causal", "offset", "varlen", "dropout", "lse", "grad"}
     )
-    INSTALL = "pip install xformers"
+    INSTALL = "pip install xformers  # from 0.0.36, with mslk from PyTorch's package index"
     DTYPES = (*HALF, torch.float32)
     MAX_HEAD_DIM = 65536
 
     def version(self) -> str:
-        import xformers
+        import xformers.ops
 
-        # From 0.0.36 the package imports without `mslk`, but then lacks these.
-        from xformers.ops import memory_efficient_attention, memory_efficient_attention_forward_requires_grad
-        from xformers.ops.fmha import attn_bias
-
-        if not xformers._has_cpp_library:  # It still imports, and then refuses every call.
+        # It still imports, and then refuses every call. From 0.0.36 there is no extension to load.
+        if xformers._cpp_lib._cpp_library_load_exception is not None:
             raise ImportError(
                 "its extension was built for another CUDA or torch; see: python -m xformers.info"
             )
-        self.with_autograd = memory_efficient_attention
-        self.with_lse = memory_efficient_attention_forward_requires_grad
-        self.biases = attn_bias
+        # From 0.0.36 these come from `mslk`. Without it, reading them says which build to install.
+        self.with_autograd = xformers.ops.memory_efficient_attention
+        self.with_lse = xformers.ops.memory_efficient_attention_forward_requires_grad
+        self.biases = xformers.ops.fmha.attn_bias
         return xformers.__version__
 
     def objection(self, request: Request) -> str | None:

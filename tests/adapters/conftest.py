@@ -8,7 +8,7 @@ import torch
 from attention_dispatch import registry
 from attention_dispatch.backends import hub
 from attention_dispatch.request import Request
-from tests.adapters.stand_ins import LIBRARIES, core
+from tests.adapters.stand_ins import LIBRARIES, core, streams
 
 _ALL_MODULES = {name for modules in LIBRARIES.values() for name in modules}
 
@@ -28,6 +28,9 @@ def stand_in(monkeypatch):
                 setattr(sys.modules[parent], child, module)
         monkeypatch.setattr(Request, "capability", property(lambda request: capability))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
+        for name, function in streams.TORCH_CUDA.items():
+            monkeypatch.setattr(torch.cuda, name, function)
+        monkeypatch.setattr(torch.Tensor, "record_stream", streams.record_stream, raising=False)
         _forget()
 
     yield install
@@ -37,4 +40,5 @@ def stand_in(monkeypatch):
 def _forget():
     registry.forget()
     hub._load.cache_clear()
+    hub._misfit.cache_clear()
     core.calls.clear()

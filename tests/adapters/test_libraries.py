@@ -1,5 +1,6 @@
 """What is particular to one library."""
 
+import random
 import sys
 
 import pytest
@@ -8,16 +9,18 @@ import torch
 from attention_dispatch import (
     InvalidArguments,
     ProviderUnavailable,
+    UnsupportedCall,
     attention_dispatch,
     attention_provider,
     available_providers,
     explain,
     masks,
 )
+from attention_dispatch.backends import hub
 from attention_dispatch.backends.lowering import library, packing
 from attention_dispatch.conformance import verify
-from tests.adapters.checks import check, inputs, reason
-from tests.adapters.stand_ins import LIBRARIES, PAIRS, core
+from tests.adapters.checks import EPS, check, inputs, reason
+from tests.adapters.stand_ins import LIBRARIES, PAIRS, core, streams
 from tests.reference import attention, relative_error
 
 
@@ -130,9 +133,9 @@ def test_a_kernel_from_a_local_folder(stand_in, tmp_path):
 
 def test_a_chain_moves_past_a_kernel_that_cannot_be_loaded(stand_in):
     stand_in("kernels")
-    plan = explain(*inputs(), attention_kwargs={"kernel_version": 1}, provider="flash_hub,flash_3_hub")
+    plan = explain(*inputs(), attention_kwargs={"kernel_version": 2}, provider="flash_hub,flash_3_hub")
     assert plan.provider == "flash_3_hub"
-    assert "can't load version 1 of kernels-community/flash-attn2" in plan.declined["flash_hub"]
+    assert "can't load version 2 of kernels-community/flash-attn2" in plan.declined["flash_hub"]
 
 
 def test_a_mask_edited_in_place_is_packed_again(stand_in):
@@ -152,3 +155,229 @@ def test_a_batch_past_the_grid_limit_is_split(stand_in, monkeypatch, keep):
         monkeypatch.setattr(module, "MAX_GRID", 4)
     check("flash", inputs(batch=5), keep, keep=keep)
     assert len(core.calls) == 3
+
+
+def test_transformer_engine_takes_any_layout(stand_in):
+    stand_in("transformer_engine")
+    draw = random.Random(0)
+
+    def stored_at_random(x):
+        """In any order of its first three dimensions, and perhaps after other rows of the same storage."""
+        order, before = [*draw.sample(range(3), 3), 3], draw.choice([0, 0, 1])
+        stored = x.detach().permute(order)
+        stored = torch.cat([stored[:before], stored]).clone(memory_format=torch.contiguous_format)[before:]
+        return stored.permute([order.index(dim) for dim in range(4)]).requires_grad_(x.requires_grad)
+
+    for _ in range(40):
+        sizes = {name: draw.choice([1, 3]) for name in ("batch", "heads")}
+        qkv = inputs(draw.choice([1, 7]), draw.choice([2, 9]), grad=draw.random() < 0.5, **sizes)
+        check("transformer_engine", [stored_at_random(x) for x in qkv])
+
+
+def test_transformer_engine_keeps_large_scores_exact_where_it_has_no_fused_kernel(stand_in):
+    stand_in("transformer_engine")
+    q, k, v = inputs(dim=64)
+    check("transformer_engine", [x.requires_grad_() for x in (q * 6, k, v)], softcap=50.0)
+
+
+@pytest.mark.parametrize("mask", [None, torch.ones(24, 24, dtype=torch.bool), masks.sliding_window(5, 5)])
+def test_transformer_engine_trains_on_very_low_scores(stand_in, mask):
+    stand_in("transformer_engine")
+    q, k, v = inputs(dim=64)
+    qkv = [x.requires_grad_() for x in (4 + q / 10, k / 10 - 4, v)]
+    diagonal = torch.arange(24) - torch.arange(24)[:, None]
+    keep = diagonal.abs() <= 5 if isinstance(mask, masks.Mask) else mask
+    check("transformer_engine", qkv, mask, keep=keep)
+
+
+_SAGE_CUDA = [
+    ("sage", "sage_2", (8, 0), {}),
+    ("sage", "sage_2", (9, 0), {}),
+    ("sage_hub", "kernels", (9, 0), {}),
+    ("sage_qk_int8_pv_fp16_triton", "sage_2", (9, 0), {"quantization_backend": "cuda"}),
+    *((f"sage_qk_int8_pv_{x}", "sage_2", (9, 0), {}) for x in ("fp16_cuda", "fp8_cuda", "fp8_cuda_sm90")),
+]
+_SAGE_TRITON = [
+    ("sage", "sage_1", (9, 0)),
+    ("sage", "sage_2", (8, 6)),
+    ("sage_varlen", "sage_2", (9, 0)),
+    ("sage_qk_int8_pv_fp16_triton", "sage_2", (9, 0)),
+]
+
+
+def compiled(**arguments):
+    torch.compiler.reset()
+    return torch.compile(
+        lambda *qkv: attention_dispatch(*qkv, **arguments), backend="aot_eager", fullgraph=True
+    )
+
+
+@pytest.mark.parametrize(("provider", "name", "capability", "options"), _SAGE_CUDA)
+def test_sage_is_ordered_with_a_side_stream(stand_in, provider, name, capability, options):
+    stand_in(name, capability)
+    keep = torch.arange(24) > 2
+    with streams.on_side_stream() as side:
+        check(provider, inputs(), keep, keep=keep, attention_kwargs=options, return_lse=True)
+    assert set(streams.now.recorded) == {side}
+
+
+@pytest.mark.parametrize(("provider", "name", "capability", "options"), _SAGE_CUDA)
+def test_sage_declines_a_capture_that_would_miss_its_kernels(stand_in, provider, name, capability, options):
+    stand_in(name, capability)
+    with streams.on_side_stream(capturing=True):
+        assert "launch on the default stream" in reason(provider, inputs(), attention_kwargs=options)
+
+
+@pytest.mark.parametrize(("provider", "name", "capability"), _SAGE_TRITON)
+def test_sages_triton_kernels_can_be_captured(stand_in, provider, name, capability):
+    stand_in(name, capability)
+    with streams.on_side_stream(capturing=True):
+        check(provider, inputs())
+
+
+def test_compiled_sage_follows_the_stream_of_each_call(stand_in):
+    stand_in("sage_2")
+    attend = compiled()
+    with attention_provider("sage", fallback="error"):
+        check("sage", inputs(), attend=attend)
+        with streams.on_side_stream():
+            check("sage", inputs(), attend=attend)
+        with streams.on_side_stream(capturing=True), pytest.raises(UnsupportedCall, match="default stream"):
+            attend(*inputs())
+    assert core.calls == ["sageattn"] * 2
+
+
+def test_a_compiled_call_that_packs_is_refused_in_a_capture(stand_in):
+    stand_in("flash_2")
+    keep = torch.arange(24) > 2
+    attend = compiled(attn_mask=keep)
+    with attention_provider("flash", fallback="error"):
+        check("flash", inputs(), keep=keep, attend=attend)
+        with streams.on_side_stream(capturing=True), pytest.raises(UnsupportedCall, match="on the host"):
+            attend(*inputs())
+
+
+@pytest.mark.parametrize(
+    ("provider", "name", "options", "level"),
+    [
+        ("sage", "sage_2", {}, 0.0),
+        ("sage", "sage_2", {}, 1e-37),
+        ("sage_hub", "kernels", {}, 0.0),
+        ("sage_qk_int8_pv_fp8_cuda_sm90", "sage_2", {}, 0.0),
+        ("sage_qk_int8_pv_fp8_cuda", "sage_2", {"pv_accum_dtype": "fp32", "smooth_v": True}, 3.0),
+    ],
+)
+def test_sage_takes_a_constant_channel_of_values(stand_in, provider, name, options, level):
+    stand_in(name)
+    q, k, v = inputs(heads=4, kv_heads=2)
+    v[1, 0, :, 3] = level
+    check(provider, (q, k, v), attention_kwargs=options)
+    v[0, 1, 5:, 7], keep = level, torch.arange(24) >= 5  # Constant only among the keys that are seen.
+    check(provider, (q, k, v), keep, keep=keep, attention_kwargs=options)
+
+
+def test_sage_keeps_a_nan_in_the_values(stand_in):
+    stand_in("sage_2")
+    q, k, v = inputs()
+    v[..., 3] = 0
+    v[0, 0, 2, 3] = torch.nan
+    out = attention_dispatch(q, k, v, provider="sage")
+    assert torch.equal(out.isnan(), attention(q, k, v)[0].isnan())
+
+
+def test_xformers_needs_no_extension_of_its_own(stand_in):
+    stand_in("xformers_over_mslk")
+    check("xformers", inputs(grad=True), is_causal=True)
+
+
+def test_xformers_says_what_it_lacks(stand_in):
+    stand_in("xformers_without_mslk")
+    with pytest.raises(ProviderUnavailable, match="mslk could not be imported"):
+        attention_dispatch(*inputs(), provider="xformers")
+    stand_in("xformers")
+    sys.modules["xformers._cpp_lib"]._cpp_library_load_exception = OSError("libcudart.so.12")
+    with pytest.raises(ProviderUnavailable, match="built for another CUDA"):
+        attention_dispatch(*inputs(), provider="xformers")
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    ("provider", "name", "widest"),
+    [("flash_3", "flash_3", 192), ("flash_3", "flash_3_no_192", 128), ("flash_3_hub", "kernels", 192)],
+)
+def test_flash_3_declines_a_deterministic_backward_of_wide_heads(
+    stand_in, deterministic, provider, name, widest
+):
+    stand_in(name)
+    check(provider, inputs(dim=widest, grad=True))
+    check(provider, inputs(dim=widest + 8))
+    q, k, v = inputs(dim=widest + 1, grad=True)
+    for qkv in ((q, k, v), (q[..., :64], k[..., :64], v)):
+        assert "no deterministic backward" in reason(provider, qkv)
+
+
+def test_hub_pins_are_not_behind_diffusers_or_transformers():
+    diffusers = pytest.importorskip("diffusers.models.attention_dispatch")
+    transformers = pytest.importorskip("transformers.modeling_flash_attention_utils")
+    theirs = [(one.repo_id, one.version or 0) for one in diffusers._HUB_KERNELS_REGISTRY.values()]
+    theirs += getattr(transformers, "FLASH_ATTN_KERNEL_VERSIONS", {}).items()
+    for adapter in (hub.FLASH, hub.FLASH_3, hub.SAGE):
+        versions = [version for repository, version in theirs if repository == adapter.REPOSITORY]
+        assert versions and max(versions) <= adapter.PINNED_VERSION, adapter.name
+
+
+@pytest.mark.parametrize(
+    ("provider", "options"),
+    [
+        ("flash_hub", {"kernel_revision": "v4"}),
+        ("sage_hub", {"kernel_repository": "kernels-community/sage-attention", "kernel_version": 2}),
+        ("flash_3_hub", {"kernel_repository": "kernels-community/vllm-flash-attn3", "kernel_revision": "v1"}),
+    ],
+)
+def test_options_name_another_hub_kernel(stand_in, provider, options):
+    stand_in("kernels")
+    check(provider, inputs(), attention_kwargs=options)
+    with attention_provider(provider, fallback="error", **options):
+        check(provider, inputs(), attend=compiled())
+    assert core.calls.count("get_kernel") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (
+            {"kernel_repository": "kernels-community/vllm-flash-attn3"},
+            "pass kernel_version or kernel_revision",
+        ),
+        ({"kernel_version": 1, "kernel_revision": "main"}, "pass only one"),
+        ({"kernel_repository": "kernels-community/flash-attn3", "kernel_path": "."}, "pass only one"),
+    ],
+)
+def test_hub_options_must_name_one_kernel(stand_in, options, words):
+    stand_in("kernels")
+    with pytest.raises(InvalidArguments, match=words):
+        attention_dispatch(*inputs(), attention_kwargs=options, provider="flash_3_hub")
+
+
+def test_a_hub_kernel_that_lacks_what_a_call_needs_is_declined(stand_in):
+    stand_in("kernels")
+    fork = {"kernel_repository": "kernels-community/vllm-flash-attn3", "kernel_version": 1}
+    assert "has no sageattn" in reason("sage_hub", inputs(), attention_kwargs=fork)
+    assert "no argument return_attn_probs" in reason(
+        "flash_3_hub", inputs(), attention_kwargs=fork, return_lse=True
+    )
+
+
+def test_an_exported_call_runs_without_the_options_that_came_after_it(stand_in):
+    stand_in("kernels")
+    available_providers()
+    qkv, stored = inputs(), "{'kernel_path': None, 'kernel_version': None}"
+    settings = "flash_hub", stored, 0.25, None, None, None, False
+    out_blhd, _ = torch.ops.attention_dispatch.library_forward(*qkv, None, None, None, [], *settings)
+    assert relative_error(out_blhd.transpose(1, 2), attention(*qkv)[0]) < EPS

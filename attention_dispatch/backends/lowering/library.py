@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from attention_dispatch.backends.lowering import additive, bands, lse, opaque, packing
+from attention_dispatch.backends.lowering import additive, bands, lse, opaque, packing, streams
 from attention_dispatch.backends.lowering.call import ABILITIES, Answer, Attend, Call
 from attention_dispatch.backends.lowering.tensors import (
     HALF,
@@ -18,6 +18,7 @@ from attention_dispatch.backends.lowering.tensors import (
     to_library,
     wrong_dtype,
 )
+from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.masks.band import OPEN
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.request import Request, Result
@@ -42,7 +43,7 @@ class Library:
         served |= {"sinks"} if "lse" in self.ABILITIES else set()
         asked = {"bias", "bias_grad", "dropout", "softcap", "sinks", "lse", "grad"}
         self.FEATURES = frozenset(served | (self.ABILITIES & asked))
-        opaque.runners[name] = self._run_lowered
+        opaque.runners[name] = self._run_compiled
 
     def version(self) -> str:
         """Imports the library and notes what this build of it has. It runs before any other method."""
@@ -64,6 +65,10 @@ class Library:
         """Any reason to decline that is the library's own."""
         return None if request.capability >= (8, 0) else wrong_gpu(request, "Ampere or newer")
 
+    def uses_default_stream(self, request: Request, options: Any) -> bool:
+        """Whether the library launches this call on the default stream, whichever is current."""
+        return False
+
     def decline(self, request: Request, options: Any) -> str | None:
         if reason := self.objection(request) or wrong_dtype(request.dtype, self.DTYPES):
             return reason
@@ -79,12 +84,21 @@ class Library:
             return f"can't honour {', '.join([ABILITIES.get(name, name) for name in missing])}; {_FIX}"
         if request.bias is not None and request.bias.dtype != request.dtype:
             return f"attn_mask is {request.bias.dtype}, and would be rounded; cast it to {request.dtype}"
-        if torch.compiler.is_compiling():
-            if features & {"dropout", "bias_grad"} and not self._traces(request, route):
-                return f"can't compile dropout or a gradient for the mask; {_FIX}"
-        elif route == "packed" and request.query.is_cuda and torch.cuda.is_current_stream_capturing():
-            return f"packing reads the mask on the host, which a CUDA graph can't capture; {_FIX}"
+        if not torch.compiler.is_compiling():
+            return self._uncapturable(request, route == "packed", options)
+        if features & {"dropout", "bias_grad"} and not self._traces(request, route):
+            return f"can't compile dropout or a gradient for the mask; {_FIX}"
         return None
+
+    def _uncapturable(self, request: Request, packed: bool, options: Any) -> str | None:
+        if packed:
+            cause = "packing reads the mask on the host"
+        elif self.uses_default_stream(request, options):
+            cause = "its kernels launch on the default stream"
+        else:
+            return None
+        capturing = torch.cuda.is_current_stream_capturing()
+        return f"{cause}, which a CUDA graph can't capture; {_FIX}" if capturing else None
 
     def run(self, request: Request, options: Any) -> Result:
         route, _ = _route(request, self.abilities(request))
@@ -106,6 +120,15 @@ class Library:
     def _traces(self, request: Request, route: str) -> bool:
         lse_grad = request.needs_grad and (request.return_lse or request.sinks is not None)
         return self.TRACEABLE and route == "band" and not lse_grad
+
+    def _run_compiled(
+        self, request: Request, labels: packing.Labels | None, values: dict[str, Any]
+    ) -> Result:
+        options = self.Options.model_construct(**values) if hasattr(self, "Options") else None
+        # `decline` ran when the graph was traced, and could not know of a later capture.
+        if reason := self._uncapturable(request, labels is not None, options):
+            raise UnsupportedCall(f"{self.name!r} can't run this compiled call: {reason}")
+        return self._run_lowered(request, labels, options)
 
     def _run_lowered(self, request: Request, labels: packing.Labels | None, options: Any) -> Result:
         # Triton launches on the current device, and Sage changes it.
@@ -130,6 +153,8 @@ class Library:
             want_lse=request.return_lse or folds_sinks,
         )
         attend: Attend = partial(self._attend, options, "varlen" in abilities)
+        if self.uses_default_stream(request, options):
+            attend = partial(streams.on_default_stream, attend)
         if call.want_lse and request.needs_grad and "lse_grad" not in abilities:
             attend = partial(lse.with_lse_gradient, attend)
 

@@ -5,7 +5,6 @@ Most libraries break the graph, and packing depends on what the mask holds.
 
 from ast import literal_eval
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from attention_dispatch.masks.band import Band
 from attention_dispatch.request import Request, Result
 
 # An operator takes no objects, so it finds the adapter by name.
-runners: dict[str, Callable[[Request, Labels | None, Any], Result]] = {}
+runners: dict[str, Callable[[Request, Labels | None, dict[str, Any]], Result]] = {}
 
 _SETTINGS = (
     "str name, str options, float scale, SymInt? lower, SymInt? upper, float? softcap, bool return_lse"
@@ -24,16 +23,14 @@ _SETTINGS = (
 _SCHEMA = (
     f"Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? keep, Tensor? bias, Tensor[] labels, {_SETTINGS}"
 )
-_TAGS = (torch.Tag.cudagraph_unsafe,)  # Packing waits for the device.
+_TAGS = (torch.Tag.cudagraph_unsafe,)  # Packing waits for the device, and Sage leaves the stream.
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Result:
     sinks, keep, bias, labels, name, options, scale, lower, upper, softcap, return_lse = rest
     band = Band(lower, upper)
     request = Request(q, k, v, scale, band, None, keep, bias, 0.0, softcap, sinks, None, return_lse)
-    return runners[name](
-        request, Labels(*labels) if labels else None, SimpleNamespace(**literal_eval(options))
-    )
+    return runners[name](request, Labels(*labels) if labels else None, literal_eval(options))
 
 
 def _forward(*args: Any) -> tuple[Tensor, Tensor]:

@@ -51,7 +51,20 @@ def require_readable(*tensors):
         assert torch.compiler.is_compiling() or x.storage_offset() % step == 0, "misaligned address"
 
 
-def attend(q, k, v, scale, left=None, right=None, *, softcap=0.0, bias=None, dropout_p=0.0, sinks=None):
+def attend(
+    q,
+    k,
+    v,
+    scale,
+    left=None,
+    right=None,
+    *,
+    softcap=0.0,
+    bias=None,
+    dropout_p=0.0,
+    sinks=None,
+    scores_dtype=torch.float32,
+):
     """On (batch, length, heads, dim), with a bottom-right window. A row with no key is NaN."""
     assert q.dtype == k.dtype == v.dtype and q.shape[2] % k.shape[2] == 0 and k.shape[:3] == v.shape[:3]
     assert q.shape[0] <= 65535 and q.shape[1] > 0 and k.shape[1] > 0, "invalid launch configuration"
@@ -59,7 +72,7 @@ def attend(q, k, v, scale, left=None, right=None, *, softcap=0.0, bias=None, dro
     assert scale > 0, "kernels take the top score before they scale"
     dtype, group = q.dtype, q.shape[2] // k.shape[2]
     q, k, v = (x.transpose(1, 2).float() for x in (q, k, v))
-    scores = q @ k.repeat_interleave(group, 1).mT * scale
+    scores = (q @ k.repeat_interleave(group, 1).mT * scale).to(scores_dtype).float()
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     if bias is not None:

@@ -51,7 +51,9 @@ def _functions(library, *, left_out=(), lse="flag"):
         else:
             out, logs = each_sequence(one, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
         if out.requires_grad and not torch.compiler.is_compiling():
-            out = _Backward.apply(out, "BACKWARD" not in left_out)
+            widest = 128 if "HDIM192" in left_out else 192
+            too_wide = library == "flash_3" and deterministic and q.shape[-1] > widest
+            out = _Backward.apply(out, "BACKWARD" not in left_out, too_wide)
         if version == 4:
             return out, logs if return_lse else None
         logs = logs.detach()  # Their backward drops its gradient without a word.
@@ -64,18 +66,19 @@ def _functions(library, *, left_out=(), lse="flag"):
 
 class _Backward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, out, is_built):
-        ctx.is_built = is_built
+    def forward(ctx, out, is_built, too_wide):
+        ctx.is_built, ctx.too_wide = is_built, too_wide
         return out.clone()
 
     @staticmethod
     def backward(ctx, grad):
         assert ctx.is_built, "this build has no backward"
-        return grad, None
+        assert not ctx.too_wide, "the kernel for head size 256 has no deterministic backward"
+        return grad, None, None
 
 
 def _config(*left_out):
-    names = ("BACKWARD", "LOCAL", "SOFTCAP", "FP16", "VARLEN", "HDIM256", "SM8x")
+    names = ("BACKWARD", "LOCAL", "SOFTCAP", "FP16", "VARLEN", "HDIM192", "HDIM256", "SM8x")
     return {"CONFIG": {"build_flags": {f"FLASHATTENTION_DISABLE_{x}": x in left_out for x in names}}}
 
 
@@ -86,6 +89,10 @@ FLASH_2 = {
     "flash_attn.flash_attn_interface": _functions("flash_2"),
 }
 FLASH_3 = {"flash_attn_interface": _functions("flash_3"), "flash_attn_config": _config()}
+FLASH_3_NO_192 = {
+    "flash_attn_interface": _functions("flash_3", left_out=["HDIM192"]),
+    "flash_attn_config": _config("HDIM192"),
+}
 FLASH_3_OLD = {"flash_attn_interface": _functions("flash_3_old", lse="always")}
 FA3_FWD = {
     "fa3_fwd_interface": _functions("fa3_fwd", left_out=_FORWARD_ONLY),

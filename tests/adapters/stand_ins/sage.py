@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from tests.adapters.stand_ins import streams
 from tests.adapters.stand_ins.core import HALF, attend, each_sequence, real
 
 KERNELS = [f"sageattn_qk_int8_pv_{x}" for x in ("fp16_triton", "fp16_cuda", "fp8_cuda", "fp8_cuda_sm90")]
@@ -25,6 +26,19 @@ def _kernel(q, k, v, scale, causal, *, version, keep=None, float16_values=True):
 def _smoothed(k, version):
     mean = k.mean(-3, keepdim=True)
     return k.sub_(mean) if version == 1 else k - mean
+
+
+def _through_channel_scales(v, smooth):
+    """NaN in a channel with no range, or too little for its scale to fit in float32."""
+    mean = v.float().mean(1, keepdim=True) if smooth else 0
+    scale = 448 / (v.float() - mean).abs().amax(1, keepdim=True)
+    return ((v.float() - mean) * scale / scale + mean).to(v.dtype)
+
+
+def _chosen():
+    """The kernel that version 2's `sageattn` picks."""
+    capability = torch.cuda.get_device_capability()
+    return {(8, 0): "fp16_cuda", (8, 6): "fp16_triton"}.get(capability, "fp8_cuda")
 
 
 def _batched(version, name):
@@ -51,7 +65,12 @@ def _batched(version, name):
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         if smooth_k and version == 1:
             k = _smoothed(k, version)
-        float16 = version == 1 or "fp16" in name
+        kernel = _chosen() if name == "sageattn" and version == 2 else name
+        if "cuda" in kernel or quantization_backend == "cuda":
+            streams.launch_on_default_stream()
+        float16 = version == 1 or "fp16" in kernel
+        if not float16:
+            v = _through_channel_scales(v, smooth_v and pv_accum_dtype == "fp32")
         out, lse = _kernel(
             q, k, v, sm_scale, is_causal, version=version, keep=attn_mask, float16_values=float16
         )

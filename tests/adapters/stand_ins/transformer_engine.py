@@ -1,5 +1,7 @@
 """Transformer Engine's `DotProductAttention`: causal and sequence-first unless told otherwise."""
 
+from functools import partial
+
 import torch
 
 from tests.adapters.stand_ins.core import attend, each_sequence, real
@@ -20,6 +22,28 @@ def _init(
     self.sizes = num_attention_heads, num_gqa_groups or num_attention_heads, kv_channels, kv_channels
     self.format, self.mask_type = qkv_format, attn_mask_type
     self.dropout_p, self.scale = attention_dropout, softmax_scale
+    self.unfused_attention = _Unfused()
+
+
+class _Unfused(torch.nn.Module):
+    """Plain torch ops, which hold the scores in the dtype of the inputs."""
+
+    def forward(self, alibi_cache, q, k, v, *, attend_all):
+        return attend_all(q, k, v, scores_dtype=q.dtype)
+
+
+def _as_cudnn_reads(q, k, v):
+    """It takes the layout for granted if the offsets are 0 and k and v have the same strides."""
+
+    def passes_for_separate():
+        return k.stride() == v.stride() and k.storage_offset() == v.storage_offset() == 0
+
+    if not passes_for_separate():
+        q, k, v = (x.contiguous() for x in (q, k, v))
+    if not passes_for_separate():
+        raise RuntimeError("The provided qkv memory layout is not supported!")
+    assert all(x.is_contiguous() for x in (q, k, v)), "cuDNN reads strided inputs as contiguous ones"
+    return q, k, v
 
 
 def _forward(
@@ -47,19 +71,32 @@ def _forward(
     assert right == 0 if "causal" in mask_type else (left, right) == (-1, -1) or min(left, right) >= 0
     bias = core_attention_bias if core_attention_bias_type == "post_scale_bias" else None
 
-    def one(q, k, v):
+    def one(q, k, v, scores_dtype):
         shift = q.shape[1] - k.shape[1] if mask_type.endswith("causal") else 0  # Top-left.
         sides = None if left < 0 else left - shift, None if right < 0 else right + shift
         dropout_p = self.dropout_p if self.training else 0.0
-        return attend(q, k, v, self.scale, *sides, softcap=softcap, bias=bias, dropout_p=dropout_p)
+        own = {"softcap": softcap, "bias": bias, "dropout_p": dropout_p, "scores_dtype": scores_dtype}
+        out, lse = attend(q, k, v, self.scale, *sides, **own)
+        hides_unfilled_keys = mask_type != "no_mask" or k.shape[1] % 128 == 0
+        if q.requires_grad and not softcap and not hides_unfilled_keys:
+            # cuDNN gives the end of the last tile scores of 0, whose weights overflow in the backward.
+            q.register_hook(lambda grad: grad + 0 * (-lse.detach()).exp().mT[..., None].to(grad.dtype))
+        return out, lse
 
-    if layout == "thd":
-        assert bias is None
-        out, _ = each_sequence(one, *qkv, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, max_seqlen_kv)
-    elif layout == "sbhd":
-        out = one(*(x.transpose(0, 1) for x in qkv))[0].transpose(0, 1)
-    else:
-        out, _ = one(*qkv)
+    def attend_all(*qkv, scores_dtype=torch.float32):
+        attend_one = partial(one, scores_dtype=scores_dtype)
+        if layout == "thd":
+            assert bias is None
+            return each_sequence(attend_one, *qkv, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, max_seqlen_kv)[
+                0
+            ]
+        if layout == "sbhd":
+            return attend_one(*(x.transpose(0, 1) for x in qkv))[0].transpose(0, 1)
+        return attend_one(*qkv)[0]
+
+    qkv = _as_cudnn_reads(*qkv)
+    # cuDNN has no softcap.
+    out = self.unfused_attention({}, *qkv, attend_all=attend_all) if softcap else attend_all(*qkv)
     return out.flatten(-2)
 
 

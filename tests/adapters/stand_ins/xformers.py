@@ -83,7 +83,17 @@ _FUNCTIONS = {
 }
 XFORMERS = {
     "xformers": {"__version__": "0.0.35", "_has_cpp_library": True},
+    "xformers._cpp_lib": {"_cpp_library_load_exception": None},
     "xformers.ops": {name: real("xformers", name, body) for name, body in _FUNCTIONS.items()},
     "xformers.ops.fmha": {},
     "xformers.ops.fmha.attn_bias": {kind.__name__: kind for kind in _BIASES},
 }
+
+
+def _needs_mslk(name):
+    raise AttributeError("mslk could not be imported; install it from the index of your PyTorch build")
+
+
+# From 0.0.36 it has no extension of its own, and imports whether or not `mslk` does.
+OVER_MSLK = XFORMERS | {"xformers": {"__version__": "0.0.36", "_has_cpp_library": False}}
+WITHOUT_MSLK = OVER_MSLK | {"xformers.ops": {"__getattr__": _needs_mslk}}
