@@ -90,12 +90,10 @@ class Sage(Library):
         return self.is_version_1 or torch.cuda.get_device_capability(call.query.device) < (8, 9)
 
     def attend(self, call: Call, options: Any) -> Answer:
-        guard = (
-            sage_guards.with_any_values
-            if self.has_float16_values(call)
-            else sage_guards.with_constant_channels
-        )
-        return guard(partial(self.call_kernel, options=options), call)
+        kernel = partial(self.call_kernel, options=options)
+        if self.has_float16_values(call):
+            return sage_guards.with_nan_kept(partial(sage_guards.with_any_values, kernel), call)
+        return sage_guards.with_nan_kept(partial(sage_guards.with_constant_channels, kernel), call)
 
     def call_kernel(self, call: Call, options: Any) -> Answer:
         def kernel(*qkv: Tensor, **own: Any) -> Any:
@@ -162,18 +160,20 @@ class SageKernel(Sage):
     def has_float16_values(self, call: Call) -> bool:
         return "fp16" in self.function_name
 
+    def attend(self, call: Call, options: Any) -> Answer:
+        if call.bias is not None:
+            # Keys that nobody sees must not set the mean or the scales.
+            seen = (call.bias == 0).any(2).expand(-1, call.query.shape[2], -1)
+            seen = seen.unflatten(1, (call.key.shape[2], -1)).any(2).mT[..., None]
+            call = call._replace(key=torch.where(seen, call.key, 0), value=torch.where(seen, call.value, 0))
+        return super().attend(call, options)
+
     def call_kernel(self, call: Call, options: Any) -> Answer:
-        query, key, value = call.qkv
         own = {name: getattr(options, name) for name in self.option_names}
         if call.bias is not None:
-            own["attn_mask"] = keep = call.bias == 0
-            # Keys that nobody sees must not set the mean or the scales.
-            seen = keep.any(2).expand(-1, query.shape[2], -1).unflatten(1, (key.shape[2], -1)).any(2)
-            key, value = (torch.where(seen.mT[..., None], x, 0) for x in (key, value))
+            own["attn_mask"] = call.bias == 0
         result = getattr(self.module, self.function_name)(
-            query,
-            key,
-            value,
+            *call.qkv,
             tensor_layout="NHD",
             is_causal=call.causal,
             sm_scale=call.scale,

@@ -43,6 +43,15 @@ def with_constant_channels(attend: Attend, call: Call) -> Answer:
     return torch.where(is_constant, constant, grouped).flatten(2, 3), lse
 
 
+def with_nan_kept(attend: Attend, call: Call) -> Answer:
+    """Rounding to integers loses a NaN. One in a key spoils its whole head, through the keys' mean."""
+    out, lse = attend(call)
+    rows = torch.linalg.vector_norm(call.query, torch.inf, -1).unflatten(-1, (call.key.shape[-2], -1))
+    heads = torch.linalg.vector_norm(call.key, torch.inf, (-3, -1), keepdim=True)
+    zero_or_nan = torch.maximum(rows, heads).flatten(-2) * 0
+    return out.add_(zero_or_nan[..., None]), None if lse is None else lse + zero_or_nan.mT
+
+
 def version_1(kernel: Callable[..., Tensor], call: Call, smooth_k: bool) -> Tensor:
     """Calls `kernel(q, k, v, smooth_k=...)` round two faults of version 1."""
     query, key, value = call.qkv

@@ -285,6 +285,26 @@ def test_sage_keeps_a_nan_in_the_values(stand_in):
     assert torch.equal(out.isnan(), attention(q, k, v)[0].isnan())
 
 
+@pytest.mark.parametrize(("provider", "name"), [pair for pair in PAIRS if "sage" in pair[0]])
+def test_sage_keeps_a_nan_in_a_query_or_a_key(stand_in, provider, name):
+    stand_in(name)
+    q, k, v = inputs(heads=4, kv_heads=2)
+    q[0, 0, 5, 3] = k[:, 1, 7, 2] = torch.nan
+    keep = torch.arange(24) > 0
+    k[:, :, 0] = torch.nan  # Hidden, so it spoils nothing.
+    out = attention_dispatch(q, k, v, keep, enable_gqa=True, provider=provider)
+    assert core.calls and torch.equal(out.isnan(), attention(q, k, v, keep=keep)[0].isnan())
+
+
+@pytest.mark.parametrize("provider", ["xformers", "transformer_engine"])
+@pytest.mark.parametrize("low", [-2e4, -1e9, -1e30, torch.finfo(torch.bfloat16).min])
+def test_a_row_of_very_low_biases_hides_no_key(stand_in, provider, low):
+    stand_in(provider)
+    bias = torch.zeros(2, 1, 24, 24, dtype=torch.bfloat16)
+    bias[0, :, 3:], bias[..., 20:] = low, -torch.inf
+    check(provider, inputs(), bias, bias=bias)
+
+
 def test_xformers_needs_no_extension_of_its_own(stand_in):
     stand_in("xformers_over_mslk")
     check("xformers", inputs(grad=True), is_causal=True)

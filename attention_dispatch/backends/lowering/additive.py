@@ -9,18 +9,24 @@ from torch import Tensor
 from attention_dispatch.backends.lowering.call import Answer, Attend, Call
 from attention_dispatch.backends.lowering.tensors import ALIGNMENT, aligned, round_up
 
-# Below this a row's values are unspecified, and near the dtype's minimum kernels overflow to NaN.
-_DEAD_BIAS = -1e4
+# A row that lies wholly below this is shifted up: kernels would round its scores away, or overflow to NaN.
+_LOW_BIAS = -1e4
+# Beside this even float64 loses the scores, so that SDPA and the definition both weigh such keys equally.
+_SWAMPING_BIAS = -(2.0**53)
 
 
 def attend_additive(attend: Attend, call: Call, keep: Tensor | None, bias: Tensor | None) -> Answer:
     q_len, k_len = call.query.shape[1], call.key.shape[1]
+    can_swamp = bias is not None and torch.finfo(call.query.dtype).min < _SWAMPING_BIAS
     bias = call.query.new_zeros(1, 1, 1, 1) if bias is None else bias.to(call.query.dtype)
     if keep is not None:
         bias = torch.where(keep, bias, -math.inf)
     top = bias.detach().amax(3, keepdim=True)
     empty = top == -math.inf
-    shift = torch.where(top <= _DEAD_BIAS, top, 0).masked_fill(empty, 0)
+    shift = torch.where(top <= _LOW_BIAS, top, 0).masked_fill(empty, 0)
+    if can_swamp:
+        swamped = (shift <= _SWAMPING_BIAS).transpose(1, 2)
+        call = call._replace(query=aligned(call.query - call.query.detach() * swamped))
     # Libraries disagree on a row with no key, so it sees them all, and its result is dropped.
     bias = (bias - shift).masked_fill(empty, 0).expand(-1, -1, -1, k_len)
     padding = round_up(k_len, ALIGNMENT // bias.element_size()) - k_len

@@ -83,10 +83,10 @@ def attend(
         scores = scores.masked_fill(diagonal < -left, -torch.inf)
     if right is not None:
         scores = scores.masked_fill(diagonal > right, -torch.inf)
-    lse = scores.logsumexp(3)
     if sinks is not None:
-        lse = torch.logaddexp(lse, sinks[:, None])
-    weights = torch.nn.functional.dropout((scores - lse[..., None]).exp(), dropout_p)
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
+    lse = scores.logsumexp(3)
+    weights = torch.nn.functional.dropout(scores.softmax(3)[..., :k_len], dropout_p)
     return (weights @ v.repeat_interleave(group, 1)).transpose(1, 2).to(dtype).contiguous(), lse
 
 

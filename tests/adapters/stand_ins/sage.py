@@ -14,7 +14,7 @@ def _kernel(q, k, v, scale, causal, *, version, keep=None, float16_values=True):
     assert q.shape[3] == v.shape[3] and q.shape[3] <= 128 and (version == 2 or q.shape[3] in (64, 96, 128))
     assert q.stride(3) == k.stride(3) == v.stride(3) == 1
     assert q.dtype in HALF or (version == 1 and q.dtype == torch.float32)
-    q, k, v = q.detach(), k.detach(), v.detach()
+    q, k, v = q.detach().nan_to_num(), k.detach().nan_to_num(), v.detach()  # As rounding to int8 does.
     if float16_values:
         v = v.half().to(v.dtype)
     if version == 1 and not causal:  # The end of the last block of keys is counted, with scores of 0.
