@@ -108,6 +108,7 @@ class Sage(Library):
 class SageVarlen(Sage):
     ABILITIES = _BASIC | {"varlen"}
     GPUS = ()  # Triton compiles it for any.
+    READS_LENGTHS_ON_HOST = True
     Options = SmoothingOptions
 
     def uses_default_stream(self, request: Request, options: Any) -> bool:

@@ -81,6 +81,9 @@ class TransformerEngine(Library):
 
     def attend(self, call: Call, options: Any) -> Answer:
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in call.qkv)
+        if trains and call.sequences is None and call.bias is None and call.query.shape[1] == 1:
+            # With a lone query, cuDNN's dK and dV are NaN if its scores are all very low.
+            return self._call(call._replace(query=call.query.expand(-1, 2, -1, -1)))[:, :1], None
         # cuDNN's dQ is NaN if a row's scores are all very low and no mask hides the end of the last tile.
         if trains and call.sequences is None and not call.causal and call.key.shape[1] % _CUDNN_TILE_KEYS:
             if call.bias is None:

@@ -200,7 +200,6 @@ _SAGE_CUDA = [
 _SAGE_TRITON = [
     ("sage", "sage_1", (9, 0)),
     ("sage", "sage_2", (8, 6)),
-    ("sage_varlen", "sage_2", (9, 0)),
     ("sage_qk_int8_pv_fp16_triton", "sage_2", (9, 0)),
 ]
 
@@ -233,6 +232,13 @@ def test_sages_triton_kernels_can_be_captured(stand_in, provider, name, capabili
     stand_in(name, capability)
     with streams.on_side_stream(capturing=True):
         check(provider, inputs())
+
+
+@pytest.mark.parametrize("name", ["sage_1", "sage_2"])
+def test_sage_varlen_declines_a_capture(stand_in, name):
+    stand_in(name)
+    with streams.on_side_stream(capturing=True):
+        assert "reads the lengths on the host" in reason("sage_varlen", inputs())
 
 
 def test_compiled_sage_follows_the_stream_of_each_call(stand_in):

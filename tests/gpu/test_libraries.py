@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from attention_dispatch import attention_dispatch, attention_provider, registry
+from attention_dispatch import UnsupportedCall, attention_dispatch, attention_provider, masks, registry
 from tests.adapters.checks import EPS, check, inputs, reason
 from tests.reference import attention, relative_error
 
 pytestmark = pytest.mark.gpu
 PROVIDERS = """
     native_cudnn native_flash native_efficient flex flash flash_3 flash_4 xformers transformer_engine sage fla
+    sage_qk_int8_pv_fp16_triton sage_qk_int8_pv_fp16_cuda
 """
 
 
@@ -42,10 +43,65 @@ def test_replays_in_a_cuda_graph(provider):
     attention_dispatch(q, k, v, is_causal=True)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = attention_dispatch(q, k, v, is_causal=True)
-    v.mul_(1e5)  # Past the range of float16, in which Sage holds values.
+        v.mul_(1e5)  # Past the range of float16, in which Sage holds values.
+        declined = reason(provider, (q, k, v), is_causal=True)
+        out = None if declined else attention_dispatch(q, k, v, is_causal=True)
+    if declined:
+        assert provider.startswith("sage") and "default stream" in declined
+        return
     graph.replay()
     assert relative_error(out, attention(q, k, v, causal=True)[0]) < bound(provider)
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_compiled_on_a_side_stream(provider, mode):
+    torch.compiler.reset()
+    q, k, v = inputs(333, heads=4, dim=128, device="cuda")
+    attend = torch.compile(
+        lambda q, k, v: attention_dispatch(q, k, 2 * v, is_causal=True) / 2, fullgraph=True, mode=mode
+    )
+    side = torch.cuda.Stream()
+    for stalled in (side, side, side, torch.cuda.default_stream()):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stalled):
+            torch.cuda._sleep(10**8)  # So that a launch on the wrong stream loses its race.
+        with torch.cuda.stream(side):
+            v = v.roll(1, 2)
+            out = attend(q, k, v).clone()
+        torch.cuda.synchronize()
+        assert relative_error(out, attention(q, k, v, causal=True)[0]) < bound(provider)
+
+
+@pytest.mark.parametrize("provider", ["sage_qk_int8_pv_fp16_cuda"], indirect=True)
+def test_compiled_sage_refuses_a_capture(provider):
+    torch.compiler.reset()
+    q, k, v = inputs(333, heads=4, dim=128, device="cuda")
+    attend = torch.compile(lambda *qkv: attention_dispatch(*qkv), fullgraph=True)
+    attend(q, k, v)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(UnsupportedCall, match="default stream"):
+        attend(q, k, v.neg_())
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("provider", ["transformer_engine"], indirect=True)
+@pytest.mark.parametrize("dim", [64, 128, 160, 256])
+@pytest.mark.parametrize("kind", ["open", "causal", "dense", "keys"])
+def test_transformer_engine_trains_on_cudnn(provider, kind, dim):
+    """If it can't use cuDNN it quietly takes plain torch ops, which have none of cuDNN's traps."""
+    index = torch.arange(333, device="cuda")
+    keep = {
+        "open": None,
+        "causal": index <= index[:, None],
+        "dense": index != index[:, None],
+        "keys": index > 9,
+    }[kind]
+    ran = []
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda layer, *_: ran.append(type(layer).__name__)
+    ):
+        qkv = inputs(333, heads=4, dim=dim, grad=True, device="cuda")
+        check(provider, qkv, masks.causal() if kind == "causal" else keep, keep=keep)
+    assert "FusedAttention" in ran
 
 
 def test_values_past_the_range_of_float16(provider):

@@ -35,6 +35,7 @@ class Library:
     DTYPES: tuple[torch.dtype, ...] = HALF
     MAX_HEAD_DIM = 256
     TRACEABLE = False  # Dynamo can trace the library's batched function, backward included.
+    READS_LENGTHS_ON_HOST = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -93,6 +94,8 @@ class Library:
     def _uncapturable(self, request: Request, packed: bool, options: Any) -> str | None:
         if packed:
             cause = "packing reads the mask on the host"
+        elif self.READS_LENGTHS_ON_HOST:
+            cause = "it reads the lengths on the host"
         elif self.uses_default_stream(request, options):
             cause = "its kernels launch on the default stream"
         else:

@@ -87,6 +87,7 @@ def _varlen(version):
         def one(q, k, v):
             return _kernel(q, k, v, sm_scale, is_causal, version=version)
 
+        assert not streams.now.capturing, "it sizes its scales by a sum that it reads from the device"
         k = _smoothed(k, version) if smooth_k else k
         return each_sequence(one, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)[0]
 
