@@ -1,12 +1,10 @@
 """Transformer Engine's `DotProductAttention`."""
 
 import inspect
-import math
 from functools import lru_cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.backends.flash import as_sequences
@@ -18,16 +16,13 @@ _CUDNN_TILE_KEYS = 128
 
 
 @lru_cache(maxsize=64)
-def _layer(
-    kind: Any, heads: int, kv_heads: int, head_dim: int, scale: float, dropout_p: float, _: bool
-) -> Any:
+def _layer(kind: Any, heads: int, kv_heads: int, head_dim: int, scale: float, _: bool) -> Any:
     """The last argument is torch's deterministic switch, which a layer reads only when it is built."""
-    # It stays in training mode, on which both its dropout and its backward depend.
+    # It stays in training mode, on which its backward depends.
     layer = kind(
         heads,
         head_dim,
         num_gqa_groups=kv_heads,
-        attention_dropout=dropout_p,
         softmax_scale=scale,
         attn_mask_type="no_mask",
         attention_type="cross",
@@ -48,28 +43,32 @@ def _contiguous(x: Tensor) -> Tensor:
     return x.view(-1).view(x.shape)  # The guess compares the strides of sizes of 1 too.
 
 
-def _with_whole_tiles(call: Call, bias: Tensor) -> Call:
-    padding = -call.key.shape[1] % _CUDNN_TILE_KEYS
-    key, value = (F.pad(x, (0, 0, 0, 0, 0, padding)) for x in (call.key, call.value))
-    return call._replace(key=key, value=value, bias=F.pad(bias, (0, padding), value=-math.inf))
-
-
 class TransformerEngine(Library):
+    # No dropout: cuDNN gives groups of four queries the same draws.
     ABILITIES = frozenset(
-        {"open", "causal", "offset", "window", "two_sided", "varlen"}
-        | {"keep", "bias", "dropout", "softcap", "grad"}
+        {"open", "causal", "offset", "window", "two_sided", "varlen", "keep", "bias", "softcap", "grad"}
     )
     INSTALL = "pip install --no-build-isolation 'transformer-engine[pytorch]'"
 
     has_softcap = True  # From 2.21.
+    trains_wide_heads = True
 
     def version(self) -> str:
         import transformer_engine
         from transformer_engine.pytorch import DotProductAttention
+        from transformer_engine.pytorch.utils import get_cudnn_version
 
         self.kind = DotProductAttention
         self.has_softcap = "softcap" in inspect.signature(DotProductAttention.forward).parameters
+        # It prefers the system's cuDNN to torch's. Gradients of sequences are wrong on 9.14, right on 9.19.
+        self.trains_wide_heads = get_cudnn_version() >= (9, 19)
         return transformer_engine.__version__
+
+    def objection(self, request: Request) -> str | None:
+        wide = max(request.head_dim, request.value_dim) > 128
+        if wide and request.needs_grad and request.capability == (9, 0) and not self.trains_wide_heads:
+            return "its cuDNN gets gradients wrong for head sizes over 128; upgrade that to 9.19 or newer"
+        return super().objection(request)
 
     def abilities(self, request: Request) -> frozenset[str]:
         return self.ABILITIES if self.has_softcap else self.ABILITIES - {"softcap"}
@@ -81,14 +80,12 @@ class TransformerEngine(Library):
 
     def attend(self, call: Call, options: Any) -> Answer:
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in call.qkv)
-        if trains and call.sequences is None and call.bias is None and call.query.shape[1] == 1:
-            # With a lone query, cuDNN's dK and dV are NaN if its scores are all very low.
-            return self._call(call._replace(query=call.query.expand(-1, 2, -1, -1)))[:, :1], None
-        # cuDNN's dQ is NaN if a row's scores are all very low and no mask hides the end of the last tile.
-        if trains and call.sequences is None and not call.causal and call.key.shape[1] % _CUDNN_TILE_KEYS:
-            if call.bias is None:
+        # Where a row's scores are all very low, cuDNN's backward for calls with no mask can give NaN.
+        if trains and call.sequences is None and call.bias is None and not call.causal:
+            if call.key.shape[1] % _CUDNN_TILE_KEYS:  # In dQ, from the unfilled end of the last tile.
                 return self._call(as_sequences(call)).unflatten(0, call.query.shape[:2]), None
-            call = _with_whole_tiles(call, call.bias)
+            if call.query.shape[1] == 1:  # In dK and dV.
+                return self._call(call._replace(query=call.query.expand(-1, 2, -1, -1)))[:, :1], None
         return self._call(call), None
 
     def _call(self, call: Call) -> Tensor:
@@ -116,7 +113,7 @@ class TransformerEngine(Library):
         if call.softcap is not None:
             arguments["softcap"] = call.softcap
         sides = (-1, -1) if window is None else (-1 if window.left is None else window.left, window.right)
-        settings = call.scale, call.dropout_p, torch.are_deterministic_algorithms_enabled()
+        settings = call.scale, torch.are_deterministic_algorithms_enabled()
         layer = _layer(self.kind, heads, call.key.shape[-2], head_dim, *settings)
         out = layer(*map(_contiguous, call.qkv), attn_mask_type=mask_type, window_size=sides, **arguments)
         return out.to(call.query.dtype).unflatten(-1, (heads, head_dim))

@@ -44,6 +44,7 @@ def test_declines_the_cpu(stand_in, provider, name):
         ("flash_4", "flash_4", (8, 0), True, {}, "gradients"),
         ("flash_4", "flash_4", (9, 0), False, {"score_mod": lambda score, *_: score}, "score_mod"),
         ("xformers", "xformers", (9, 0), False, {"attn_mask": torch.zeros(24, 24)}, "would be rounded"),
+        ("transformer_engine", "transformer_engine", (9, 0), False, {"dropout_p": 0.1}, "dropout"),
         ("sage", "sage_2", (9, 0), True, {}, "gradients"),
         ("sage", "sage_2", (10, 0), False, {}, "compute capability 8.0"),
         ("sage_hub", "kernels", (8, 6), False, {}, "compute capability 8.0, 8.9"),
@@ -180,14 +181,28 @@ def test_transformer_engine_keeps_large_scores_exact_where_it_has_no_fused_kerne
     check("transformer_engine", [x.requires_grad_() for x in (q * 6, k, v)], softcap=50.0)
 
 
-@pytest.mark.parametrize("mask", [None, torch.ones(24, 24, dtype=torch.bool), masks.sliding_window(5, 5)])
-def test_transformer_engine_trains_on_very_low_scores(stand_in, mask):
+@pytest.mark.parametrize(
+    ("q_len", "k_len", "reach"), [(64, 64, None), (64, 64, 5), (1, 128, None), (1, 64, None)]
+)
+def test_transformer_engine_trains_on_very_low_scores(stand_in, q_len, k_len, reach):
     stand_in("transformer_engine")
-    q, k, v = inputs(dim=64)
+    q, k, v = inputs(q_len, k_len, dim=64)
     qkv = [x.requires_grad_() for x in (4 + q / 10, k / 10 - 4, v)]
-    diagonal = torch.arange(24) - torch.arange(24)[:, None]
-    keep = diagonal.abs() <= 5 if isinstance(mask, masks.Mask) else mask
-    check("transformer_engine", qkv, mask, keep=keep)
+    if reach is None:
+        return check("transformer_engine", qkv)
+    keep = (torch.arange(k_len) - torch.arange(q_len)[:, None]).abs() <= reach
+    check("transformer_engine", qkv, masks.sliding_window(reach, reach), keep=keep)
+
+
+def test_transformer_engine_trains_wide_heads_only_on_a_recent_cudnn(stand_in):
+    keep = torch.arange(24) > 2
+    stand_in("transformer_engine")
+    check("transformer_engine", inputs(dim=136, grad=True), keep, keep=keep)
+    stand_in("transformer_engine")
+    sys.modules["transformer_engine.pytorch.utils"].get_cudnn_version = lambda: (9, 14, 0)
+    check("transformer_engine", inputs(dim=136), keep, keep=keep)
+    check("transformer_engine", inputs(dim=128, grad=True), keep, keep=keep)
+    assert "9.19 or newer" in reason("transformer_engine", inputs(dim=136, grad=True), keep)
 
 
 _SAGE_CUDA = [

@@ -1,10 +1,13 @@
 """What `verify` leaves out, on torch's kernels and on each real library that is installed."""
 
+import random
+
 import pytest
 import torch
 
 from attention_dispatch import UnsupportedCall, attention_dispatch, attention_provider, masks, registry
 from tests.adapters.checks import EPS, check, inputs, reason
+from tests.adapters.test_stand_ins import random_call
 from tests.reference import attention, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -107,3 +110,28 @@ def test_transformer_engine_trains_on_cudnn(provider, kind, dim):
 def test_values_past_the_range_of_float16(provider):
     q, k, v = inputs(333, heads=4, dim=128, device="cuda")
     check(provider, (q, k, v * 1e5), is_causal=True, bound=bound(provider))
+
+
+@pytest.mark.parametrize("provider", ["transformer_engine"], indirect=True)
+@pytest.mark.parametrize(("q_len", "k_len"), [(192, 192), (1, 128), (1, 64)])
+@pytest.mark.parametrize("kind", ["open", "window", "dense"])
+def test_transformer_engine_trains_on_very_low_scores(provider, kind, q_len, k_len):
+    q, k, v = inputs(q_len, k_len, batch=1, heads=4, dim=64, device="cuda")
+    keep = (torch.arange(k_len) - torch.arange(q_len)[:, None]).abs().cuda() <= 130
+    mask = {"open": None, "window": masks.sliding_window(130, 130), "dense": keep}[kind]
+    qkv = [x.requires_grad_() for x in (4 + q / 10, k / 10 - 4, v)]
+    check(provider, qkv, mask, keep=None if mask is None else keep)
+
+
+@pytest.mark.parametrize("provider", ["transformer_engine", "xformers"], indirect=True)
+@pytest.mark.parametrize("seed", range(4))
+def test_random_calls_are_right_or_declined(provider, seed):
+    draw, served = random.Random(seed), 0
+    for _ in range(25):
+        qkv, mask, keep, arguments = random_call(draw)
+        qkv = [x.detach().cuda().requires_grad_(x.requires_grad) for x in qkv]
+        arguments = {name: x.cuda() if name == "sinks" else x for name, x in arguments.items()}
+        if reason(provider, qkv, mask, enable_gqa=True, **arguments) is None:
+            check(provider, qkv, mask, keep=keep.cuda(), **arguments)
+            served += 1
+    assert served >= 5

@@ -1,5 +1,6 @@
 """Transformer Engine's `DotProductAttention`: causal and sequence-first unless told otherwise."""
 
+import sys
 from functools import partial
 
 import torch
@@ -21,7 +22,8 @@ def _init(
     torch.nn.Module.__init__(self)
     self.sizes = num_attention_heads, num_gqa_groups or num_attention_heads, kv_channels, kv_channels
     self.format, self.mask_type = qkv_format, attn_mask_type
-    self.dropout_p, self.scale = attention_dropout, softmax_scale
+    assert not attention_dropout, "cuDNN gives groups of four queries the same draws"
+    self.scale = softmax_scale
     self.unfused_attention = _Unfused()
 
 
@@ -74,19 +76,22 @@ def _forward(
     def one(q, k, v, scores_dtype):
         shift = q.shape[1] - k.shape[1] if mask_type.endswith("causal") else 0  # Top-left.
         sides = None if left < 0 else left - shift, None if right < 0 else right + shift
-        dropout_p = self.dropout_p if self.training else 0.0
-        own = {"softcap": softcap, "bias": bias, "dropout_p": dropout_p, "scores_dtype": scores_dtype}
-        out, lse = attend(q, k, v, self.scale, *sides, **own)
-        hides_unfilled_keys = mask_type != "no_mask" or k.shape[1] % 128 == 0
-        if q.requires_grad and not softcap and not hides_unfilled_keys:
-            # cuDNN gives the end of the last tile scores of 0, whose weights overflow in the backward.
-            q.register_hook(lambda grad: grad + 0 * (-lse.detach()).exp().mT[..., None].to(grad.dtype))
+        out, lse = attend(q, k, v, self.scale, *sides, softcap=softcap, bias=bias, scores_dtype=scores_dtype)
+        if q.requires_grad and mask_type == "no_mask" and bias is None and not softcap:
+            # cuDNN gives the unfilled end of a tile scores of 0, whose weights overflow in the backward.
+            zero_or_nan = 0 * (-lse.detach().min()).exp()
+            if k.shape[1] % 128 == 64:
+                q.register_hook(lambda grad: grad + zero_or_nan)
+            if q.shape[1] == 1 and k.shape[1] % 64 == 0:
+                k.register_hook(lambda grad: grad + zero_or_nan)
         return out, lse
 
     def attend_all(*qkv, scores_dtype=torch.float32):
         attend_one = partial(one, scores_dtype=scores_dtype)
         if layout == "thd":
             assert bias is None
+            is_old = sys.modules["transformer_engine.pytorch.utils"].get_cudnn_version() < (9, 19)
+            assert not (is_old and qkv[0].requires_grad and qkv[0].shape[-1] > 128), "its gradients are wrong"
             return each_sequence(attend_one, *qkv, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, max_seqlen_kv)[
                 0
             ]
@@ -108,4 +113,5 @@ class DotProductAttention(torch.nn.Module):
 TRANSFORMER_ENGINE = {
     "transformer_engine": {"__version__": "2.21.0"},
     "transformer_engine.pytorch": {"DotProductAttention": DotProductAttention},
+    "transformer_engine.pytorch.utils": {"get_cudnn_version": lambda: (9, 19, 0)},
 }
