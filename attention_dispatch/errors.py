@@ -17,8 +17,23 @@ class UnsupportedCall(AttentionError):
     """Every named provider declined the call, and falling back is switched off."""
 
 
-class InvalidArguments(AttentionError):
-    """An argument, option or setting has no valid meaning."""
+class InvalidArguments(AttentionError, RuntimeError):
+    """An argument, option or setting has no valid meaning. SDPA raises `RuntimeError` for such a call."""
+
+
+# Where SDPA raises something more particular, the same `except` must go on catching it.
+
+
+class InvalidType(InvalidArguments, TypeError):
+    """An argument is the wrong kind of object."""
+
+
+class InvalidRank(InvalidArguments, IndexError):
+    """A tensor has too few dimensions."""
+
+
+class InvalidDtype(InvalidArguments, NotImplementedError):
+    """Attention is not defined for this dtype."""
 
 
 class FallbackWarning(UserWarning):

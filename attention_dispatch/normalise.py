@@ -7,7 +7,7 @@ import torch
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
-from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.errors import InvalidArguments, InvalidDtype, InvalidRank, InvalidType
 from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.masks.parts import split
 from attention_dispatch.request import Request, make_request
@@ -29,7 +29,8 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
     dtype, device = query.dtype, query.device
     if key.dtype != dtype or value.dtype != dtype or not dtype.is_floating_point:
         dtypes = f"{dtype}, {key.dtype} and {value.dtype}"
-        raise InvalidArguments(f"query, key and value are {dtypes}; cast them to one floating dtype")
+        error = InvalidDtype if key.dtype == value.dtype == dtype else InvalidArguments
+        raise error(f"query, key and value are {dtypes}; cast them to one floating dtype")
     if key.device != device or value.device != device:
         devices = f"{device}, {key.device} and {value.device}"
         raise InvalidArguments(f"query, key and value are on {devices}; move them to one device")
@@ -45,6 +46,8 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
 
     if scale is None:
         scale = 1 / math.sqrt(q_shape[3]) if q_shape[3] else 1.0
+    elif type(scale) is not float:
+        _check_number("scale", scale)
     fields: dict[str, Any] = {"query": query, "key": key, "value": value, "scale": float(scale)}
     if attn_mask is None:
         # Over one key, a causal mask hides nothing.
@@ -60,12 +63,14 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
         if structure is not None:
             structure.check_batch(q_shape[0], q_shape[1])
         if keep is not None:
-            _check_mask(keep, scores, device)
+            _check_mask(keep, scores, device, attn_mask)
         if bias is not None:
-            _check_mask(bias, scores, device)
+            _check_mask(bias, scores, device, attn_mask)
             bias = bias if cast_to is None else _autocast(bias, cast_to)
         fields["band"], fields["structure"], fields["keep"], fields["bias"] = band, structure, keep, bias
 
+    if type(dropout_p) is not float:
+        _check_number("dropout_p", dropout_p)
     if dropout_p != 0:
         if not 0 <= dropout_p <= 1:
             raise InvalidArguments(f"dropout_p={dropout_p} is out of range; pass a value from 0 to 1")
@@ -177,7 +182,12 @@ def _shape_error(qkv: tuple[torch.Tensor, ...], fix: str) -> InvalidArguments:
     return InvalidArguments(f"query is {query}, key {key} and value {value}; {fix}")
 
 
-def _check_mask(mask: torch.Tensor, scores: tuple[int, int, int, int], device: torch.device) -> None:
+def _check_number(name: str, value: Any) -> None:
+    if isinstance(value, (str, bytes)) or (isinstance(value, torch.Tensor) and value.numel() != 1):
+        raise InvalidType(f"{name} is a {type(value).__name__}; pass one number")
+
+
+def _check_mask(mask: torch.Tensor, scores: tuple[int, ...], device: torch.device, given: Any) -> None:
     shape = mask.shape
     if not (
         len(shape) == 4
@@ -186,7 +196,8 @@ def _check_mask(mask: torch.Tensor, scores: tuple[int, int, int, int], device: t
         and (shape[2] == 1 or shape[2] == scores[2])
         and (shape[3] == 1 or shape[3] == scores[3])
     ):
-        raise InvalidArguments(
+        error = InvalidRank if isinstance(given, torch.Tensor) and given.dim() < 2 else InvalidArguments
+        raise error(
             f"attn_mask {tuple(shape)} does not broadcast to (batch, heads, q_len, k_len) = {scores}; "
             "a per-key mask is (batch, 1, 1, k_len)"
         )

@@ -44,6 +44,8 @@ def shortcut(
         return None
     if first == "native":
         return first
+    if scale is not None and isinstance(scale, Tensor):
+        return None
     direct = auto.shortcut(query, key, value, attn_mask, dropout_p, is_causal, scale)
     if direct is None:
         return None

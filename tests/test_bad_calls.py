@@ -1,0 +1,81 @@
+"""An `except` that caught SDPA's error for a bad call catches the dispatcher's."""
+
+import pytest
+import torch
+
+from attention_dispatch import InvalidArguments, attention_dispatch
+from attention_dispatch.backends.native import sdpa
+
+Q, K = torch.ones(2, 4, 5, 8), torch.ones(2, 4, 6, 8)
+TENSORS = {
+    "none": None,
+    "list": [1.0],
+    "scalar": torch.ones(()),
+    "vector": torch.ones(8),
+    "other head size": torch.ones(2, 4, 6, 7),
+    "other batch": torch.ones(3, 4, 6, 8),
+    "three heads": torch.ones(2, 3, 6, 8),
+    "two heads": torch.ones(2, 2, 6, 8),
+    "half": K.half(),
+    "integer": K.long(),
+    "complex": K.cfloat(),
+    "meta": K.to("meta"),
+}
+MASKS = {
+    "list": [[True]],
+    "bool": True,
+    "number": 0.1,
+    "array": torch.ones(5, 6).numpy(),
+    "integer": torch.ones(5, 6, dtype=torch.int64),
+    "too wide": torch.ones(5, 7),
+    "bool, too wide": torch.ones(5, 7, dtype=torch.bool),
+    "five dimensions": torch.ones(3, 2, 4, 5, 6),
+    "vector": torch.ones(7),
+}
+CHANGES = {
+    **{
+        f"{', '.join(names)}: {kind}": dict.fromkeys(names, tensor)
+        for kind, tensor in TENSORS.items()
+        for names in (["query"], ["key"], ["value"], ["key", "value"], ["query", "key", "value"])
+    },
+    **{f"attn_mask: {kind}": {"attn_mask": mask} for kind, mask in MASKS.items()},
+    **{
+        f"{name}: {value!r}": {name: value}
+        for name in ("scale", "dropout_p")
+        for value in ("a", None, [0.5], torch.ones(3), 1j, 2.0)
+    },
+    "unknown keyword": {"causal": True},
+}
+
+
+def raised(function, arguments):
+    try:
+        function(**arguments)
+    except Exception as error:
+        return error
+    return None
+
+
+@pytest.mark.filterwarnings("ignore::attention_dispatch.FallbackWarning")
+# With `is_causal` beside a mask, `auto` builds a request on the CPU too, as it does for any mask on a GPU.
+@pytest.mark.parametrize(
+    "extra", [{}, {"enable_gqa": True}, {"attn_mask": torch.ones(1, 1), "is_causal": True}]
+)
+@pytest.mark.parametrize("provider", ["auto", "native_math"])
+def test_the_error_is_of_sdpas_type(provider, extra):
+    refused, missed = 0, {}
+    for name, change in CHANGES.items():
+        arguments = {"query": Q, "key": K, "value": K, **extra, **change}
+        if (theirs := raised(sdpa, {**arguments, "is_causal": False})) is not None:
+            refused += 1
+            ours = raised(attention_dispatch, {**arguments, "provider": provider})
+            if not isinstance(ours, type(theirs)):
+                missed[name] = (theirs, ours)
+    assert refused > len(CHANGES) / 2
+    assert not missed
+
+
+def test_it_is_still_an_invalid_arguments():
+    for change in ({"key": TENSORS["other batch"]}, {"attn_mask": [[True]]}, {"scale": "a"}):
+        with pytest.raises(InvalidArguments):
+            attention_dispatch(**{"query": Q, "key": K, "value": K, **change}, provider="native_math")
