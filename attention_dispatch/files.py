@@ -3,19 +3,19 @@
 import json
 import os
 import uuid
-from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.paths import typed_path
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
 def write_atomically(path: str | os.PathLike[str], data: str | bytes) -> None:
     """Afterwards `path` holds its old contents or all of `data`, even if the process is killed."""
-    target = Path(path).resolve()
+    target = typed_path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     # Beside the target, since a rename is only atomic within one file system.
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
@@ -30,7 +30,7 @@ def read_versioned(path: str | os.PathLike[str], model: type[Model]) -> Model:
     """Reads JSON into a model whose `format` and `version` fields have this release's values as defaults."""
     kind, version = (model.model_fields[name].default for name in ("format", "version"))
     try:
-        content = json.loads(Path(path).read_bytes())
+        content = json.loads(typed_path(path).read_bytes())
     except OSError as error:
         raise InvalidArguments(f"can't read {path}: {error.strerror}") from error
     except ValueError as error:

@@ -72,8 +72,9 @@ ADAPTER_PATHS = {
 # These ship with the package: where triton is missing they decline calls, and naming them is no error.
 OWN_KERNELS = frozenset({"triton", "fp8", "fp8_emulated"})
 
-# finetrainers' and diffusers' names, less their leading underscore.
+# transformers', finetrainers' and diffusers' names, less their leading underscore.
 ALIASES = {
+    "sdpa": "native",
     "flash_varlen_hub": "flash_hub",
     "flash_varlen_3": "flash_3",
     "flash_3_varlen_hub": "flash_3_hub",

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.paths import typed_path
 from attention_dispatch.providers import normalise_name
 
 # For each setting, the first of its variables that is not empty counts.
@@ -36,6 +37,11 @@ class Settings(BaseModel):
     @classmethod
     def _any_spelling(cls, value: Any) -> Any:
         return normalise_name(value) if isinstance(value, str) else value
+
+    @field_validator("tuning_file")
+    @classmethod
+    def _in_home(cls, path: Path | None) -> Path | None:
+        return path and typed_path(path)
 
     @field_validator("options", mode="before")
     @classmethod

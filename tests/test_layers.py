@@ -15,11 +15,14 @@ LAYERS = """
     conformance
     __init__
     integrations
-    patching modules
+    patching
+    fast_path
+    modules
     dispatch parallel linear
     execution
     selection scope
     decorating normalise checks fallback recording checkpointing
+    switches
     state
     tuned
     chains tuning_file
@@ -28,7 +31,7 @@ LAYERS = """
     kernels
     request
     masks
-    arguments errors import_hooks providers tables tracing
+    arguments errors import_hooks paths providers replacing tables tracing
 """
 LEVELS = {name: -level for level, line in enumerate(LAYERS.splitlines()) for name in line.split()}
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from attention_dispatch import (
@@ -11,7 +13,7 @@ from attention_dispatch import (
 )
 from attention_dispatch.scope import current
 from attention_dispatch.state import state
-from tests.probes import qkv
+from tests.probes import qkv, run_python
 
 
 @pytest.fixture
@@ -86,3 +88,41 @@ def test_a_bad_value_raises_at_every_use(variables, name, value, error, message)
     for _ in range(2):
         with pytest.raises(error, match=message):
             attention_dispatch(*qkv())
+
+
+def test_sdpa_is_a_name_for_native():
+    code = """
+        import torch, attention_dispatch as ad
+        from attention_dispatch.conformance import verify
+        x = torch.ones(1, 1, 2, 8)
+        chosen = [ad.explain(x, x, x).provider, ad.explain(x, x, x, provider="fp8, SDPA").provider]
+        print(*chosen, ad.AttentionProvider("sdpa"), verify("sdpa", cases="one-key").outcomes[0].provider)
+    """
+    assert run_python(code, ATTN_PROVIDER="sdpa").split() == ["native"] * 4
+
+
+def test_a_tilde_in_a_path_is_the_home_folder(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\nx = torch.ones(1, 1, 2, 8)\n"
+        "torch.nn.functional.scaled_dot_product_attention(x, x, x)\n"
+    )
+    code = """
+        import os
+        from attention_dispatch.cli import main
+        from attention_dispatch.state import state
+        os.chdir(os.environ["HOME"])
+        for words in (
+            "tune --out=~/t.json --providers sdpa ~/train.py",
+            "verify --providers sdpa --cases one-key --jobs 0 --json=~/v.json",
+            "bench --shape 1,1,8,8 --providers sdpa --device cpu --budget 0.001 --json=~/b.json",
+            "bench --from=~/b.json --providers sdpa",
+        ):
+            assert main(words.split()) == 0
+        del state.tuning
+        assert state.tuning.path == state.settings.tuning_file and state.tuning.path.is_absolute()
+    """
+    run_python(code, HOME=str(tmp_path), ATTN_TUNING_FILE="~/t.json")
+    assert {"t.json", "v.json", "b.json"} <= {path.name for path in tmp_path.iterdir()}
+    assert not (tmp_path / "~").exists()
+    measured = json.loads((tmp_path / "b.json").read_text())["measurements"]
+    assert {one["contender"] for one in measured} == {"sdpa", "native"}  # The baseline keeps its name.

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from attention_dispatch.paths import typed_path
+
 
 def word(text: str) -> str:
     return text.strip().lower().replace("_", "-")
@@ -33,7 +35,7 @@ def seconds(text: str) -> float:
 
 def output_file(text: str) -> Path:
     """Checked at the start, so that a long run is not lost at its end."""
-    path = Path(text)
+    path = typed_path(text)
     folder = next((parent for parent in path.resolve().parents if parent.exists()), path)
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise argparse.ArgumentTypeError(f"can't write a file at {text}; pass a file in a writable folder")

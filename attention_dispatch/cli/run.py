@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from attention_dispatch import install
+from attention_dispatch.paths import typed_path
 from attention_dispatch.recording import Call, observing, summary
 
 
@@ -42,15 +43,15 @@ def main(args: argparse.Namespace) -> int:
 
 
 def reports_missing_script(args: argparse.Namespace, command: str) -> bool:
-    missing = not args.is_module and not Path(args.script[0]).exists()
+    missing = not args.is_module and not typed_path(args.script[0]).exists()
     if missing:
         print(f"attention-dispatch {command}: error: there is no file {args.script[0]}", file=sys.stderr)
     return missing
 
 
 def run_script(args: argparse.Namespace) -> None:
-    script = args.script[0]
-    sys.argv = list(args.script)
+    script = os.path.expanduser(args.script[0])
+    sys.argv = [script, *args.script[1:]]
     sys.path[0] = os.getcwd() if args.is_module else str(Path(script).resolve().parent)
     if args.is_module:
         runpy.run_module(script, run_name="__main__", alter_sys=True)

@@ -14,6 +14,7 @@ import torch
 from attention_dispatch import tuned
 from attention_dispatch.chains import Step
 from attention_dispatch.errors import AttentionError, InvalidArguments
+from attention_dispatch.paths import typed_path
 from attention_dispatch.recording import Call
 from attention_dispatch.request import Request
 from attention_dispatch.state import state
@@ -56,7 +57,7 @@ def tune(
         providers: The ones to try, such as `["triton", "fp8:qk=fp8"]`. By default, every usable one.
     """
     check_budget(max_error)
-    tuning = Tuning(Path(path or state.settings.tuning_file or DEFAULT_PATH).expanduser().absolute())
+    tuning = Tuning(typed_path(path or state.settings.tuning_file or DEFAULT_PATH).absolute())
     saving.read(tuning.path)  # A damaged file is reported before the model runs.
     recorder = _Recorder(candidates(providers, max_error), max_error)
     with watching(recorder.add, all_threads=True):
