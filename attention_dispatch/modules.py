@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.scope import attention_provider
+from attention_dispatch.scope import attention_provider, note_choice_on
 
 
 class _ScopedForward:
@@ -16,6 +16,11 @@ class _ScopedForward:
         self.module = module
         self.replaced = module.__dict__.get("forward")
         self.blocks: list[attention_provider] = []
+        note_choice_on(module)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        note_choice_on(self.module)
 
     @property
     def __wrapped__(self) -> Any:
@@ -48,6 +53,15 @@ class _ScopedForward:
 
     def attach(self) -> None:
         self.module.__dict__.update(forward=self, _replicate_for_data_parallel=self.replicate)
+
+
+def has_own_choice(module: torch.nn.Module) -> bool:
+    """Whether `apply_provider` or `apply_context_parallel` holds on this very module."""
+    # Not by `forward`, which another library may have wrapped since.
+    forward = getattr(vars(module).get("_replicate_for_data_parallel"), "__self__", None)
+    return (isinstance(forward, _ScopedForward) and bool(forward.blocks)) or "_context_parallel" in vars(
+        module
+    )
 
 
 class ProviderHandle:

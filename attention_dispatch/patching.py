@@ -8,10 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from attention_dispatch import checkpointing
+from attention_dispatch import checkpointing, fast_path
 from attention_dispatch.dispatch import attention_dispatch
 from attention_dispatch.import_hooks import when_imported
-from attention_dispatch.scope import bind
+from attention_dispatch.replacing import replace as replace
+from attention_dispatch.scope import bind_choice
+from attention_dispatch.state import state
 
 # Each is run by `install`, and puts on the stack whatever `uninstall` must do to take it back.
 hooks: list[Callable[[ExitStack], None]] = []
@@ -22,42 +24,43 @@ _undo: ExitStack | None = None
 def install() -> None:
     """Route SDPA through the dispatcher, in every model of this process. Safe to repeat."""
     global _undo
+    checkpointing.bind_recomputes(bind_choice)
     if _undo is None:
-        checkpointing.bind_recomputes(bind)
         # Import hooks add to this stack long after we return.
-        undo = _undo = ExitStack()
+        _undo = ExitStack()
         try:
-            replace(undo, F, "scaled_dot_product_attention", attention_dispatch)
-            for hook in (_keep_torch_working, *hooks):
-                hook(undo)
+            for hook in (_route_sdpa, _keep_torch_working, *hooks):
+                hook(_undo)
         except BaseException:
             uninstall()
             raise
-    F.scaled_dot_product_attention = attention_dispatch
+    _route_sdpa(_undo)  # Another library may have replaced it since.
 
 
 def uninstall() -> None:
-    """Undo `install`. Safe to repeat."""
+    """Undo `install`, except where another library has since put a patch of its own. Safe to repeat."""
     global _undo
     if _undo is not None:
         undo, _undo = _undo, None
         undo.close()
     if F.scaled_dot_product_attention is attention_dispatch:  # It was assigned by hand.
         F.scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
+    # A default that was set still holds for direct calls, whose recomputes must keep it.
+    default = vars(state).get("default")
+    if default is None or default.chain is None or default.chain.provider == "auto":
+        checkpointing.release()
 
 
-def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    """Set an attribute of a module or class until `uninstall`."""
-    undo.callback(setattr, owner, name, vars(owner)[name])
-    setattr(owner, name, value)
+def _route_sdpa(undo: ExitStack) -> None:
+    if F.scaled_dot_product_attention is not attention_dispatch:
+        replace(undo, F, "scaled_dot_product_attention", attention_dispatch)
 
 
 def _keep_torch_working(undo: ExitStack) -> None:
     # TorchScript can't run the dispatcher, so scripted code keeps SDPA.
     torch.jit._builtins._register_builtin(attention_dispatch, "aten::scaled_dot_product_attention")
-    # In inference, nn.MultiheadAttention and nn.Transformer would go round SDPA, and so round the choice.
-    undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-    torch.backends.mha.set_fastpath_enabled(False)
+    undo.callback(torch.jit._builtins._get_builtin_table().pop, id(attention_dispatch), None)
+    replace(undo, torch.backends.mha, "get_fastpath_enabled", fast_path.get_fastpath_enabled)
     when_imported(undo, "torch.nn.attention.bias", partial(_keep_causal_bias, undo))
     when_imported(undo, "torch._dynamo.trace_rules", partial(_trace_into_multi_head_attention, undo))
 
@@ -75,14 +78,20 @@ def _keep_causal_bias(undo: ExitStack, module: Any) -> None:
 
 def _trace_into_multi_head_attention(undo: ExitStack, rules: Any) -> None:
     """Dynamo keeps this function whole, so neither its guards nor its disk cache would see the provider."""
-    name, table = (
-        "torch.nn.functional.multi_head_attention_forward",
-        rules.torch_non_c_binding_in_graph_functions,
-    )
+    table = rules.torch_non_c_binding_in_graph_functions
+    ours = {
+        "torch.nn.functional.multi_head_attention_forward": rules.UserFunctionVariable,
+        # This part stays whole: Dynamo can't trace its message.
+        "torch.nn.functional._check_key_padding_mask": rules.TorchInGraphFunctionVariable,
+    }
+    earlier = {name: table[name] for name in ours if name in table}
 
-    def set_rule(rule: type) -> None:
-        table[name] = rule
+    def restore() -> None:
+        for name in ours:
+            del table[name]
+        table.update(earlier)
         rules.get_torch_obj_rule_map.cache_clear()
 
-    undo.callback(set_rule, table[name])
-    set_rule(rules.UserFunctionVariable)
+    undo.callback(restore)
+    table.update(ours)
+    rules.get_torch_obj_rule_map.cache_clear()

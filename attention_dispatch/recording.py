@@ -49,7 +49,10 @@ class Calls(list[Call]):
 def summary(counts: Mapping[Call, int]) -> str:
     """A table of calls, the most frequent first."""
     if not counts:
-        return "No attention call reached the dispatcher. Calls inside torch.compile are not listed."
+        return (
+            "No attention call reached the dispatcher. Calls inside torch.compile are not listed, and under "
+            "'auto' nn.Transformer makes none on its inference fast path."
+        )
     rows: collections.Counter[tuple[str, ...]] = collections.Counter()
     for call, count in counts.items():
         dtype = str(call.dtype).removeprefix("torch.")

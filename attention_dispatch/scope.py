@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from attention_dispatch import checkpointing, recording
 from attention_dispatch.chains import resolve
 from attention_dispatch.decorating import decorate
 from attention_dispatch.state import Choice, Interceptor, state
+from attention_dispatch.switches import Switches
 from attention_dispatch.tracing import assign, constant
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -31,13 +33,20 @@ class attention_provider:
         self._provider, self._fallback, self._checks, self._options = provider, fallback, checks, options
 
     def __enter__(self) -> None:
-        assign(state, "block", self._choice())
+        block = self._choice()
+        assign(state, "block", block)
+        if torch.compiler.is_dynamo_compiling():
+            _keep_through_checkpoints()
+        else:
+            checkpointing.enter_block(block, bind_choice)
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         block = state.block
         assign(state, "block", None if block is None else block.outer)
-        if error_type is None and not torch.compiler.is_dynamo_compiling():
-            _warn_if_unrouted()
+        if not torch.compiler.is_dynamo_compiling():
+            checkpointing.leave_block(block)
+            if error_type is None:
+                _warn_if_unrouted()
 
     def __call__(self, function: Function) -> Function:
         return decorate(function, self._copy)
@@ -49,7 +58,6 @@ class attention_provider:
         )
 
     def _choice(self) -> Choice:
-        _keep_through_checkpoints()
         block = state.block
         inherited = state.default if block is None else block
         fallback, checks = _policy(self._fallback, self._checks, inherited.fallback, inherited.checks)
@@ -66,12 +74,41 @@ def set_default_provider(
 
 
 def bind(fn: Function) -> Function:
-    """`fn`, tied to the present choice wherever it is later called."""
+    """`fn`, tied to the present choice wherever it is later called.
+
+    In a backward pass it also sees torch's SDPA switches as its forward pass did.
+    """
     if torch.compiler.is_dynamo_compiling():
         return fn  # The choice is baked into the graph.
+    return decorate(bind_choice(fn), _Passes().block)
+
+
+def bind_choice(fn: Function) -> Function:
+    """`bind`, less the switches."""
+    if torch.compiler.is_dynamo_compiling():
+        return fn
     return decorate(
         fn, _Binding(current(), state.interceptor, recording.observers.get(), threading.get_ident()).copy
     )
+
+
+class _Passes:
+    """A call outside a backward pass is a forward one, which must leave the process's switches alone."""
+
+    def __init__(self) -> None:
+        self.switches = Switches()
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        if torch.compiler.is_dynamo_compiling():
+            yield
+        elif torch._C._current_graph_task_id() >= 0:
+            with self.switches.restored():
+                yield
+        else:
+            self.switches.before_forward()
+            yield
+            self.switches.after_forward()
 
 
 class _Binding:
@@ -88,6 +125,7 @@ class _Binding:
         assign(state, "block", self.choice)
         assign(state, "interceptor", self.interceptor)
         if not torch.compiler.is_dynamo_compiling():
+            checkpointing.enter_block(self, bind_choice)
             self.outer_observers = recording.observers.get()
             waiting = recording.waiting_for_backward(self.thread)
             recording.observers.set((*self.outer_observers, *self.observers, *waiting))
@@ -97,6 +135,7 @@ class _Binding:
         assign(state, "interceptor", self.outer[1])
         if not torch.compiler.is_dynamo_compiling():
             recording.observers.set(self.outer_observers)
+            checkpointing.leave_block(self)
 
 
 def current() -> Choice:
@@ -119,7 +158,13 @@ def _policy(fallback: Any, checks: Any, outer_fallback: str, outer_checks: bool)
 
 @constant
 def _keep_through_checkpoints() -> None:
-    checkpointing.bind_recomputes(bind)
+    checkpointing.bind_recomputes(bind_choice)
+
+
+def note_choice_on(module: torch.nn.Module) -> None:
+    """The fast path of the transformer round such a module would go round its `forward`."""
+    if isinstance(module, (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)):
+        state.has_layer_choices = True
 
 
 def is_routed() -> bool:

@@ -35,6 +35,10 @@ class _State(ModuleType):
     """
 
     dispatched = False
+    # The number of `tune` and `audit` blocks that are open.
+    measuring = 0
+    # Whether a part of torch's own transformer has ever had a choice of its own. See `fast_path`.
+    has_layer_choices = False
 
     @property
     def block(self) -> Choice | None:

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.checkpoint import CheckpointFunction
 
 from attention_dispatch import (
     FallbackWarning,
@@ -33,6 +34,55 @@ def test_install_and_uninstall_are_safe_to_repeat():
         assert F.scaled_dot_product_attention is attention_dispatch
         uninstall(), uninstall()
         assert F.scaled_dot_product_attention is sdpa and torch.backends.mha.get_fastpath_enabled()
+
+
+def test_uninstall_gives_torch_back_as_it_was():
+    run_python(
+        """
+        import sys, torch, torch._dynamo, torch.nn.attention.bias as bias, torch.utils.checkpoint as ckpt
+        import attention_dispatch as ad
+
+        def snapshot():
+            owners = (torch.nn.functional, torch.backends.mha, bias.CausalBias, ckpt)
+            owners += (ckpt.CheckpointFunction, ckpt._CheckpointFrame)
+            tables = torch.jit._builtins._get_builtin_table(), dict(enumerate(sys.meta_path))
+            tables += (torch._dynamo.trace_rules.torch_non_c_binding_in_graph_functions,)
+            return [dict(table) for table in (*map(vars, owners), *tables)]
+
+        before = snapshot()
+        for _ in range(2):
+            ad.install()
+            with ad.attention_provider("native_math"):
+                assert snapshot() != before
+            ad.uninstall()
+            assert snapshot() == before
+        """
+    )
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (F, "scaled_dot_product_attention"),
+        (torch.backends.mha, "get_fastpath_enabled"),
+        (CausalBias, "__torch_function__"),
+        (CheckpointFunction, "forward"),
+    ],
+)
+@pytest.mark.parametrize("order", ["before", "after", "between two installs"])
+def test_uninstall_keeps_another_librarys_patch(owner, name, order):
+    uninstall()
+    original, theirs = vars(owner)[name], classmethod(lambda *args: None)
+    try:
+        if order != "before":
+            install()
+        setattr(owner, name, theirs)
+        if order != "after":
+            install()
+        uninstall()
+        assert vars(owner)[name] is theirs
+    finally:
+        setattr(owner, name, original)
 
 
 def test_assigning_by_hand_works(monkeypatch):

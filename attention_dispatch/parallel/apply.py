@@ -12,7 +12,7 @@ from attention_dispatch.parallel.context import ContextParallel, Sharding, conte
 from attention_dispatch.parallel.model_plans import plan_for
 from attention_dispatch.parallel.plan import ModulePlan, Plan, uncompiled_frame
 from attention_dispatch.providers import suggest
-from attention_dispatch.scope import is_routed
+from attention_dispatch.scope import is_routed, note_choice_on
 from attention_dispatch.state import state
 
 # Levels that torch's wrappers add to a module's name.
@@ -96,6 +96,7 @@ class _PlannedForward:
         self.replaced = vars(module).get("forward")
         self.removed = False
         vars(module).update(forward=self, _context_parallel=True)
+        note_choice_on(module)
 
     @property
     def __wrapped__(self) -> Any:

@@ -26,7 +26,7 @@ from attention_dispatch.parallel.marks import CPAttention
 from attention_dispatch.parallel.ranks import Ranks, require_same
 from attention_dispatch.providers import suggest
 from attention_dispatch.request import Request
-from attention_dispatch.scope import bind, is_routed
+from attention_dispatch.scope import bind_choice, is_routed
 from attention_dispatch.state import Choice, state
 
 STRATEGIES = ("auto", "ring", "ulysses", "hybrid")
@@ -64,13 +64,14 @@ class ContextParallel:
         self._ulysses_first = ulysses_first
 
     def __enter__(self) -> "ContextParallel":
-        checkpointing.bind_recomputes(bind)
         state.interceptor = Sharding(self, outer=state.interceptor)
+        checkpointing.enter_block(state.interceptor, bind_choice)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         sharding: Any = state.interceptor
         state.interceptor = sharding.outer
+        checkpointing.leave_block(sharding)
         if error_type is None and not sharding.tally.calls and not is_routed():
             warnings.warn(
                 "no attention call reached context_parallel, so any SDPA call saw only its own slice; "

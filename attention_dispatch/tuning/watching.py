@@ -37,10 +37,21 @@ def watching(watcher: Callable[[recording.Call, Request], None], *, all_threads:
             install()
             stack.callback(uninstall)
         stack.enter_context(_untuned())
+        stack.enter_context(_measuring())
         # A compiled graph makes no calls that could be seen.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(recording.observing(observe, all_threads=all_threads))
         yield
+
+
+@contextmanager
+def _measuring() -> Iterator[None]:
+    """Takes torch's own transformer off its fast path, whose attention could not be seen."""
+    state.measuring += 1
+    try:
+        yield
+    finally:
+        state.measuring -= 1
 
 
 @contextmanager

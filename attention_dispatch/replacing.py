@@ -1,0 +1,16 @@
+"""Replacing an attribute of another library, in a way that can be taken back."""
+
+from contextlib import ExitStack
+from typing import Any
+
+
+def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Set an attribute of a module or class until `undo` closes. A later value of others' stays."""
+    original = vars(owner)[name]
+
+    def restore() -> None:
+        if vars(owner).get(name) is value:
+            setattr(owner, name, original)
+
+    undo.callback(restore)
+    setattr(owner, name, value)
