@@ -1,10 +1,13 @@
 import copy
+import functools
+import operator
 import pickle
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from attention_dispatch import InvalidArguments, attention_dispatch, masks
 from attention_dispatch.masks.band import CAUSAL, Band
@@ -106,6 +109,13 @@ def test_tensors_combine_on_either_side(compiled):
         (lambda: masks.sliding_window(-1), "0 or more"),
         (lambda: masks.sliding_window(2.5), "integer"),
         (lambda: masks.key_padding(torch.ones(2, 3)), "bool"),
+        (lambda: masks.key_padding(torch.tensor([0, -10000])), r"not 0 or 1 \(-10000\).*additive"),
+        (lambda: masks.key_padding([5, 3]), "not 0 or 1"),
+        (lambda: masks.block_sparse(torch.tensor([[0, 1], [1, 2]]), 2), "not their indices"),
+        (lambda: masks.packed([0, 3_000_000_000]), "past int32"),
+        (lambda: masks.packed([0, 4], [0, 2**32 + 4]), "key_cu_seqlens ends past int32"),
+        (lambda: masks.packed([0, 2**70]), "integer tensor"),
+        (lambda: masks.causal().to_dense(1, 2**31), "up to 2,147,483,647"),
         (lambda: masks.documents(torch.zeros(1, 2, 3).long()), "shape"),
         (lambda: masks.packed([3, 5]), "start at 0"),
         (lambda: masks.packed([0, 5, 3]), "rise"),
@@ -123,6 +133,69 @@ def test_tensors_combine_on_either_side(compiled):
 def test_bad_arguments_name_the_fix(build, message):
     with pytest.raises(InvalidArguments, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    "build, good, bad, message",
+    [
+        (masks.key_padding, [1, 0, 1], [0, -10000, 0], "not 0 or 1"),
+        (lambda x: masks.block_sparse(x[None], 1), [1, 0, 1], [0, 1, 2], "not their indices"),
+        (masks.packed, [0, 1, 3], [1, 1, 1], "rise from 0"),
+        (masks.packed, [0, 1, 3], [0, 1, 2**32 + 3], "past int32"),
+        (masks.prefix_lm, [1, 0, 2], [1, -1, 2], "0 or more"),
+    ],
+)
+@pytest.mark.parametrize("way", ["compile", "vmap", "make_fx"])
+def test_values_that_cannot_be_read_are_checked_where_they_are(build, good, bad, message, way):
+    def dense(values):
+        return build(values).to_dense(3, 3)
+
+    good, bad = torch.tensor(good), torch.tensor(bad)
+    torch.compiler.reset()
+    function = {
+        "compile": lambda: torch.compile(dense, fullgraph=True, backend="aot_eager"),
+        "vmap": lambda: lambda values: torch.vmap(dense)(torch.stack([good, values]))[1],
+        "make_fx": lambda: make_fx(dense)(good),
+    }[way]()
+    assert torch.equal(function(good), dense(good))
+    with pytest.raises(RuntimeError, match=message):
+        function(bad)
+
+
+@pytest.mark.parametrize("join", [operator.and_, operator.or_])
+def test_terms_are_limited(join):
+    longest = functools.reduce(join, [masks.causal()] * 1024)
+    assert_same(longest.to_dense(3, 3), torch.ones(3, 3).tril().bool())
+    with pytest.raises(InvalidArguments, match="over 1,024 terms"):
+        join(longest, masks.causal())
+
+
+def test_nesting_is_limited():
+    deepest = masks.causal()
+    for _ in range(16):
+        deepest = deepest & masks.causal() | masks.causal()
+    for twin in (copy.deepcopy(deepest), pickle.loads(pickle.dumps(deepest))):
+        assert_same(twin.to_dense(3, 3), torch.ones(3, 3).tril().bool())
+    with pytest.raises(InvalidArguments, match="over 32 deep"):
+        deepest & masks.causal()
+
+
+def test_a_pickle_with_only_the_first_fields_still_combines_and_runs():
+    mask = masks.documents([0, 0, 1]) & masks.causal()
+    first_fields = {"batch", "heads", "q_len", "k_len", "cache", "parts", "ids", "key_ids"}
+    for each in (mask, *mask.parts):
+        for name in set(vars(each)) - first_fields - {"left", "right", "bottom_right"}:
+            delattr(each, name)
+    mask = pickle.loads(pickle.dumps(mask)) | masks.sliding_window(0, 1)
+    q, k, v = torch.randn(3, 1, 1, 3, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    keep = torch.tensor([[1, 1, 0], [1, 1, 1], [0, 0, 1]]).bool()
+    torch.testing.assert_close(attention_dispatch(q, k, v, mask), reference.attention(q, k, v, keep=keep)[0])
+
+
+def test_a_trace_leaves_no_symbols_in_the_mask():
+    mask = masks.sliding_window(1, align="bottom_right") & masks.causal("bottom_right")
+    make_fx(lambda x: x + split(mask, False, *x.shape)[0].upper, tracing_mode="symbolic")(torch.ones(4, 6))
+    assert [type(side) for side in split(mask, False, 4, 6)[0]] == [int, int]
 
 
 def test_misuse_outside_the_dispatcher_says_what_to_do():

@@ -66,11 +66,14 @@ def run(request: Request, options: None) -> Result:
     fused = _is_fused(request)
     query, key, value = (_prepared(x, fused) for x in request.qkv)
     want_lse = request.return_lse or request.sinks is not None
-    mods = flex_mods.score_mod(request), flex_blocks.block_mask(request, fused)
+    shift = flex_mods.row_shift(request)
+    mods = flex_mods.score_mod(request, shift), flex_blocks.block_mask(request, fused)
     arguments = query, key, value, *mods, request.scale, want_lse
     out, lse = _flex(*arguments) if torch.compiler.is_compiling() else _compiled(request, fused, arguments)
     if out.shape[3] != request.value_dim:
         out = out[..., : request.value_dim].contiguous()
+    if want_lse and shift is not None:
+        lse = lse + shift[..., 0]
     if request.sinks is not None:
         out_blhd, lse = fold_sinks(out.transpose(1, 2), lse, request.sinks)
         out = out_blhd.transpose(1, 2)

@@ -9,7 +9,20 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.masks.tensors import as_4d, common_size, index_grid, look_up, unexpanded
+from attention_dispatch.masks.tensors import (
+    MAX_LENGTH,
+    as_4d,
+    common_size,
+    index_grid,
+    is_capturing,
+    look_up,
+    moved,
+    together,
+    unexpanded,
+)
+
+# Each term is a pass over the scores, and each level a few frames of every walk through the mask.
+MAX_TERMS, MAX_DEPTH = 1024, 32
 
 # Layers above may put one function here that draws a mask as a PNG, for notebooks.
 painters: list[Callable[["Mask"], bytes | None]] = []
@@ -30,9 +43,14 @@ class Mask:
 
     `batch` and `heads` are the sizes that it was built for; 1 suits any call. `q_len` and `k_len` are the
     lengths that it needs, or None if it suits any.
+
+    What is worked out from its contents may stay in `cache` only if it `is_fixed`. One built in a CUDA graph
+    is not, since each replay fills its tensors anew.
     """
 
     tensor_fields: tuple[str, ...] = ()
+    is_fixed = True
+    terms, depth = 1, 0
 
     def __init__(
         self, batch: int = 1, heads: int = 1, q_len: int | None = None, k_len: int | None = None
@@ -41,6 +59,7 @@ class Mask:
         self.heads = heads
         self.q_len = q_len
         self.k_len = k_len
+        self.is_fixed = not is_capturing()
         self.cache: dict[Any, Any] = {}
 
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
@@ -67,8 +86,11 @@ class Mask:
 
     def to_dense(self, q_len: int, k_len: int, *, device: torch.device | str | None = None) -> Tensor:
         """A (batch or 1, heads or 1, q_len, k_len) tensor for SDPA: bool, or float if it holds a bias."""
-        if q_len < 0 or k_len < 0:
-            raise InvalidArguments(f"to_dense got lengths {q_len} and {k_len}; pass lengths of 0 or more")
+        # An upper bound would narrow the range of a traced length.
+        if q_len < 0 or k_len < 0 or (not torch.compiler.is_compiling() and max(q_len, k_len) > MAX_LENGTH):
+            raise InvalidArguments(
+                f"to_dense got lengths {q_len} and {k_len}; pass lengths of 0 or more, up to {MAX_LENGTH:,}"
+            )
         self.check_lengths(q_len, k_len)
         held = self.tensors()
         if device is None and held:
@@ -84,13 +106,13 @@ class Mask:
             return Biased.of(self & right.mask, right.bias)
         if isinstance(self, Biased):
             return Biased(self.mask & right, self.bias)
-        return AllOf(*AllOf.flatten(self), *AllOf.flatten(right))
+        return _within_limits(AllOf(self, right))
 
     def __or__(self, other: "Mask | Tensor") -> "Mask":
         right = _operand(other, "|")
         if isinstance(self, Biased) or isinstance(right, Biased):
             raise InvalidArguments("| can't take a float bias; add it last, as in (a | b) & bias")
-        return AnyOf(*AnyOf.flatten(self), *AnyOf.flatten(right))
+        return _within_limits(AnyOf(self, right))
 
     def __rand__(self, other: Tensor) -> "Mask":
         return self & other
@@ -134,7 +156,12 @@ class Combination(Mask):
             _common_length("queries", [part.q_len for part in parts]),
             _common_length("keys", [part.k_len for part in parts]),
         )
-        self.parts = parts
+        self.parts: tuple[Mask, ...] = ()
+        for part in parts:
+            self.parts += self.flatten(part)
+        self.is_fixed = all([part.is_fixed for part in parts])
+        self.terms = sum([part.terms for part in parts])
+        self.depth = max([part.depth + (0 if type(part) is type(self) else 1) for part in parts])
 
     @classmethod
     def flatten(cls, mask: Mask) -> tuple[Mask, ...]:
@@ -208,7 +235,9 @@ class Biased(Mask):
     @staticmethod
     def of(mask: Mask, bias: Tensor) -> "Biased":
         biased = Biased(mask, bias)  # Checks the sizes before any sum.
-        return Biased(mask.mask, mask.bias + bias) if isinstance(mask, Biased) else biased
+        return (
+            Biased(mask.mask, torch.add(*together(mask.bias, bias))) if isinstance(mask, Biased) else biased
+        )
 
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
         return self.mask.keeps(b, h, q_idx, k_idx, q_len, k_len)
@@ -222,10 +251,21 @@ class Biased(Mask):
 
     def to_dense(self, q_len: int, k_len: int, *, device: torch.device | str | None = None) -> Tensor:
         keep = super().to_dense(q_len, k_len, device=device)
-        return torch.where(keep, self.bias.to(keep.device), -math.inf)
+        return torch.where(keep, moved(self.bias, keep.device), -math.inf)
 
     def __repr__(self) -> str:
         return f"({self.mask!r} & bias{tuple(self.bias.shape)})"
+
+
+def _within_limits(mask: Combination) -> Combination:
+    if mask.terms > MAX_TERMS or mask.depth > MAX_DEPTH:
+        fault = (
+            f"joins over {MAX_TERMS:,} terms" if mask.terms > MAX_TERMS else f"nests over {MAX_DEPTH} deep"
+        )
+        raise InvalidArguments(
+            f"the mask {fault} with & and |; say it with documents, block_sparse or one bool tensor"
+        )
+    return mask
 
 
 def _sizes(tensor: Tensor) -> tuple[int, int, int | None, int | None]:

@@ -10,7 +10,8 @@ from torch import Tensor
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.base import Mask
 from attention_dispatch.masks.kinds import BlockSparse, Documents, KeyPadding, Packed, PrefixLM, Window
-from attention_dispatch.masks.tensors import as_4d, unexpanded
+from attention_dispatch.masks.tensors import MAX_LENGTH, as_4d, unexpanded
+from attention_dispatch.tracing import constant
 
 _WIDEST = 1 << 40  # Wider than any sequence, and safe to add to an int64 index.
 
@@ -28,6 +29,7 @@ def sliding_window(left: int, right: int = 0, *, align: str = "top_left") -> Mas
 def key_padding(keep: Tensor) -> Mask:
     """Every query of row `b` sees key `j` when `keep[b, j]`. `keep` holds bools, or integers 0 and 1."""
     keep = _tensor("keep", keep, (1, 2), "(batch, k_len)", bool_allowed=True)
+    _require_flags("keep", keep, "pass True for the keys to keep, such as mask == 0 for an additive mask")
     return KeyPadding(torch.atleast_2d(_copy(keep, torch.bool)))
 
 
@@ -53,10 +55,9 @@ def packed(cu_seqlens: Tensor, key_cu_seqlens: Tensor | None = None) -> Mask:
 
 def prefix_lm(lengths: Tensor | Sequence[int] | int) -> Mask:
     """Query `i` of row `b` sees key `j` when `j < lengths[b]` or `j <= i`."""
-    lengths = _tensor("lengths", lengths, (0, 1), "(batch,)")
-    if _readable(lengths) and bool((lengths < 0).any()):
-        raise InvalidArguments(f"lengths holds {int(lengths.min())}; pass prefix lengths of 0 or more")
-    return PrefixLM(_copy(lengths, torch.int64).reshape(-1))
+    lengths = _copy(_tensor("lengths", lengths, (0, 1), "(batch,)"), torch.int64).reshape(-1)
+    _require(lengths >= 0, lengths, "lengths holds a negative number", "pass prefix lengths of 0 or more")
+    return PrefixLM(lengths)
 
 
 def block_sparse(blocks: Tensor, block_size: int | tuple[int, int]) -> Mask:
@@ -64,8 +65,10 @@ def block_sparse(blocks: Tensor, block_size: int | tuple[int, int]) -> Mask:
     blocks = _tensor("blocks", blocks, (2, 3, 4), "(batch, heads, row blocks, key blocks)", bool_allowed=True)
     is_pair = isinstance(block_size, (tuple, list)) and len(block_size) == 2
     sizes: Any = block_size if is_pair else (block_size, block_size)
-    blocks = _copy(unexpanded(as_4d(blocks)), torch.bool)
-    return BlockSparse(blocks, _count("block_size", sizes[0], 1), _count("block_size", sizes[1], 1))
+    rows, keys = (_count("block_size", size, 1, MAX_LENGTH) for size in sizes)
+    blocks = unexpanded(as_4d(blocks))
+    _require_flags("blocks", blocks, "pass True for the blocks to keep, not their indices or a bias")
+    return BlockSparse(_copy(blocks, torch.bool), rows, keys)
 
 
 def _is_bottom_right(align: str) -> bool:
@@ -75,12 +78,13 @@ def _is_bottom_right(align: str) -> bool:
     return name == "bottom_right"
 
 
-def _count(name: str, value: Any, least: int) -> Any:
+def _count(name: str, value: Any, least: int, most: int = _WIDEST) -> Any:
+    """A width past `most` covers every sequence, as `most` does."""
     if not isinstance(value, (int, torch.SymInt, Tensor)) and hasattr(value, "__index__"):
         value = operator.index(value)
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)) or value < least:
         raise InvalidArguments(f"{name}={value!r} is not valid; pass an integer of {least} or more")
-    return min(value, _WIDEST)
+    return min(value, most)
 
 
 def _tensor(name: str, value: Any, ranks: tuple[int, ...], shape: str, bool_allowed: bool = False) -> Tensor:
@@ -88,7 +92,7 @@ def _tensor(name: str, value: Any, ranks: tuple[int, ...], shape: str, bool_allo
     if not isinstance(value, Tensor):
         try:
             value = torch.tensor(value)
-        except (TypeError, ValueError, RuntimeError) as error:
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise InvalidArguments(f"{name} is a {type(value).__name__} ({error}); {wanted}") from None
     if value.is_floating_point() or value.is_complex() or (value.dtype == torch.bool and not bool_allowed):
         raise InvalidArguments(f"{name} is {value.dtype}; {wanted}")
@@ -102,8 +106,34 @@ def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _readable(tensor: Tensor) -> bool:
-    """Whether the values can be checked without waiting for a GPU or breaking a graph."""
-    return not torch.compiler.is_compiling() and type(tensor) is Tensor and tensor.device.type == "cpu"
+    """Whether the values can be read without waiting for a GPU or breaking a trace."""
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or not tensor.is_cpu:
+        return False
+    return not (torch._C._len_torch_dispatch_stack() or _in_torch_func())
+
+
+def _require(valid: Tensor, values: Tensor, fault: str, fix: str) -> None:
+    """A GPU or a graph fails when it gets here, as at an index out of range. Inductor escapes no quotes."""
+    if _readable(valid):
+        if not valid.all():
+            raise InvalidArguments(f"{fault} ({values[~valid][0].item()}); {fix}")
+    elif valid.is_cpu or valid.is_cuda:
+        # vmap has no rule for the assertion, so it is made on the whole batch, which a trace can't reach.
+        if not torch.compiler.is_compiling():
+            valid = torch.func.debug_unwrap(valid)
+        elif _in_torch_func():
+            return
+        torch._assert_async(valid.all(), f"attention_dispatch.masks: {fault}; {fix}")
+
+
+@constant
+def _in_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def _require_flags(name: str, flags: Tensor, fix: str) -> None:
+    if flags.dtype != torch.bool:
+        _require((flags == 0) | (flags == 1), flags, f"{name} holds an integer that is not 0 or 1", fix)
 
 
 def _ids(name: str, ids: Tensor) -> Tensor:
@@ -116,8 +146,9 @@ def _offsets(name: str, offsets: Tensor) -> tuple[Tensor, int | None]:
     fix = "pass running totals that start at 0, such as [0, 3, 8] for lengths 3 and 5"
     if offsets.shape[0] < 2:
         raise InvalidArguments(f"{name} has {offsets.shape[0]} offsets; {fix}")
-    if not _readable(offsets):
-        return _copy(offsets, torch.int32), None
-    if offsets[0] != 0 or bool((offsets[1:] < offsets[:-1]).any()):
-        raise InvalidArguments(f"{name} does not rise from 0 (it starts {offsets[:4].tolist()}); {fix}")
-    return _copy(offsets, torch.int32), int(offsets[-1])
+    offsets = offsets.long()
+    rises = torch.cat([offsets[:1] == 0, offsets[1:] >= offsets[:-1]])
+    _require(rises, offsets, f"{name} does not rise from 0", fix)
+    limit = f"pass lengths of up to {MAX_LENGTH}"
+    _require(offsets[-1:] <= MAX_LENGTH, offsets[-1:], f"{name} ends past int32", limit)
+    return _copy(offsets, torch.int32), int(offsets[-1]) if _readable(offsets) else None

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from attention_dispatch.masks.base import Mask
 from attention_dispatch.masks.tensors import as_4d, look_up, unexpanded
+from attention_dispatch.masks.trace import Trace, trace
 
 _ANY_LENGTH = 1 << 30  # The block size of flex's own "no mask".
 
@@ -17,58 +16,52 @@ _ANY_LENGTH = 1 << 30  # The block size of flex's own "no mask".
 class FlexBlocks(Mask):
     """Full blocks are kept whole, partial ones ask `mask_mod`, and the rest are hidden, as in flex's kernel.
 
-    Unlike other masks it holds no copy: `block_mask` is the caller's.
+    It stands for `block_mask` in one call, the backward included: it holds the lists, and a trace of
+    `mask_mod`, as they are now. Their tensors are still the caller's.
     """
 
     def __init__(self, block_mask: Any) -> None:
-        batch, heads = as_4d(block_mask.kv_indices).shape[:2]
+        indices = block_mask.kv_indices
         self.block_mask = block_mask
         self.block_rows, self.block_keys = block_mask.BLOCK_SIZE
         q_len, k_len = (None, None) if self.block_rows == _ANY_LENGTH else block_mask.seq_lengths
+        batch, heads = (1, 1, *indices.shape)[-4:-2]
         super().__init__(batch, heads, q_len, k_len)
+        self.lists = [block_mask.kv_num_blocks, indices]
+        if block_mask.full_kv_indices is not None:
+            self.lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
+        self.mask_mod = block_mask.mask_mod
+        self._trace = None if torch.compiler.is_compiling() else trace(self.mask_mod, indices.device)
 
     def tensors(self) -> list[Tensor]:
-        return [self.block_mask.kv_indices]
+        return self.lists
+
+    def trace_on(self, device: torch.device) -> Trace | None:
+        return self._trace if self._trace is not None and self._trace.device in (None, device) else None
 
     def tables(self, k_len: int) -> tuple[Tensor, Tensor]:
         """The partial and the full blocks, each bool (batch, heads, row blocks, key blocks)."""
-        source = self.block_mask
         key_blocks = (k_len + self.block_keys - 1) // self.block_keys
-        partial = _table(source.kv_num_blocks, source.kv_indices, key_blocks)
-        if source.full_kv_indices is None:
+        partial = _table(self.lists[0], self.lists[1], key_blocks)
+        if len(self.lists) == 2:
             return partial, torch.zeros_like(partial)
-        return partial, _table(source.full_kv_num_blocks, source.full_kv_indices, key_blocks)
+        return partial, _table(self.lists[2], self.lists[3], key_blocks)
 
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
-        block = (b, h, q_idx // self.block_rows, k_idx // self.block_keys)
-        partial, full = self.tables(k_len)
-        asked = pointwise(self.block_mask.mask_mod, b, h, q_idx, k_idx)
-        return look_up(full, *block) | (look_up(partial, *block) & asked)
+        return self.keeps_given(self.tables(k_len), b, h, q_idx, k_idx)
 
-    def captured(self) -> list[Tensor]:
-        """The tensors that `mask_mod` reads besides its arguments."""
-        index = self.block_mask.kv_indices.new_zeros((), dtype=torch.int64)
-        with _Reads(index) as reads:
-            self.block_mask.mask_mod(index, index, index, index)
-        return reads.outside
+    def keeps_given(
+        self, tables: tuple[Tensor, Tensor], b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor
+    ) -> Tensor:
+        """`keeps`, for a caller that asks many times."""
+        block = (b, h, q_idx // self.block_rows, k_idx // self.block_keys)
+        partial, full = tables
+        traced = self.trace_on(k_idx.device)
+        asked = pointwise(self.mask_mod if traced is None else traced.run, b, h, q_idx, k_idx)
+        return look_up(full, *block) | (look_up(partial, *block) & asked)
 
     def __repr__(self) -> str:
         return f"BlockMask{tuple(self.block_mask.shape)}"
-
-
-class _Reads(TorchFunctionMode):
-    def __init__(self, *known: Tensor) -> None:
-        super().__init__()
-        self.known: list[Any] = list(known)
-        self.outside: list[Tensor] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for leaf in tree_leaves((args, kwargs)):
-            if isinstance(leaf, Tensor) and not any(leaf is known for known in self.known):
-                self.outside.append(leaf)
-        result = func(*args, **(kwargs or {}))
-        self.known += tree_leaves(result)
-        return result
 
 
 def _table(counts: Tensor, indices: Tensor, key_blocks: int) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.band import Band
 from attention_dispatch.masks.base import Mask
-from attention_dispatch.masks.tensors import common_size, look_up
+from attention_dispatch.masks.tensors import common_size, look_up, moved
 
 
 class Window(Mask):
@@ -97,8 +97,8 @@ class Packed(Mask):
 
     def key_range(self, q_idx: Tensor) -> tuple[Tensor, Tensor]:
         """The first key of each query's run, and the one after its last."""
-        key_offsets = self.key_cu_seqlens.to(q_idx.device)
-        after = torch.bucketize(q_idx.contiguous(), self.cu_seqlens.to(q_idx.device).long(), right=True)
+        offsets, key_offsets = moved(self.cu_seqlens, q_idx.device), moved(self.key_cu_seqlens, q_idx.device)
+        after = torch.bucketize(q_idx.contiguous(), offsets.long(), right=True)
         return key_offsets[(after - 1).clamp(min=0)], key_offsets[after.clamp(max=key_offsets.shape[0] - 1)]
 
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
@@ -166,6 +166,7 @@ class AtPositions(Mask):
     ) -> None:
         mask.check_lengths(whole_q_len, whole_k_len)
         super().__init__(mask.batch, mask.heads, q_positions.shape[0], k_positions.shape[0])
+        self.is_fixed = self.is_fixed and mask.is_fixed
         self.mask = mask
         self.q_positions = q_positions
         self.k_positions = k_positions

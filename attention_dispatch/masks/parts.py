@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.errors import InvalidArguments, InvalidType
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
 from attention_dispatch.masks.base import AllOf, Biased, Dense, Mask
 from attention_dispatch.masks.flex import FlexBlocks
 from attention_dispatch.masks.kinds import KeyPadding, Window
-from attention_dispatch.masks.tensors import as_4d, unexpanded
+from attention_dispatch.masks.tensors import as_4d, together, unexpanded
 
 Parts = tuple[Band, Mask | None, Tensor | None, Tensor | None]
 
@@ -34,7 +34,8 @@ def split(attn_mask: Any, is_causal: bool, q_len: int, k_len: int) -> Parts:
         raise InvalidArguments(f"attn_mask is {tensor.dtype}; pass a bool mask (True keeps) or a float bias")
 
     mask = as_mask(attn_mask)
-    if torch.compiler.is_compiling():
+    # A tracer's lengths are symbols or tensors, which mean nothing to a later call.
+    if torch.compiler.is_compiling() or type(q_len) is not int or type(k_len) is not int:
         return _split_mask(mask, band, q_len, k_len)
     last = mask.cache.get("parts")
     if last is None or last[0] != (is_causal, q_len, k_len):
@@ -60,7 +61,7 @@ def as_mask(attn_mask: Any) -> Mask:
         return Window(None, 0, bias.variant.name == "LOWER_RIGHT" and bias.seq_len_q != bias.seq_len_kv)
     if hasattr(attn_mask, "kv_indices"):
         return FlexBlocks(attn_mask)
-    raise InvalidArguments(
+    raise InvalidType(
         f"attn_mask is a {type(attn_mask).__name__}; "
         "pass a tensor, a mask from attention_dispatch.masks, a CausalBias or a BlockMask"
     )
@@ -77,7 +78,7 @@ def _split_mask(mask: Mask, band: Band, q_len: int, k_len: int) -> Parts:
             band = _overlap(band, part.band(q_len, k_len))
         elif isinstance(part, (KeyPadding, Dense)):
             own = part.keep if isinstance(part, Dense) else part.keep[:, None, None]
-            keep = own if keep is None else keep & own.to(keep.device)
+            keep = own if keep is None else torch.logical_and(*together(keep, own))
         else:
             rest.append(part)
     return _loosen(band, q_len, k_len), _joined(mask, rest), keep, bias

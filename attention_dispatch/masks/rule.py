@@ -15,7 +15,7 @@ from attention_dispatch.masks.kinds import (
     PrefixLM,
     Window,
 )
-from attention_dispatch.masks.tensors import look_up
+from attention_dispatch.masks.tensors import look_up, moved
 
 _MAX_TESTS = 24  # Multiplying out many `|` under `&` grows exponentially.
 _FAR = 1 << 60
@@ -71,15 +71,16 @@ def _terms(mask: Mask, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> 
         whole = _terms(mask.mask, q_in, k_in, mask.whole_q_len, mask.whole_k_len)
         no_padding = (torch.ones_like(q_at), q_at == q_in, k_at == k_in)
         return None if whole is None else [[*term, no_padding] for term in whole]
-    test = _test(mask, q_idx, k_idx, q_len, k_len)
+    test = single_test(mask, q_idx, k_idx, q_len, k_len)
     return None if test is None else [[test]]
 
 
-def _test(mask: Mask, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test | None:
+def single_test(mask: Mask, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test | None:
+    """The test of a mask that has no parts. Its vectors broadcast to the shapes in `Rule`."""
     device = q_idx.device
     if isinstance(mask, Documents):
-        ids = mask.ids.to(device)[:, None, q_idx]
-        return ids, ids, mask.key_ids.to(device)[:, k_idx]
+        ids = moved(mask.ids, device)[:, None, q_idx]
+        return ids, ids, moved(mask.key_ids, device)[:, k_idx]
     if isinstance(mask, Packed):
         start, end = mask.key_range(q_idx)
         return start, end - 1, k_idx
@@ -87,11 +88,11 @@ def _test(mask: Mask, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> T
         lower, upper = mask.band(q_len, k_len)
         return q_idx + (-_FAR if lower is None else lower), q_idx + (_FAR if upper is None else upper), k_idx
     if isinstance(mask, PrefixLM):
-        last_of_prefix = mask.lengths.to(device)[:, None, None] - 1
+        last_of_prefix = moved(mask.lengths, device)[:, None, None] - 1
         return torch.zeros_like(q_idx), torch.maximum(q_idx, last_of_prefix), k_idx
     if isinstance(mask, KeyPadding):
         one = torch.ones_like(q_idx)
-        return one, one, mask.keep.to(device)[:, k_idx]
+        return one, one, moved(mask.keep, device)[:, k_idx]
     if isinstance(mask, BlockSparse):
         return _table_test(mask.blocks, q_idx // mask.block_rows, k_idx // mask.block_keys)
     if isinstance(mask, Dense):
@@ -103,4 +104,4 @@ def _table_test(table: Tensor, rows: Tensor, columns: Tensor) -> Test:
     batch, heads, height, width = table.shape
     planes = torch.arange(batch * heads, device=rows.device).view(batch, heads, 1)
     row_starts = (planes * height + rows.clamp(max=height - 1)) * width
-    return table.to(rows.device).flatten().contiguous(), row_starts, columns.clamp(max=width - 1)
+    return moved(table, rows.device).flatten().contiguous(), row_starts, columns.clamp(max=width - 1)

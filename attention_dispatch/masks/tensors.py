@@ -4,6 +4,8 @@ import torch
 
 from attention_dispatch.errors import InvalidArguments
 
+MAX_LENGTH = 2**31 - 1  # Kernels and libraries count tokens in int32.
+
 
 def as_4d(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dim() >= 4 else tensor[(None,) * (4 - tensor.dim())]
@@ -16,13 +18,33 @@ def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
+def is_capturing() -> bool:
+    """Whether work on the GPU now goes into a CUDA graph."""
+    if torch.compiler.is_compiling() or not torch.cuda.is_initialized():
+        return False
+    return torch.cuda.is_current_stream_capturing()
+
+
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor.to(device)`, in a form that a CUDA graph can capture."""
+    if tensor.is_cpu and device.type != "cpu" and is_capturing():
+        # Each replay reads the source again. torch leaves what is pinned during a capture to the graph.
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def together(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both on one device, with no copy to the CPU, which would wait for the GPU."""
+    return (moved(a, b.device), b) if a.is_cpu else (a, moved(b, a.device))
+
+
 def look_up(table: torch.Tensor, *indices: torch.Tensor) -> torch.Tensor:
     """`table[indices]` on the indices' device. A dimension of size 1 broadcasts, and stays 1."""
     chosen = [
         index.new_zeros((1,) * index.dim()) if size == 1 else index
         for size, index in zip(table.shape, indices, strict=True)
     ]
-    return table.to(indices[-1].device)[tuple(chosen)]
+    return moved(table, indices[-1].device)[tuple(chosen)]
 
 
 def index_grid(

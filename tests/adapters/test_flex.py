@@ -4,11 +4,12 @@ import functools
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention.flex_attention import create_block_mask
 
 from attention_dispatch import attention_dispatch, masks
 from attention_dispatch.backends import flex
-from attention_dispatch.backends.lowering import flex_blocks
+from attention_dispatch.backends.lowering import flex_blocks, flex_mods
 from attention_dispatch.masks.parts import split
 from attention_dispatch.request import Request
 from tests.adapters.checks import check, inputs, reason
@@ -71,6 +72,27 @@ def test_score_mod_comes_between_softcap_and_the_mask():
     )
     scores = 2 * torch.tanh(q @ k.mT / 4 / 2) * torch.tensor([2, 3])[:, None, None] + bias
     torch.testing.assert_close(out, scores.softmax(-1) @ v)
+
+
+@pytest.mark.parametrize(
+    "value, dtype", [(-65504, torch.float16), (-1e30, torch.bfloat16), (-3e38, torch.float32)]
+)
+def test_a_row_of_hugely_negative_bias_reaches_the_kernel_near_zero(value, dtype, monkeypatch):
+    monkeypatch.setattr(flex_mods, "_CHUNK_SCORES", 500)
+    bias = torch.where(torch.arange(24) < 9, value, 0).to(dtype)  # The first rows see nothing else.
+    q, k, v = (x.float() * 0.1 for x in inputs())
+    request = Request(q, k, v, 1.0, *split(bias, True, 24, 24))
+    modify = flex_mods.score_mod(request, flex_mods.row_shift(request))
+    rows, zero = torch.arange(24), torch.tensor(0)
+    assert not modify(torch.zeros(24), zero, zero, rows, rows).any()
+    check("flex", (q, k, v), bias, bias=bias, is_causal=True, return_lse=True)
+
+
+def test_a_fake_call_leaves_nothing_for_a_real_one():
+    request = request_for(masks.sliding_window(77))
+    with FakeTensorMode():
+        flex_blocks.block_mask(request, fused=True)
+    assert type(flex_blocks.block_mask(request, fused=True).kv_indices) is torch.Tensor
 
 
 def test_more_kinds_of_call_than_dynamo_keeps():

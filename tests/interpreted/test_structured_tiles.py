@@ -14,8 +14,10 @@ from attention_dispatch.kernels.tiles.structured import from_rule
 from attention_dispatch.masks.flex import FlexBlocks
 from attention_dispatch.masks.kinds import AtPositions
 from attention_dispatch.masks.rule import rule_of
+from tests.changing_masks import CHANGES, LENGTH, UNTRACEABLE, changing, keep_within
 from tests.interpreted.tile_reference import any_in_tile, assert_describes
 from tests.mask_examples import KINDS, combination, example
+from tests.provider_checks import check, inputs
 
 AMPLE = 2**30
 
@@ -102,11 +104,54 @@ def test_a_block_mask_follows_the_tensors_that_it_reads(device, inference):
         reach = torch.tensor(3, device=device)
         block_mask = create_block_mask(lambda b, h, i, j: j <= i + reach, None, None, 64, 128, device)
         first = flex_tiles(block_mask, device)
-        assert (flex_tiles(block_mask, device) is first) != inference
+        assert flex_tiles(block_mask, device) is first
         reach += 5
         assert_describes(flex_tiles(block_mask, device), torch.ones(1, 1, 64, 128).tril(8).bool())
         block_mask.mask_mod = lambda b, h, i, j: j <= i
         assert_describes(flex_tiles(block_mask, device), torch.ones(1, 1, 64, 128).tril().bool())
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_analysis_is_kept_until_anything_that_mask_mod_reads_changes(device, change, inference):
+    with torch.inference_mode(inference):
+        block_mask, set_reach = changing(change, device)
+        for reach in (3, 20):
+            set_reach(reach)
+            tiles = flex_tiles(block_mask, device)
+            assert_describes(tiles, keep_within(reach)[None, None])
+            assert (flex_tiles(block_mask, device) is tiles) == (change not in UNTRACEABLE)
+
+
+@pytest.mark.parametrize("change", ["rebound tensor", "int"])
+def test_the_kernels_follow_a_changing_block_mask(device, change):
+    torch.manual_seed(0)
+    block_mask, set_reach = changing(change, device)
+    for reach in (3, 20):
+        set_reach(reach)
+        qkv = inputs(1, 1, LENGTH, LENGTH, 16, torch.float16, device)
+        check("triton", *qkv, block_mask, keep=keep_within(reach))
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_block_mask_follows_its_lists(device, inference, in_place):
+    with torch.inference_mode(inference):
+        counts, indices = torch.ones(1, 1, 1, device=device).int(), torch.tensor([[[[0, 1]]]]).int()
+        block_mask = BlockMask.from_kv_blocks(counts, indices.to(device))
+        assert_describes(flex_tiles(block_mask, device), (torch.arange(256) < 128).expand(1, 1, 128, 256))
+        block_mask.kv_num_blocks = counts.add_(1) if in_place else counts + 1
+        assert_describes(flex_tiles(block_mask, device), torch.ones(1, 1, 128, 256).bool())
+
+
+def test_a_mask_that_a_graph_refills_is_analysed_each_time(device):
+    with mock.patch("attention_dispatch.masks.base.is_capturing", return_value=True):
+        built = masks.documents(torch.zeros(64, dtype=torch.int64, device=device))
+    mask = built | masks.causal()
+    for run_length in (64, 10):
+        ids = built.ids[0].copy_(torch.arange(64) // run_length).cpu()  # As a replay does.
+        keep = (ids[:, None] == ids) | torch.ones(64, 64).tril().bool()
+        assert_describes(tiles_of(mask, torch.empty(1, 1, 64, 8, device=device), 64), keep[None, None])
 
 
 def test_an_expression_too_long_for_a_rule(device):

@@ -12,10 +12,9 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from attention_dispatch.backends.lowering.flex_mods import mask_mod
 from attention_dispatch.masks.band import OPEN, Band
-from attention_dispatch.masks.base import Combination, Mask
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.masks.flex import FlexBlocks
-from attention_dispatch.masks.kinds import AtPositions
+from attention_dispatch.masks.tensors import is_capturing
 from attention_dispatch.request import Request
 
 BLOCK = 128  # Every tile size of flex's kernels divides it.
@@ -53,16 +52,11 @@ def _band_slot(setting: object) -> list[tuple[object, BlockMask]]:
 
 
 def _is_lasting(request: Request) -> bool:
-    """The caller may edit a tensor or a `BlockMask`, and what a CUDA graph captures holds nothing yet."""
-    if request.keep is not None or _holds_block_mask(request.structure):
+    """The caller may edit a tensor, and what a CUDA graph captures or a mode fakes holds nothing yet."""
+    mask = request.structure
+    if request.keep is not None or isinstance(mask, FlexBlocks) or not (mask is None or mask.is_fixed):
         return False
-    return not (request.query.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def _holds_block_mask(mask: Mask | None) -> bool:
-    if isinstance(mask, Combination):
-        return any(map(_holds_block_mask, mask.parts))
-    return _holds_block_mask(mask.mask) if isinstance(mask, AtPositions) else isinstance(mask, FlexBlocks)
+    return not (is_capturing() or torch._C._len_torch_dispatch_stack())
 
 
 def _is_usable(given: BlockMask, request: Request) -> bool:

@@ -8,15 +8,49 @@ from torch import Tensor
 from attention_dispatch.backends.lowering.packing import document_ids
 from attention_dispatch.masks.band import CAUSAL, Band
 from attention_dispatch.masks.base import AllOf, AnyOf, Dense, Mask
+from attention_dispatch.masks.dense import ALL_ROWS, visible
 from attention_dispatch.masks.kinds import BlockSparse, Documents, KeyPadding, Packed, PrefixLM, Window
+from attention_dispatch.masks.tensors import moved
 from attention_dispatch.request import Request
 
 Mod = Callable[..., Tensor]
 
+_HUGELY_NEGATIVE = -1e3  # Above it, float32 holds a log-sum-exp to 1e-4.
+_CHUNK_SCORES = 2**27
 
-def score_mod(request: Request) -> Mod | None:
+
+def row_shift(request: Request) -> Tensor | None:
+    """What to take off each row's scores, as (batch, heads, q_len, 1) that broadcasts. It is usually 0.
+
+    On a GPU, flex multiplies scores by log2(e) and keeps one float32 log-sum-exp a row. A row whose visible
+    bias is all hugely negative would overflow the first, and lose the count of its keys in the second.
+    """
+    if request.bias is None:
+        return None
+    bias, q_len = request.bias.detach(), request.q_len
+    sizes = request.batch, request.heads, q_len, request.k_len
+
+    def row_max(rows: slice) -> Tensor:
+        keep = visible(request.band, request.structure, request.keep, *sizes, request.device, rows)
+        own = bias if bias.shape[2] == 1 else bias[:, :, rows]
+        return (own if keep is None else torch.where(keep, own, -torch.inf)).amax(3, keepdim=True)
+
+    by_row = request.band != Band() or request.structure is not None or request.keep is not None
+    if torch.compiler.is_compiling() or not by_row:
+        top = row_max(ALL_ROWS)
+    else:
+        step = max(1, _CHUNK_SCORES // (request.batch * request.heads * request.k_len))
+        chunks = [(row_max(slice(at, at + step)), min(step, q_len - at)) for at in range(0, q_len, step)]
+        top = torch.cat([chunk.expand(-1, -1, rows, -1) for chunk, rows in chunks], 2)
+    # A row that is all at the minimum of bfloat16 or float32 is hidden, and overflows as it does in SDPA.
+    hidden = torch.finfo(bias.dtype).min if bias.dtype in (torch.bfloat16, torch.float32) else -torch.inf
+    return torch.where((top > hidden) & (top < _HUGELY_NEGATIVE), top, 0).float()
+
+
+def score_mod(request: Request, shift: Tensor | None) -> Mod | None:
     softcap, own = request.softcap, request.score_mod
     bias = None if request.bias is None else _reader(request.bias, request.k_len)
+    less = None if shift is None else _reader(shift, request.k_len)
     if softcap is None and bias is None:
         return own
 
@@ -25,7 +59,9 @@ def score_mod(request: Request) -> Mod | None:
             score = softcap * torch.tanh(score / softcap)
         if own is not None:
             score = own(score, b, h, q_idx, k_idx)
-        return score if bias is None else score + bias(b, h, q_idx, k_idx)
+        if bias is None or less is None:
+            return score
+        return score + bias(b, h, q_idx, k_idx) - less(b, h, q_idx, k_idx)
 
     return modify
 
@@ -55,16 +91,20 @@ def _structure(mask: Mask, request: Request) -> Mod:
     if isinstance(mask, Window):
         return _band(mask.band(q_len, k_len), device)
     if isinstance(mask, (KeyPadding, Dense)):
-        return _reader((mask.keep if isinstance(mask, Dense) else mask.keep[:, None, None]).to(device), k_len)
+        return _reader(
+            moved(mask.keep if isinstance(mask, Dense) else mask.keep[:, None, None], device), k_len
+        )
     if isinstance(mask, (Documents, Packed)):
-        q_ids, k_ids = (ids.contiguous() for ids in document_ids(mask, request))
+        of_queries, of_keys = (moved(tensor, device) for tensor in mask.tensors())
+        on_device = type(mask)(of_queries, of_keys)
+        q_ids, k_ids = (ids.contiguous() for ids in document_ids(on_device, request))
         return lambda b, h, q_idx, k_idx: q_ids[b, q_idx] == k_ids[b, k_idx]
     if isinstance(mask, PrefixLM):
-        lengths = mask.lengths.to(device).expand(request.batch).contiguous()
+        lengths = moved(mask.lengths, device).expand(request.batch).contiguous()
         return lambda b, h, q_idx, k_idx: (k_idx < lengths[b]) | (k_idx <= q_idx)
     if isinstance(mask, BlockSparse):
         rows, keys = mask.block_rows, mask.block_keys
-        blocks = _reader(mask.blocks.to(device), -(-k_len // keys))
+        blocks = _reader(moved(mask.blocks, device), -(-k_len // keys))
         return lambda b, h, q_idx, k_idx: blocks(b, h, q_idx // rows, k_idx // keys)
     return _reader(mask.to_dense(q_len, k_len, device=device), k_len)
 

@@ -1,9 +1,10 @@
 """A structured mask's tiles, analysed once and kept with the mask."""
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from attention_dispatch.kernels.problem import TileMask
 from attention_dispatch.kernels.tiles.evaluated import by_evaluating
@@ -15,56 +16,54 @@ from attention_dispatch.masks.rule import rule_of
 
 _KEPT_ANALYSES = 8  # Of one mask, for different lengths, devices and streams.
 
-
-class _FlexCache(NamedTuple):
-    """A `BlockMask` is the caller's, so its analyses hold only while nothing that it reads has changed."""
-
-    mask_mod: Any
-    indices: torch.Tensor
-    sources: list[torch.Tensor]
-    versions: list[int]
-    analyses: dict[Any, Any]
+# By `BlockMask`, since each call wraps it anew.
+_flex_analyses: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
-_flex_caches: "weakref.WeakKeyDictionary[Any, _FlexCache]" = weakref.WeakKeyDictionary()
-
-
-def tiles_of(mask: Mask, query: torch.Tensor, k_len: int) -> TileMask:
-    device, q_len = query.device, query.shape[2]
-    queue = current_queue(device)
-    if queue is None:
+def tiles_of(mask: Mask, query: Tensor, k_len: int) -> TileMask:
+    queue = current_queue(query.device)
+    if queue is not None and type(mask) is FlexBlocks:
+        return _flex_tiles(mask, query, k_len, queue)
+    if queue is None or not mask.is_fixed:
         return _analyse(mask, query, k_len)
-    analyses = _flex_analyses(mask) if type(mask) is FlexBlocks else mask.cache.setdefault("tiles", {})
-    kept = analyses.get((queue, q_len, k_len))
-    if kept is None:
-        if len(analyses) >= _KEPT_ANALYSES:
-            analyses.clear()
-        kept = KeptTiles(*_analyse(mask, query, k_len))
-        kept.queue, kept.budget, kept.derived = queue, budget_for(query), {}
-        analyses[queue, q_len, k_len] = kept
-    return kept
+    analyses, place = mask.cache.setdefault("tiles", {}), (queue, query.shape[2], k_len)
+    return analyses.get(place) or _store(analyses, place, _kept(mask, query, k_len, queue))
 
 
-def _analyse(mask: Mask, query: torch.Tensor, k_len: int) -> TileMask:
+def _analyse(mask: Mask, query: Tensor, k_len: int) -> TileMask:
     device, q_len = query.device, query.shape[2]
     rule = rule_of(mask, q_len, k_len, device)
     return by_evaluating(mask, q_len, k_len, device) if rule is None else from_rule(rule, budget_for(query))
 
 
-def _flex_analyses(mask: FlexBlocks) -> dict[Any, Any]:
-    source = mask.block_mask
-    cache = _flex_caches.get(source)
-    if (
-        cache is None
-        or cache.mask_mod is not source.mask_mod
-        or cache.indices is not source.kv_indices
-        or cache.versions != [tensor._version for tensor in cache.sources]
-    ):
-        captured = mask.captured()
-        if any(tensor.is_inference() for tensor in captured):  # These count no changes.
-            return {}
-        lists = [source.kv_num_blocks, source.kv_indices, source.full_kv_num_blocks, source.full_kv_indices]
-        sources = captured + [tensor for tensor in lists if tensor is not None and not tensor.is_inference()]
-        versions = [tensor._version for tensor in sources]
-        cache = _flex_caches[source] = _FlexCache(source.mask_mod, source.kv_indices, sources, versions, {})
-    return cache.analyses
+def _kept(mask: Mask, query: Tensor, k_len: int, queue: Any) -> KeptTiles:
+    kept = KeptTiles(*_analyse(mask, query, k_len))
+    kept.queue, kept.budget, kept.derived = queue, budget_for(query), {}
+    return kept
+
+
+def _store(analyses: dict[Any, Any], place: tuple[Any, ...], analysis: Any) -> Any:
+    if len(analyses) >= _KEPT_ANALYSES:
+        analyses.clear()
+    analyses[place] = analysis
+    return analysis
+
+
+def _flex_tiles(mask: FlexBlocks, query: Tensor, k_len: int, queue: Any) -> TileMask:
+    """A `BlockMask` is the caller's, so its analysis holds while it does the same with the same tensors."""
+    traced = mask.trace_on(query.device)
+    if traced is None:
+        return _analyse(mask, query, k_len)
+    tensors = mask.lists + traced.tensors
+    stamps = [(id(x), x.data_ptr(), None if x.is_inference() else x._version) for x in tensors]
+    state = traced.steps, traced.result, mask.block_rows, mask.block_keys, stamps
+    # Comparing contents waits for the GPU, so there it is only for tensors that count no writes.
+    compared = [x for x in tensors if x.is_cpu or x.is_inference()]
+
+    analyses, place = _flex_analyses.setdefault(mask.block_mask, {}), (queue, query.shape[2], k_len)
+    kept, last_state, copies, _ = analyses.get(place, (None,) * 4)
+    if last_state != state or not all(map(torch.equal, compared, copies)):
+        kept = _kept(mask, query, k_len, queue)
+        held = [(x, x.detach()) for x in tensors]  # So that no other tensor gets these ids or addresses.
+        _store(analyses, place, (kept, state, [x.detach().clone() for x in compared], held))
+    return kept
