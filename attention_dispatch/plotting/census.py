@@ -3,18 +3,20 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.masks.base import Mask
-from attention_dispatch.masks.kinds import Packed
+from attention_dispatch.masks.band import OPEN
+from attention_dispatch.masks.base import AllOf, Dense, Mask
+from attention_dispatch.masks.kinds import Packed, Window
 from attention_dispatch.masks.parts import as_mask, is_causal_bias, split
-from attention_dispatch.masks.tensors import as_4d, index_grid, look_up
+from attention_dispatch.masks.tensors import as_4d
+from attention_dispatch.plotting.counting import Axis, block_sizes, count
 
 EMPTY, PARTIAL, FULL = range(3)
 DEFAULT_LENGTH = 1024
+MAX_LENGTH, MAX_TILES = 2**20, 2**24
 _CELLS = 512  # The picture's resolution, along each side.
-_SCORES_AT_ONCE = 2**22
+_MOST_BLOCKS = 4096  # Along a side. Cutting at the edges of more would cost more than it saves.
 
 
 class Census(NamedTuple):
@@ -65,42 +67,54 @@ def _inner_masks(mask: Mask) -> tuple[Mask, ...]:
 
 def take_census(mask: Any, q_len: int, k_len: int, tile: tuple[int, int], batch: int, head: int) -> Census:
     """One head of one batch row. As in the kernels, a tile that needs its bias read is partial."""
-    for name, size in (("q_len", q_len), ("k_len", k_len), ("tile", tile[0]), ("tile", tile[1])):
-        if not isinstance(size, int) or size < 1:
-            raise InvalidArguments(f"{name} holds {size!r}; pass a whole number of 1 or more")
+    _check_limits(q_len, k_len, tile)
     band, structure, keep, bias = split(mask, False, q_len, k_len)
     tables = [x.detach() for x in (keep, bias) if x is not None]
     _check_sizes(tables, structure, q_len, k_len, batch, head)
     held = tables + (structure.tensors() if structure is not None else [])
-    b, h, q_idx, k_idx = index_grid(1, 1, q_len, k_len, held[0].device if held else "cpu")
-    b, h = b + batch, h + head
+    device = held[0].device if held else torch.device("cpu")
+
+    def drawn(table: torch.Tensor) -> torch.Tensor:
+        return table.detach()[batch % table.shape[0], head % table.shape[1], None, None]
+
+    parts = [] if structure is None else [structure]
+    if keep is not None:
+        parts.append(Dense(drawn(keep)))
+    if bias is not None:
+        parts.append(Dense(~_hides(drawn(bias))))
+    if band != OPEN or not parts:
+        parts.append(Window(None if band.lower is None else -band.lower, band.upper))
+    whole = parts[0] if len(parts) == 1 else AllOf(*parts)
 
     cell = (-(-q_len // _CELLS), -(-k_len // _CELLS))
-    tiles_kept, tiles_plain, cells = (
-        torch.zeros(-(-q_len // rows), -(-k_len // keys), dtype=torch.int64)
-        for rows, keys in (tile, tile, cell)
-    )
-    for rows in q_idx.split(max(1, _SCORES_AT_ONCE // k_len), 2):
-        kept = band.keeps(rows.int(), k_idx.int())
-        if structure is not None:
-            kept = kept & structure.keeps(b, h, rows, k_idx, q_len, k_len)
-        if keep is not None:
-            kept = kept & look_up(keep, b, h, rows, k_idx)
-        if bias is not None:
-            added = look_up(bias.detach(), b, h, rows, k_idx)
-            kept = kept & (added.double() > _hiding_bias(added.dtype))
-            _add_counts(tiles_plain, kept & (added == 0), rows, tile)
-        _add_counts(tiles_kept, kept, rows, tile)
-        _add_counts(cells, kept, rows, cell)
-
-    is_full = (tiles_kept if bias is None else tiles_plain) == _areas(q_len, k_len, tile)
+    blocks = [size for size in block_sizes(whole) if max(q_len / size[0], k_len / size[1]) <= _MOST_BLOCKS]
+    row_steps, key_steps = zip(tile, cell, *sorted(blocks)[:1], strict=True)
+    rows, keys = Axis.cut(q_len, row_steps, device), Axis.cut(k_len, key_steps, device)
+    counts = count(whole, rows, keys, batch, head)
+    tiles_kept, cells = _summed(counts, rows, keys, tile), _summed(counts, rows, keys, cell)
+    is_full = tiles_kept == _areas(q_len, k_len, tile)
+    if bias is not None:
+        is_full &= _summed(count(Dense(drawn(bias) == 0), rows, keys, 0, 0), rows, keys, tile) == tiles_kept
     tiles = torch.where(is_full, FULL, torch.where(tiles_kept == 0, EMPTY, PARTIAL))
     return Census(tiles, cells / _areas(q_len, k_len, cell), cell, int(cells.sum()))
 
 
-def _hiding_bias(dtype: torch.dtype) -> float:
-    """As in the kernels, a bias at or under this hides its key: models mask with the dtype's minimum."""
-    return max(torch.finfo(dtype).min, -2e38)
+def _hides(bias: torch.Tensor) -> torch.Tensor:
+    """As in the kernels: -inf, and the minimum of bfloat16 or float32, with which models mask."""
+    has_minimum = bias.dtype in (torch.bfloat16, torch.float32)
+    return bias <= (torch.finfo(bias.dtype).min if has_minimum else -torch.inf)
+
+
+def _check_limits(q_len: int, k_len: int, tile: tuple[int, int]) -> None:
+    for name, size in (("q_len", q_len), ("k_len", k_len), ("tile", tile[0]), ("tile", tile[1])):
+        if not isinstance(size, int) or not 1 <= size <= MAX_LENGTH:
+            raise InvalidArguments(f"{name} holds {size!r}; pass a whole number from 1 to {MAX_LENGTH:,}")
+    tiles = -(-q_len // tile[0]) * -(-k_len // tile[1])
+    if tiles > MAX_TILES:
+        raise InvalidArguments(
+            f"{q_len} by {k_len} scores make {tiles:,} tiles, and the limit is {MAX_TILES:,}; "
+            f"pass shorter lengths, or a larger tile than {tile[0]} by {tile[1]}"
+        )
 
 
 def _check_sizes(
@@ -120,10 +134,13 @@ def _check_sizes(
             raise InvalidArguments(f"{name}={index} is out of range; pass a value from 0 to {size - 1}")
 
 
-def _add_counts(counts: torch.Tensor, kept: torch.Tensor, rows: torch.Tensor, size: tuple[int, int]) -> None:
-    kept = F.pad(kept[0, 0], (0, -kept.shape[3] % size[1]))
-    by_row = kept.unflatten(1, (-1, size[1])).sum(2, dtype=torch.int32)
-    counts.index_add_(0, rows.flatten().cpu() // size[0], by_row.cpu().long())
+def _summed(counts: torch.Tensor, rows: Axis, keys: Axis, size: tuple[int, int]) -> torch.Tensor:
+    """The patches' counts, added up over each rectangle of `size`."""
+    counts = counts.long()
+    for axis, step in zip((rows, keys), size, strict=True):
+        sums = counts.new_zeros(-(-len(axis.positions) // step), counts.shape[1])
+        counts = sums.index_add_(0, axis.starts // step, counts).T.contiguous()
+    return counts.cpu()
 
 
 def _areas(q_len: int, k_len: int, size: tuple[int, int]) -> torch.Tensor:

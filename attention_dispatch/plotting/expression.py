@@ -1,6 +1,7 @@
 """Reads a mask typed on a command line. The text is parsed, never run."""
 
 import ast
+import operator
 import pickle
 import re
 from pathlib import Path
@@ -10,10 +11,12 @@ import torch
 
 from attention_dispatch import masks
 from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.masks.base import MAX_DEPTH, MAX_TERMS
 from attention_dispatch.providers import suggest
 
 CONSTRUCTORS = [name for name in masks.__all__ if name != "Mask"]
 EXAMPLE = "causal & packed([0, 300, 1024])"
+_JOINS: dict[type, Any] = {ast.BitAnd: operator.and_, ast.BitOr: operator.or_}
 
 
 def read_mask(text: str) -> Any:
@@ -21,11 +24,20 @@ def read_mask(text: str) -> Any:
     text = text.strip()
     if text.lower().endswith((".pt", ".pth")):
         return _load(Path(text).expanduser())
+    # Before parsing, since Python's parser recurses once for each term.
+    if text.count("&") + text.count("|") >= MAX_TERMS:
+        raise InvalidArguments(
+            f"the mask joins over {MAX_TERMS:,} terms with & and |; pass it as a tensor in a .pt file"
+        )
     try:
         return _mask(ast.parse(re.sub(r"(?<=[A-Za-z])-(?=[A-Za-z])", "_", text), mode="eval").body)
-    except (SyntaxError, ValueError, TypeError) as error:
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+        # The last two are how the parser and the walks through its tree refuse deep nesting.
+        too_deep = isinstance(error, RecursionError | MemoryError)
+        cause = f"it nests over {MAX_DEPTH} deep" if too_deep else error
+        shown = text if len(text) <= 100 else f"{text[:100]}..."
         raise InvalidArguments(
-            f"can't read the mask {text!r} ({error}); write it like {EXAMPLE!r}"
+            f"can't read the mask {shown!r} ({cause}); write it like {EXAMPLE!r}"
         ) from error
 
 
@@ -41,15 +53,21 @@ def _load(path: Path) -> torch.Tensor:
 
 
 def _mask(node: ast.expr) -> masks.Mask:
-    match node:
-        case ast.BinOp(left, ast.BitAnd(), right):
-            return _mask(left) & _mask(right)
-        case ast.BinOp(left, ast.BitOr(), right):
-            return _mask(left) | _mask(right)
-        case ast.Call(function, arguments, keywords):
-            named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
-            return _constructor(function)(*map(ast.literal_eval, arguments), **named)
-    return _constructor(node)()
+    rest = []
+    while isinstance(node, ast.BinOp) and type(node.op) in _JOINS:  # A long chain is deep on its left.
+        rest.append((_JOINS[type(node.op)], node.right))
+        node = node.left
+    mask = _term(node)
+    for join, right in reversed(rest):
+        mask = join(mask, _mask(right))
+    return mask
+
+
+def _term(node: ast.expr) -> masks.Mask:
+    if not isinstance(node, ast.Call):
+        return _constructor(node)()
+    named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in node.keywords}
+    return _constructor(node.func)(*map(ast.literal_eval, node.args), **named)
 
 
 def _constructor(node: ast.expr) -> Any:

@@ -49,7 +49,10 @@ def paint(mask: Mask) -> bytes | None:
     q_len, k_len = lengths(mask)
     if not 0 < q_len * k_len <= _MOST_SCORES_UNASKED or importlib.util.find_spec("matplotlib") is None:
         return None
-    return encode(plot_mask(mask), "png")
+    try:
+        return encode(plot_mask(mask), "png")
+    except InvalidArguments:  # Past a limit.
+        return None
 
 
 def encode(figure: "Figure", file_format: str) -> bytes:
