@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from attention_dispatch import registry
 from attention_dispatch.chains import Chain, publish, published, resolve
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.files import read_versioned
@@ -25,6 +26,9 @@ _PLANS_EACH_SHAPE = ("native", "native_cudnn")
 _CACHE_SIZE = 4096
 
 _tables: "weakref.WeakValueDictionary[str, Table]" = weakref.WeakValueDictionary()
+# By a table's token and a question. An answer holds a loaded provider, which may be replaced.
+_answers: dict[tuple[Any, ...], Any] = {}
+registry.dependent_caches.append(_answers)
 
 
 class Table:
@@ -45,7 +49,6 @@ class Table:
         # A compiled graph guards on this, and so compiles again after new tuning.
         self.token = uuid.uuid4().hex
         _tables[self.token] = self
-        self._answers: dict[tuple[Any, ...], Any] = {}
 
     def lookup(self, request: Request) -> Chain | None:
         """The tuned provider for this request, with its options."""
@@ -55,9 +58,10 @@ class Table:
             fields = str(query.dtype), shapes[0], shapes[1], shapes[2][3], tuple(sorted(features_of(request)))
             found = _answer_while_tracing(self.token, str(query.device), *fields)
             return published(found) if found else None
-        question = query.device, query.dtype, query.shape, key.shape, value.shape, features_of(request)
+        sizes = query.shape, key.shape, value.shape
+        question = self.token, query.device, query.dtype, sizes, features_of(request)
         try:
-            return self._answers[question]
+            return _answers[question]
         except KeyError:
             pass
         return self._remember(question, self.answer(str(query.device), signature_of(request)))
@@ -68,9 +72,9 @@ class Table:
             return True
         if query.is_nested or key.is_nested:
             return False
-        question = provider, query.shape, key.shape
+        question = self.token, provider, query.shape, key.shape
         try:
-            return self._answers[question]
+            return _answers[question]
         except KeyError:
             pass
         rivals = (call for calls in self.calls.values() for call in calls if call.best != provider)
@@ -96,9 +100,9 @@ class Table:
             ) from None
 
     def _remember(self, question: tuple[Any, ...], answer: Any) -> Any:
-        if len(self._answers) >= _CACHE_SIZE:
-            self._answers.clear()
-        self._answers[question] = answer
+        if len(_answers) >= _CACHE_SIZE:
+            _answers.clear()
+        _answers[question] = answer
         return answer
 
 

@@ -1,13 +1,14 @@
 """The file that `tune` writes and `auto` follows."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
-from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from attention_dispatch.environment import describe
 
-Shape = tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+Size = Annotated[int, Field(gt=0, lt=2**63)]
+Shape = tuple[Size, Size, Size, Size]
 
 
 class Signature(NamedTuple):

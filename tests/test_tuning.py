@@ -285,6 +285,22 @@ def test_a_damaged_file_is_named_and_not_overwritten(path, spoil, message):
     assert path.read_text() == text
 
 
+def test_a_size_that_no_tensor_has_is_damage(path):
+    content = json.loads(FIXTURE.read_text())
+    content["machines"][0]["calls"][0]["query"][2] = 10**400
+    path.write_text(json.dumps(content))
+    with pytest.raises(InvalidArguments, match="damaged at machines.0.calls.0.query.2"):
+        tuned.load(path)
+
+
+def test_a_chosen_provider_that_is_replaced_gives_way(path, times):
+    with tune(path, providers="times_1"):
+        exact = attention_dispatch(*qkv())
+    torch.testing.assert_close(attention_dispatch(*qkv()), exact)
+    register_provider("times_1", Times(3), replace=True)
+    torch.testing.assert_close(attention_dispatch(*qkv()), 3 * exact)
+
+
 def test_a_choice_that_has_since_gone_is_named(path, times):
     with tune(path, providers="times_1"):
         attention_dispatch(*qkv())
