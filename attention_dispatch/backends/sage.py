@@ -78,22 +78,26 @@ class Sage(Library):
                 return "an input is too large for its 32-bit offsets; use provider 'fp8'"
         return None
 
+    def kernel_kind(self, capability: tuple[int, int]) -> str:
+        """The format of the values and the language of the kernel that runs, which decide its faults."""
+        if self.is_version_1 or capability == (8, 6):
+            return "fp16_triton"
+        return "fp16_cuda" if capability == (8, 0) else "fp8_cuda"
+
     def uses_default_stream(self, request: Request, options: Any) -> bool:
-        # Its CUDA kernels do, and its Triton ones don't: all of version 1, and version 2's for sm_86.
-        return not self.is_version_1 and request.capability != (8, 6)
+        quantises_in_cuda = getattr(options, "quantization_backend", None) == "cuda"
+        return quantises_in_cuda or self.kernel_kind(request.capability) != "fp16_triton"
 
     def head_sizes(self, request: Request) -> tuple[int, int]:
         size = smallest_fit(max(request.head_dim, request.value_dim), (64, 128)) or self.MAX_HEAD_DIM
         return size, size
 
-    def has_float16_values(self, call: Call) -> bool:
-        return self.is_version_1 or torch.cuda.get_device_capability(call.query.device) < (8, 9)
-
     def attend(self, call: Call, options: Any) -> Answer:
-        kernel = partial(self.call_kernel, options=options)
-        if self.has_float16_values(call):
-            return sage_guards.with_nan_kept(partial(sage_guards.with_any_values, kernel), call)
-        return sage_guards.with_nan_kept(partial(sage_guards.with_constant_channels, kernel), call)
+        kind = self.kernel_kind(torch.cuda.get_device_capability(call.query.device))
+        attend = partial(self.call_kernel, options=options)
+        if kind == "fp16_cuda":
+            attend = partial(sage_guards.with_a_full_block, attend)
+        return sage_guards.with_any_inputs(attend, call, float16_values=kind != "fp8_cuda")
 
     def call_kernel(self, call: Call, options: Any) -> Answer:
         def kernel(*qkv: Tensor, **own: Any) -> Any:
@@ -111,11 +115,8 @@ class SageVarlen(Sage):
     READS_LENGTHS_ON_HOST = True
     Options = SmoothingOptions
 
-    def uses_default_stream(self, request: Request, options: Any) -> bool:
-        return False
-
-    def has_float16_values(self, call: Call) -> bool:
-        return True
+    def kernel_kind(self, capability: tuple[int, int]) -> str:
+        return "fp16_triton"
 
     def call_kernel(self, call: Call, options: Any) -> Answer:
         if call.sequences is None:
@@ -142,7 +143,7 @@ class SageKernel(Sage):
         self, kernel: str, options: type[BaseModel], flag: str | None, gpus: tuple[tuple[int, int], ...]
     ) -> None:
         self.Options, self.flag, self.GPUS = options, flag, gpus
-        self.function_name = f"sageattn_qk_int8_pv_{kernel}"
+        self.function_name, self.kind = f"sageattn_qk_int8_pv_{kernel}", kernel.removesuffix("_sm90")
         if flag is None:
             self.ABILITIES = self.ABILITIES | {"keep"}
         super().__init__(f"sage_qk_int8_pv_{kernel}")
@@ -155,11 +156,8 @@ class SageKernel(Sage):
             raise ImportError(f"this build of sageattention {version} left out {self.function_name}")
         return version
 
-    def uses_default_stream(self, request: Request, options: Any) -> bool:
-        return self.flag is not None or options.quantization_backend == "cuda"
-
-    def has_float16_values(self, call: Call) -> bool:
-        return "fp16" in self.function_name
+    def kernel_kind(self, capability: tuple[int, int]) -> str:
+        return self.kind
 
     def attend(self, call: Call, options: Any) -> Answer:
         if call.bias is not None:

@@ -245,8 +245,9 @@ def test_sage_declines_a_capture_that_would_miss_its_kernels(stand_in, provider,
 @pytest.mark.parametrize(("provider", "name", "capability"), _SAGE_TRITON)
 def test_sages_triton_kernels_can_be_captured(stand_in, provider, name, capability):
     stand_in(name, capability)
+    q, k, v = inputs()
     with streams.on_side_stream(capturing=True):
-        check(provider, inputs())
+        check(provider, (q, k, v * 1e6))
 
 
 @pytest.mark.parametrize("name", ["sage_1", "sage_2"])
@@ -297,8 +298,19 @@ def test_sage_takes_a_constant_channel_of_values(stand_in, provider, name, optio
     check(provider, (q, k, v), keep, keep=keep, attention_kwargs=options)
 
 
-def test_sage_keeps_a_nan_in_the_values(stand_in):
-    stand_in("sage_2")
+@pytest.mark.parametrize(
+    ("provider", "capability"), [("sage", (8, 0)), ("sage_qk_int8_pv_fp16_cuda", (9, 0))]
+)
+@pytest.mark.parametrize("length", [1, 11, 63, 64])
+@pytest.mark.parametrize("causal", [False, True])
+def test_sage_takes_fewer_keys_than_a_block(stand_in, provider, capability, length, causal):
+    stand_in("sage_2", capability)
+    check(provider, inputs(length), is_causal=causal, return_lse=True)
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+def test_sage_keeps_a_nan_in_the_values(stand_in, capability):
+    stand_in("sage_2", capability)
     q, k, v = inputs()
     v[..., 3] = 0
     v[0, 0, 2, 3] = torch.nan

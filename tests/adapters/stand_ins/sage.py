@@ -68,6 +68,7 @@ def _batched(version, name):
         kernel = _chosen() if name == "sageattn" and version == 2 else name
         if "cuda" in kernel or quantization_backend == "cuda":
             streams.launch_on_default_stream()
+        assert "fp16_cuda" not in kernel or k.shape[1] >= 64, "it reads stale shared memory as values"
         float16 = version == 1 or "fp16" in kernel
         if not float16:
             v = _through_channel_scales(v, smooth_v and pv_accum_dtype == "fp32")
