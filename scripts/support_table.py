@@ -88,9 +88,10 @@ def real_runs(name):
         report = Report.model_validate_json(path.read_bytes())
         own = [x.status for x in report.outcomes if x.provider.partition(":")[0] == name]
         versions = report.environment.versions
-        if "right" in own and "wrong" not in own and not report.unfinished and "cuda" in versions:
+        if "right" in own and not report.unfinished and "cuda" in versions:
             library = next(f"{package} {versions[package]}" for package in packages if package in versions)
-            runs.add(f"{library}, {report.environment.hardware.split()[1]}")
+            wrong = f" ({own.count('wrong')} wrong)" if "wrong" in own else ""
+            runs.add(f"{library}, {report.environment.hardware.split()[1]}{wrong}")
     return "; ".join(sorted(runs)) or ("no" if packages[0] in ("torch", "triton") else "no: stand-in only")
 
 
