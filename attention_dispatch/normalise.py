@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from attention_dispatch.errors import InvalidArguments, InvalidDtype, InvalidRank, InvalidType
 from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.masks.parts import split
+from attention_dispatch.masks.tensors import moved
 from attention_dispatch.request import Request, make_request
 
 Leading = tuple[int, ...]
@@ -58,8 +59,8 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
         band, structure, keep, bias = split(attn_mask, is_causal, q_shape[2], k_shape[2])
         scores = (q_shape[0], q_shape[1], q_shape[2], k_shape[2])
         if not isinstance(attn_mask, torch.Tensor):  # A structured mask suits any device.
-            keep = None if keep is None else keep.to(device)
-            bias = None if bias is None else bias.to(device)
+            keep = None if keep is None else moved(keep, device)
+            bias = None if bias is None else moved(bias, device)
         if structure is not None:
             structure.check_batch(q_shape[0], q_shape[1])
         if keep is not None:

@@ -12,6 +12,7 @@ from attention_dispatch.masks.band import Band
 from attention_dispatch.masks.base import AllOf, Mask
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.masks.kinds import AtPositions, Documents
+from attention_dispatch.masks.tensors import is_capturing
 from attention_dispatch.parallel.layout import Spans, length, positions, take
 from attention_dispatch.request import Request, make_request
 
@@ -76,7 +77,8 @@ def shows_anything(request: Request) -> Tensor:
     if request.bias is not None and not request.bias.requires_grad:
         shown &= request.bias.amax() != -math.inf
     if request.structure is not None:
-        shown &= _remembered(request.structure, ("shows", request.band), lambda mask: _shows(mask, request))
+        key = "shows", request.band, request.q_len, request.k_len, request.device
+        shown &= _remembered(request.structure, key, lambda mask: _shows(mask, request))
     return shown
 
 
@@ -94,7 +96,11 @@ def _shows(mask: Mask, request: Request) -> Tensor:
 
 def _remembered(mask: Mask, key: tuple[Any, ...], make: Callable[[Mask], Any]) -> Any:
     """Every layer passes the same mask, and gets the same part of it, with that part's own analysis."""
-    key = ("parallel", torch.is_inference_mode_enabled(), *key)
+    if not mask.is_fixed or is_capturing():
+        return make(mask)
+    # What `make` leaves on a GPU is ready only for the stream that made it.
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    key = ("parallel", torch.is_inference_mode_enabled(), stream, *key)
     if key not in mask.cache:
         mask.cache[key] = make(mask)
     return mask.cache[key]
@@ -117,6 +123,7 @@ class _SomeHeads(Mask):
     def __init__(self, mask: Mask, heads: range) -> None:
         super().__init__(mask.batch, len(heads), mask.q_len, mask.k_len)
         self.mask = mask
+        self.is_fixed = mask.is_fixed
         self.first = heads.start
 
     def tensors(self) -> list[Tensor]:
