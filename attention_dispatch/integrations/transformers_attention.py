@@ -2,10 +2,11 @@
 
 import importlib.util
 import inspect
+import sys
 import warnings
 from contextlib import ExitStack
-from functools import wraps
-from typing import Any
+from functools import partial, wraps
+from typing import Any, NoReturn
 
 import torch
 
@@ -16,53 +17,82 @@ from attention_dispatch.integrations import transformers_masks
 from attention_dispatch.integrations.entries import NAME, add
 from attention_dispatch.integrations.layer_mask import LayerMask
 from attention_dispatch.masks.base import AllOf, Biased, Dense
-from attention_dispatch.masks.kinds import Documents
+from attention_dispatch.masks.kinds import Documents, Window
 from attention_dispatch.masks.tensors import as_4d
-from attention_dispatch.patching import replace
+from attention_dispatch.replacing import replace
 
 # Sparse models hand these to any implementation but their own two, in place of a mask.
 _KEY_SELECTIONS = ("indices", "block_indices")
 
 
 def register(undo: ExitStack, modeling: Any) -> None:
-    # Older releases describe masks in other ways. Their SDPA models still dispatch.
     if importlib.util.find_spec("transformers.masking_utils") is None:
         return
     from transformers import masking_utils as masking
 
-    if "q_length" not in inspect.signature(masking.sdpa_mask).parameters:
-        return
-    # Without a mask function under the same name, transformers builds no mask at all.
-    add(undo, masking.AttentionMaskInterface._global_mapping, NAME, transformers_masks.build_mask)
-    add(undo, modeling.AttentionInterface._global_mapping, NAME, attend)
-    transformers_masks.note_factories(undo, masking)
+    # Older releases describe masks in other ways. Their SDPA models still dispatch.
+    supported = "q_length" in inspect.signature(masking.sdpa_mask).parameters
+    if supported:
+        # Without a mask function under the same name, transformers builds no mask at all.
+        add(undo, masking.AttentionMaskInterface._global_mapping, NAME, transformers_masks.build_mask)
+        add(undo, modeling.AttentionInterface._global_mapping, NAME, attend)
+        transformers_masks.note_factories(undo, masking)
 
-    settle = modeling.PreTrainedModel.get_correct_attn_implementation
+    settle = getattr(modeling.PreTrainedModel, "get_correct_attn_implementation", None)
+    if settle is None:
+        return
 
     @wraps(settle)
-    def checked(model: Any, *args: Any, **kwargs: Any) -> str:
-        name: str = settle(model, *args, **kwargs)
-        if name == NAME:
+    def checked(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
+        if requested_attention == NAME:
+            if not supported:
+                raise InvalidArguments(
+                    f"attn_implementation={NAME!r} can't read the masks of transformers "
+                    f"{sys.modules['transformers'].__version__}; pass 'sdpa', which dispatches after "
+                    "install(), or upgrade to transformers 5.17 or later"
+                )
             _check_model(model)
-        return name
+            _join_class_tables(undo, type(model))
+        return settle(model, requested_attention, *args, **kwargs)
 
     replace(undo, modeling.PreTrainedModel, "get_correct_attn_implementation", checked)
 
 
 def _check_model(model: Any) -> None:
     """transformers takes a registered name for any model, even one that would add our mask to its scores."""
-    shipped: Any = [
-        kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")
-    ]
+    shipped: Any = [kind for kind in type(model).__mro__ if _is_shipped(kind)]
     if not shipped:
         return
     has_fused_form = model._supports_sdpa or model._supports_flash_attn or model._supports_flex_attn
     if not (has_fused_form and shipped[0]._can_set_attn_implementation()):
-        fix = "'sdpa', which dispatches after install()" if model._supports_sdpa else "'eager'"
-        raise InvalidArguments(
-            f"{type(model).__name__} computes attention itself, so it can't use "
-            f"attn_implementation={NAME!r}; pass {fix}"
-        )
+        _refuse(f"{type(model).__name__} computes attention itself or has none", model._supports_sdpa)
+
+
+def _join_class_tables(undo: ExitStack, model_class: type) -> None:
+    """Some models look up their attention's class by our name, which would raise a bare KeyError."""
+    for kind in model_class.__mro__:
+        for name, table in list(getattr(sys.modules.get(kind.__module__), "__dict__", {}).items()):
+            if not (name.endswith("ATTENTION_CLASSES") and isinstance(table, dict)) or NAME in table:
+                continue
+            # Those of transformers that pass `_check_model` are SAM's tower, which takes no mask.
+            if _is_shipped(kind) and "sdpa" in table:
+                add(undo, table, NAME, table["sdpa"])
+            else:
+                cause = f"{kind.__module__} picks its attention from {name}"
+                add(undo, table, NAME, partial(_refuse_layer, cause, "sdpa" in table))
+
+
+def _is_shipped(kind: type) -> bool:
+    return kind.__module__.startswith("transformers.models.")
+
+
+def _refuse_layer(cause: str, has_sdpa: bool, /, *args: Any, **kwargs: Any) -> NoReturn:
+    _refuse(cause, has_sdpa)
+
+
+def _refuse(cause: str, has_sdpa: bool) -> NoReturn:
+    fix = "'sdpa', which dispatches after install()" if has_sdpa else "'eager'"
+    raise InvalidArguments(f"{cause}, so it can't use attn_implementation={NAME!r}; pass {fix}")
 
 
 def attend(
@@ -92,7 +122,10 @@ def attend(
     mask = attention_mask.for_attention() if isinstance(attention_mask, LayerMask) else attention_mask
     causal = False
     if mask is None and query.shape[2] > 1:  # A lone query is the newest token, and sees every key.
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        # `build_mask` drops no mask, so the model built none, as in Moshi. The layer's word is all there is.
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    elif isinstance(mask, Window) and _is_open_or_causal(mask):
+        mask, causal = None, mask.right is not None  # The forms that go straight to torch's kernels.
     if kwargs.get("cu_seq_lens_q") is not None and not _has_documents(mask):
         runs = _runs(kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"), query.shape[0])
         mask = runs if mask is None else runs & mask
@@ -104,6 +137,10 @@ def attend(
         query, key, value, mask, dropout, causal, scaling, grouped, softcap=softcap, sinks=s_aux
     )
     return out.transpose(1, 2).contiguous(), None
+
+
+def _is_open_or_causal(mask: Window) -> bool:
+    return mask.left is None and (mask.right is None or (mask.right == 0 and not mask.bottom_right))
 
 
 def _has_documents(mask: masks.Mask | torch.Tensor | None) -> bool:

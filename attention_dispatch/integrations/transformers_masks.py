@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from attention_dispatch import masks
 from attention_dispatch.integrations.layer_mask import LayerMask
 from attention_dispatch.masks.kinds import Window
-from attention_dispatch.patching import replace
+from attention_dispatch.replacing import replace
 
 _FACTORIES = (
     "and_masks",
@@ -86,7 +86,11 @@ def build_mask(
     device: torch.device | str = "cpu",
     **kwargs: Any,
 ) -> LayerMask | torch.Tensor | None:
-    """transformers' mask interface. As for SDPA, None leaves the mask to the layer's own `is_causal`."""
+    """transformers' mask interface.
+
+    For SDPA, transformers drops a plain mask and trusts the layer's `is_causal`, which is wrong in some
+    models, and after any slicing of the queries. Here only a lone query that sees every key gets None.
+    """
     library = sys.modules["transformers.masking_utils"]  # torch.compile 2.11 refuses a lazy package's import.
 
     if isinstance(attention_mask, LayerMask):  # `generate` built it, and the model asks again.
@@ -107,15 +111,14 @@ def build_mask(
 
     span = _Span(q_offset, q_length, kv_offset, kv_length)
     keep = _kept_keys(attention_mask, span, library)
-    if keep is None:
-        if allow_is_bidirectional_skip and mask_function is library.bidirectional_mask_function:
+    if q_length == 1:
+        is_open = allow_is_bidirectional_skip and mask_function is library.bidirectional_mask_function
+        is_causal = allow_is_causal_skip and mask_function is library.causal_mask_function
+        if keep is None and (is_open or (is_causal and q_offset + 1 == kv_offset + kv_length)):
             return None
-        ends_together = q_offset + q_length == kv_offset + kv_length
-        plain = mask_function is library.causal_mask_function and ends_together
-        if allow_is_causal_skip and plain and (q_length == 1 or q_length == kv_length):
-            return None
-    # One query's mask is a row of keys. As a tensor, it does not tie a compiled step to its position.
-    structure = None if q_length == 1 else _translate(mask_function, span, library)
+        # One query's mask is a row of keys. As a tensor, it does not tie a compiled step to its position.
+        return dense()
+    structure = _translate(mask_function, span, library)
     if structure is None:
         return dense()
     if keep is not None:

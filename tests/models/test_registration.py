@@ -4,7 +4,8 @@ import sys
 import pytest
 from transformers import masking_utils, modeling_utils
 
-from attention_dispatch import install, uninstall
+from attention_dispatch import install, record, uninstall
+from attention_dispatch.errors import InvalidArguments
 from tests.models import tiny
 
 INSTALL_FIRST = """
@@ -46,3 +47,20 @@ def test_uninstall_restores_both_libraries_and_install_works_again():
             model(**tiny.tokens("left")[0])
         with pytest.raises(ValueError, match="must be one of"):
             flux.set_attention_backend("attention_dispatch")
+
+
+def test_a_release_with_the_older_mask_interface_is_refused_and_its_sdpa_dispatches(monkeypatch):
+    def sdpa_mask(batch_size, cache_position, kv_length, **kwargs):  # As in transformers 4.57.
+        raise AssertionError("only its signature is read")
+
+    monkeypatch.setattr(masking_utils, "sdpa_mask", sdpa_mask)
+    install()
+    try:
+        monkeypatch.undo()
+        with pytest.raises(InvalidArguments, match=r"masks of transformers \d.*'sdpa'.*upgrade"):
+            tiny.decoder("llama", "attention_dispatch")
+        with record() as calls:
+            tiny.decoder("llama", "sdpa")(**tiny.tokens("left")[0])
+    finally:
+        uninstall()
+    assert len(calls) == tiny.LAYERS

@@ -10,7 +10,7 @@ from attention_dispatch import apply_provider, attention_provider, record, recor
 from attention_dispatch.errors import InvalidArguments, UnsupportedCall
 from attention_dispatch.integrations.transformers_attention import attend
 from attention_dispatch.masks import Mask
-from tests.models import tiny
+from tests.models import architectures, tiny
 from tests.models.comparing import EXACT, assert_close, assert_served, dispatching, with_gradients
 
 OURS = "attention_dispatch"
@@ -107,6 +107,55 @@ def test_masks_arrive_as_structure_and_key_heads_are_not_repeated(kind, form):
         )
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("declared", [False, True])
+def test_the_models_mask_decides_causality_and_arrives_as_a_flag(causal, declared):
+    model, seen = tiny.decoder("llama"), []
+    model.config.is_causal = causal
+    for layer in model.model.layers:
+        layer.self_attn.is_causal = declared
+        layer.self_attn.register_forward_pre_hook(_without_is_causal, with_kwargs=True)
+    expected = run(model, "plain")
+    with dispatching("auto", model, OURS), recording.observing(lambda _, arguments: seen.append(arguments)):
+        assert_close(run(model, "plain"), expected)
+    assert [(arguments.attn_mask, arguments.is_causal) for arguments in seen] == [
+        (None, causal)
+    ] * tiny.LAYERS
+
+
+def _without_is_causal(module, args, kwargs):
+    return args, {name: value for name, value in kwargs.items() if name != "is_causal"}
+
+
+@pytest.mark.parametrize(
+    ("attribute", "argument", "causal"),
+    [(None, None, False), (True, None, True), (True, False, False), (False, True, True)],
+)
+def test_where_the_model_builds_no_mask_a_layer_is_causal_only_if_it_says_so(attribute, argument, causal):
+    layer, x = torch.nn.Identity(), torch.randn(1, 2, 5, 8, dtype=torch.float64)
+    if attribute is not None:
+        layer.is_causal = attribute
+    expected = torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=causal)
+    assert_close([attend(layer, x, x, x, None, is_causal=argument)[0]], [expected.transpose(1, 2)])
+
+
+def test_a_model_that_slices_its_mask_compiles_for_any_length(installed):
+    layers = dict(num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2)
+    eager, ours = (
+        architectures.build(
+            transformers.AutoModelForCausalLM, "gemma4_text", n, num_kv_shared_layers=2, **layers
+        )
+        for n in ("eager", OURS)
+    )
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=functools.partial(_count, graphs))
+    for length in (14, 19):
+        inputs = dict(input_ids=torch.randint(3, 80, (2, length)), logits_to_keep=6, use_cache=False)
+        assert_close([compiled(**inputs).logits], [eager(**inputs).logits])
+    assert len(graphs) == 1
+
+
 def test_a_model_that_edits_its_mask_gets_a_tensor():
     model = decoder("doge")
     expected = run(model, "right")
@@ -181,6 +230,32 @@ def test_a_model_with_its_own_attention_is_refused_at_load(installed):
     config = transformers.BloomConfig(vocab_size=8, hidden_size=8, n_layer=1, n_head=1)
     with pytest.raises(InvalidArguments, match="BloomModel computes attention itself.*'eager'"):
         transformers.AutoModel.from_config(config, attn_implementation=OURS)
+
+
+def test_a_part_without_attention_is_left_out_by_a_dict(installed):
+    backbone = transformers.ResNetConfig(depths=[1], hidden_sizes=[8], out_features=["stage1"])
+    config = transformers.DetrConfig(backbone_config=backbone, encoder_layers=1, decoder_layers=1)
+    with pytest.raises(InvalidArguments, match="ResNetBackbone computes attention itself or has none"):
+        transformers.AutoModel.from_config(config, attn_implementation=OURS)
+    names = {"": OURS, "backbone_config": "eager"}
+    with record() as calls:
+        transformers.AutoModel.from_config(config, attn_implementation=names)(torch.randn(1, 3, 16, 16))
+    assert len(calls) == 3
+
+
+OWN_ATTENTION_CLASSES = {"eager": torch.nn.Identity, "sdpa": torch.nn.Identity}
+
+
+class PicksFromATable(transformers.PreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.attention = OWN_ATTENTION_CLASSES[config._attn_implementation](config)
+
+
+def test_custom_code_that_picks_its_attention_from_a_table_is_refused_at_load():
+    with dispatching("auto"), pytest.raises(InvalidArguments, match="from OWN_ATTENTION_CLASSES.*'sdpa'"):
+        PicksFromATable(transformers.PreTrainedConfig(attn_implementation=OURS))
+    assert OURS not in OWN_ATTENTION_CLASSES
 
 
 def test_a_sparse_models_key_selection_is_not_dropped():

@@ -73,7 +73,7 @@ def test_rules_over_each_documents_own_positions():
 
 def test_no_value_is_read_off_the_device():
     for seed in range(20):  # A meta tensor has no values, so any read would raise.
-        assert isinstance(build_mask(**draw(seed, "meta")), LayerMask)
+        assert isinstance(build_mask(**draw(seed, "meta"))[:, :, 1:], LayerMask)
 
 
 def test_a_models_own_rule_gives_a_tensor():
@@ -88,6 +88,12 @@ def test_a_models_own_rule_gives_a_tensor():
     "use",
     [
         lambda mask: mask[:, 0, -1],
+        lambda mask: mask[1:],
+        lambda mask: mask[..., ::2],
+        lambda mask: mask[..., None, :],
+        lambda mask: mask[..., : torch.tensor(1)],
+        lambda mask: mask[:, :, 1:1],
+        lambda mask: ~mask[:, :, 1:],
         lambda mask: ~mask,
         lambda mask: mask == 0,
         lambda mask: 1.0 - mask.to(torch.float32),
@@ -105,6 +111,30 @@ def test_what_a_model_writes_to_the_mask_reaches_attention():
     mask = build_mask(**draw(1))
     mask[..., 0] = False
     assert not mask.for_attention()[..., 0].any()
+
+
+def test_a_range_of_rows_and_keys_keeps_its_structure():
+    for seed in range(300):
+        rng, mask, expected = random.Random(seed), build_mask(**draw(seed)), library.sdpa_mask(**draw(seed))
+        for _ in range(2):
+            rows, keys = (
+                rng.choice([slice(None), slice(-n, None), slice(n), slice(n // 2, n), slice(n - 1, 99)])
+                for n in (rng.randint(1, size) for size in mask.shape[2:])
+            )
+            index = rng.choice([(..., rows, keys), (..., keys), (slice(None), slice(None), rows)])
+            mask, expected = mask[index], expected[index]
+            assert mask.size() == expected.size(), seed
+            kept = mask.for_attention().to_dense(*mask.shape[2:])
+            assert torch.equal(kept.expand(mask.shape), expected), seed
+
+
+def test_a_slice_shares_writes_with_the_whole_mask():
+    mask = build_mask(1, 4, 4, mask_function=library.causal_mask_function)
+    first, last = mask[:, :, :2], mask[:, :, 2:]
+    first[..., 0] = False
+    mask[..., 1] = False
+    assert mask.for_attention()[0, 0, :, 0].tolist() == [False, False, True, True]
+    assert not last.for_attention()[..., 1].any()
 
 
 def test_moving_and_pickling_keep_the_structure():
