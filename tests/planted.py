@@ -297,6 +297,19 @@ def keeps_the_key_offset_in_the_backward(request):
     return by_hand(request, with_hook(lambda grad: grad.mul(256).to(torch.float8_e4m3fn).float() / 256))
 
 
+@Lossy
+def rounds_again_for_the_backward(request):
+    """The backward's weights come from queries that were rounded anew, and the forward's log-sum-exp."""
+    query, key, value = (x.float() for x in request.qkv)
+    step = query.detach().abs().amax(-1, keepdim=True) / 127
+    query = query + ((query / step).round() * step - query).detach()
+    forward = query @ key.mT * request.scale
+    again = query.bfloat16().float() @ key.mT * request.scale
+    backward = (again - forward.logsumexp(-1, keepdim=True)).exp().detach() @ value
+    out = forward.softmax(-1) @ value.detach() + (backward - backward.detach())
+    return Result(out.to(request.dtype))
+
+
 @Planted
 def launches_on_the_default_stream(request):
     with torch.cuda.stream(torch.cuda.default_stream()):

@@ -89,7 +89,8 @@ class Case:
 
     `gradients` compares them with the reference ("right"), or only asks that they be "finite" where the
     problem is too ill-conditioned. `cancelling` names those that even an exact kernel loses to cancellation
-    in 16 bits, and `slack` widens its other bounds. `procedure` names a function of `procedures.PROCEDURES`.
+    in 16 bits, and `slack` widens its other bounds. `saturating` names those that no kernel can get, as they
+    hang on how far a weight is from 1. `procedure` names a function of `procedures.PROCEDURES`.
     """
 
     name: str
@@ -105,6 +106,7 @@ class Case:
     lossy_bound: float = 0.05
     slack: float = 1
     cancelling: tuple[str, ...] = ()
+    saturating: tuple[str, ...] = ()
     procedure: str = "compare"
     # Our kernels record the second call of a geometry, and replay it from the third.
     rounds: int = 3

@@ -181,7 +181,7 @@ _BACKWARD = [
         procedure="alternating_gradients",
     ),
     Case(
-        "grad-loss-scale", "dense", (m.triples, e.loss_scale), _DIM_64, dtype=torch.float16,
+        "grad-scaled-loss", "dense", (m.triples, e.loss_scale), _DIM_64, dtype=torch.float16,
         gradients="right", procedure="overflow",
     ),
     # float32 holds these scores in steps of 2 eps of float16. In 8 bits nothing is left of them.
@@ -193,10 +193,11 @@ _BACKWARD = [
         "grad-offset-keys", "plain", (e.offset_keys,), (1, 1, 128, 64), gradients="right",
         cancelling=("query",),
     ),
-    # Beside 60, 8 bits hold a query in steps of 0.5, which moves each score by about 0.14.
+    # Beside 60, 8 bits hold a query in steps of 0.5, which moves each score by about 0.14. The shared offset
+    # may give one key every row's weight: rounding the inputs alone then moves dK by up to 90%.
     Case(
         "grad-outlier-channels", "plain", (e.outlier_channels,), (1, 1, 2048, 128), gradients="right",
-        cancelling=("query", "key"), lossy_bound=0.15,
+        cancelling=("query",), saturating=("key",), lossy_bound=0.15,
     ),
 ]  # fmt: skip
 

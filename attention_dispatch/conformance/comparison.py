@@ -142,7 +142,8 @@ class Subject:
         if name == "query" and gradient[empty_rows].ne(0).any():
             raise Wrong(f"{what} is not zero on a row with no key")
         # 8-bit kernels have to take the keys' offset off, and with it goes the cancellation.
-        if self.case.gradients == "finite" or (name in self.case.cancelling and not self.lossy):
+        unjudged = self.case.saturating + (() if self.lossy else self.case.cancelling)
+        if self.case.gradients == "finite" or name in unjudged:
             return {}
         error = reference.relative_error(gradient, expected)
         return {f"grad_{name}": _within(what, error, self.bounds.gradient)}
