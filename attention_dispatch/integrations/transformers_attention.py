@@ -125,7 +125,7 @@ def attend(
         # `build_mask` drops no mask, so the model built none, as in Moshi. The layer's word is all there is.
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     elif isinstance(mask, Window) and _is_open_or_causal(mask):
-        mask, causal = None, mask.right is not None  # The forms that go straight to torch's kernels.
+        causal, mask = mask.right is not None, None  # The forms that go straight to torch's kernels.
     if kwargs.get("cu_seq_lens_q") is not None and not _has_documents(mask):
         runs = _runs(kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"), query.shape[0])
         mask = runs if mask is None else runs & mask

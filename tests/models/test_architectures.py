@@ -172,6 +172,8 @@ def pair(request, installed):
     case = request.param
     if case.kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {case.kind}")
+    if case.kind == "parakeet_encoder" and transformers.__version__.startswith("5.17."):
+        pytest.skip("in transformers 5.17, its eager attention gives NaN on a padded batch")
     names = ("eager", "attention_dispatch")
     return Pair(case, *(architectures.build(case.auto_class, case.kind, n, **case.changes) for n in names))
 
