@@ -57,3 +57,29 @@ def is_dynamic(size: int) -> bool:
 def is_exporting() -> bool:
     """torch 2.11 traces its own function of this name as True under `torch.compile` too."""
     return torch.compiler.is_exporting()
+
+
+def is_jit_tracing() -> bool:
+    """Under `torch.jit.trace`, and the ONNX exporter that is built on it."""
+    return not torch.compiler.is_dynamo_compiling() and torch._C._is_tracing()
+
+
+_traced_remainder = [0]
+
+
+def offset_remainder(tensor: torch.Tensor, step: int) -> int:
+    """`tensor.storage_offset() % step`, which Dynamo can't trace, though its stand-in for the tensor knows."""
+    if not torch.compiler.is_dynamo_compiling():
+        return tensor.storage_offset() % step  # type: ignore[return-value]
+    torch._dynamo.comptime.comptime(_note_remainder)
+    return _noted_remainder()
+
+
+def _note_remainder(frame: Any) -> None:
+    offset = frame.get_local("tensor").as_fake().storage_offset()
+    _traced_remainder[0] = int(offset % frame.get_local("step").as_python_constant())
+
+
+@constant
+def _noted_remainder() -> int:
+    return _traced_remainder[0]

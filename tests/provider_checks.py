@@ -5,7 +5,7 @@ import torch
 from attention_dispatch import attention_dispatch, record
 from tests import reference
 
-OPTIONS = {"triton": None, "fp8": {"min_seq": 0}}
+OPTIONS = {"triton": None, "fp8": {"min_seq": 0}, "fp8_emulated": {"min_seq": 0}}
 FP8_ERROR, FP8_GRADIENT_ERROR = 0.05, 0.08
 
 

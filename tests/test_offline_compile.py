@@ -14,7 +14,7 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)
 
 from attention_dispatch import masks
-from attention_dispatch.kernels import merge_kernel, quantise
+from attention_dispatch.kernels import backward_inputs, merge_kernel, quantise
 from attention_dispatch.kernels.merge import Part
 from attention_dispatch.kernels.ops import routing
 from attention_dispatch.kernels.portable import tiling
@@ -103,6 +103,7 @@ def assert_no_recompile(binaries):
             {"qk": "fp8", "tau": 0.1},
             ["QGMMA"],
         ),
+        ("forward_8bit", 128, {"band": CAUSAL}, {}, ["HGMMA", "IGMMA", "QGMMA"]),
         ("backward", 128, {}, {}, ["HGMMA"]),
         ("backward", 64, {"biased": True, "band": CAUSAL}, {}, ["HGMMA"]),
     ],
@@ -198,7 +199,8 @@ def test_quantiser():
     assert "LDG.E.128" in binaries[0].sass and "STG.E.128" in binaries[0].sass
     with compiling(89) as binaries:
         for sizes in SIZES:
-            quantise.rounded(problem_of(64, sizes), "fp8")
+            problem = problem_of(64, sizes)
+            backward_inputs.centred(problem, torch.empty(problem.query.shape[:3]), "fp8", -1.0)
     assert_no_recompile(binaries)
     assert all("E4M3" in binary.sass and not binary.stack_bytes for binary in binaries)
 

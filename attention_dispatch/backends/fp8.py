@@ -1,7 +1,5 @@
 """Our 8-bit kernels: lossy and faster, with the masks of `triton` and a 16-bit backward that agrees."""
 
-from typing import Any
-
 import torch
 
 from attention_dispatch.backends import fp8_options, own_kernels
@@ -24,10 +22,3 @@ def run(request: Request, options: Options) -> Result:
     import attention_dispatch.kernels.ops as ops  # Late: the package works without triton.
 
     return ops.attend(request, options.qk, options.repair_tau)
-
-
-def gradients(request: Request, options: Options, *results: Any) -> tuple[torch.Tensor, ...]:
-    """The backward alone, from `(out, lse, grad_out, grad_lse)`, for ring attention."""
-    import attention_dispatch.kernels.ops as ops
-
-    return ops.gradients(request, results, options.qk, options.repair_tau)

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from attention_dispatch.backends import fp8_options, native_math, own_kernels
-from attention_dispatch.backends.fp8_emulated_chunk import Chunk, attend, kept_in
+from attention_dispatch.backends.fp8_emulated_chunk import Chunk, Keys, attend, kept_in
 from attention_dispatch.kernels import eight_bit, emulated
-from attention_dispatch.kernels.problem import TILE_ROWS
+from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS
+from attention_dispatch.kernels.tiles.storage import tile_shape
 from attention_dispatch.request import Request, Result
 
 FEATURES = own_kernels.FEATURES
@@ -35,22 +36,49 @@ def run(request: Request, options: Options) -> Result:
     query, key, value = (_first_order(x).float() for x in request.qkv)
     bias, sinks = (None if x is None else _first_order(x) for x in (request.bias, request.sinks))
     key, value = torch.where(seen, key, 0), torch.where(seen, value, 0)
-    key_range = eight_bit.keys_in_band(request.band, request.q_len, request.k_len)
-    centre = request.softcap is None  # A soft cap does see a shift of the keys.
-    rounded = emulated.round_inputs(
-        (query.detach(), key.detach(), value.detach()), options.qk, seen, key_range, centre
-    )
+    queries_8bit, keys = _prepared(request, options, (query, key, value), seen)
 
     lengths = [rows.stop - rows.start for rows in spans]
     biases = [bias] * len(spans) if bias is None or bias.shape[2] == 1 else bias.split(lengths, 2)
     recompute = request.needs_grad and len(spans) > 1
     results = []
     for rows, own_query, own_bias in zip(spans, query.split(lengths, 2), biases, strict=True):
-        own_rounded = emulated.Rounded(rounded.query[:, :, rows], rounded.key, rounded.value, rounded.mean)
-        call = request, Chunk(rows, (own_query, key, value), own_rounded, own_bias, sinks), options.repair_tau
+        call = (
+            request,
+            Chunk(rows, own_query, queries_8bit[:, :, rows], own_bias, sinks),
+            keys,
+            options.repair_tau,
+        )
         results.append(checkpoint(attend, *call, use_reentrant=False) if recompute else attend(*call))
     out, lse = (torch.cat(parts, 2) for parts in zip(*results, strict=True))
     return Result(out.to(request.dtype), lse if request.return_lse else None)
+
+
+def _prepared(
+    request: Request, options: Options, qkv: tuple[Tensor, ...], seen: Tensor
+) -> tuple[Tensor, Keys]:
+    """As `kernels/quantise.py` and `kernels/backward_inputs.py` prepare them."""
+    query, key, value = (x.detach() for x in qkv)
+    rows_differ, k_tiles = _rows_differ(request), (request.k_len + TILE_KEYS - 1) // TILE_KEYS
+    key_range = eight_bit.keys_in_band(request.band, request.q_len, request.k_len)
+    mean, value_mean = (emulated.sampled_mean(x, seen, key_range) for x in (key, value))
+    means = emulated.tile_means(key, request.dtype) if rows_differ else mean.expand(-1, -1, k_tiles, -1)
+    if request.softcap is not None:  # A soft cap does see a shift of the keys.
+        mean, value_mean, means = (torch.zeros_like(x) for x in (mean, value_mean, means))
+    rounded = emulated.round_inputs((query, key, value), options.qk, seen, means)
+    rounds = options.repair_tau < 0 and not rows_differ
+    replayed_key = rounded.key if rounds else torch.where(seen, key - mean, 0)
+    replayed_value = torch.where(value_mean == 0, rounded.value, value) if rounds else value
+    replayed = (x.to(request.dtype).float() for x in (replayed_key, replayed_value))
+    return rounded.query, Keys(*qkv[1:], *rounded[1:], *replayed, mean, rows_differ)
+
+
+def _rows_differ(request: Request) -> bool:
+    keep, bias, structure, q_len = request.keep, request.bias, request.structure, request.q_len
+    if structure is not None:
+        return True
+    shape = None if keep is None and bias is None else tile_shape(keep, bias, q_len, request.k_len)
+    return eight_bit.rows_differ(request.band, shape, q_len, request.kv_heads)
 
 
 def _row_spans(request: Request) -> list[slice]:

@@ -6,6 +6,7 @@ import torch
 
 from attention_dispatch.backends import native
 from attention_dispatch.request import Request
+from attention_dispatch.tracing import is_jit_tracing
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "lse"}
 MAX_DIM = 256
@@ -39,4 +40,6 @@ def objection(
     # The one feature that `FEATURES` lacks. Building the request's set would cost 2 µs on every call.
     if request.score_mod is not None:
         return "can't honour score_mod; pass its effect as a float attn_mask, or use provider 'flex'"
+    if is_jit_tracing():
+        return "torch.jit.trace can't record its kernels; use torch.export, or provider 'auto'"
     return None

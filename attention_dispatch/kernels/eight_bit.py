@@ -1,14 +1,20 @@
 """The constants of 8-bit attention, which the kernels and their PyTorch twin share."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 
-from attention_dispatch.masks.band import Band
+from attention_dispatch.kernels.problem import TILE_ROWS
+from attention_dispatch.masks.band import OPEN, Band
 
 DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 INT8_MAX = 127.0
 FP8_MAX = 448.0
 TINY = 2.0**-100  # The least magnitude that sets a scale; its inverse must stay finite.
 MEAN_SAMPLES = 32
+# A channel's mean counts once it is this many deviations from zero. A smaller one may be the sample's noise.
+LEAST_OFFSET = 0.5
 # Adding this leaves the nearest integer in a float's low bits, at a fraction of a conversion's cost.
 ROUNDER = 1.5 * 2**23
 
@@ -17,10 +23,22 @@ ROUNDER = 1.5 * 2**23
 # the log-sum-exp unbiased for peaked and flat rows alike.
 TOP_CODE = 118
 TOP_VALUE = 224.0
+CODES_PER_NAT = 8 / math.log(2)
 
 # A tile's probabilities are measured from its own top, or one dominant key would flush a long tail to zero.
-# This many octaves under the row's top they stop mattering, and following them could overflow the sums.
-ANCHOR_SLACK = 24.0
+# 24 octaves under the row's top they stop mattering, and following them could overflow the sums.
+ANCHOR_SLACK = 24 * math.log(2)
+
+
+def rows_differ(band: Band, tile_shape: Sequence[int] | None, q_len: int, kv_heads: int) -> bool:
+    """Whether the rows that share a key head may see different keys.
+
+    Then no row's result may pass through a mean or a scale that other keys had a part in. Each tile of keys
+    is centred on its own mean, and is used in 8 bits only by a tile of rows that sees all of it.
+    """
+    if band != OPEN:
+        return True
+    return tile_shape is not None and (tile_shape[2] > 1 or q_len <= TILE_ROWS or tile_shape[1] > kv_heads)
 
 
 def keys_in_band(band: Band, q_len: int, k_len: int) -> tuple[int, int]:

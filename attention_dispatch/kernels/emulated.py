@@ -8,18 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.kernels import eight_bit
-from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS
-
-LN_2 = math.log(2)
+from attention_dispatch.kernels.problem import FAINT_BIAS, TILE_KEYS, TILE_ROWS
 
 
 class Rounded(NamedTuple):
-    """Inputs as 8 bits hold them. `key` has `mean` taken off."""
+    """Inputs as 8 bits hold them. `key` has `means` taken off, one for each tile of keys."""
 
     query: Tensor
     key: Tensor
     value: Tensor
-    mean: Tensor
+    means: Tensor
 
 
 def round_to_e4m3(x: Tensor) -> Tensor:
@@ -35,36 +33,55 @@ def decode_e4m3(codes: Tensor) -> Tensor:
 
 
 def _round(x: Tensor, dims: tuple[int, ...], kind: str) -> Tensor:
-    """`x` after a trip through 8 bits, with one scale over `dims`."""
+    """`x` after a trip through 8 bits, with one scale over `dims`. All are NaN where one is not finite."""
     top = x.abs().amax(dims, keepdim=True)
     limit = eight_bit.INT8_MAX if kind == "int8" else eight_bit.FP8_MAX
     scale = torch.where(top == 0, 1.0, top.clamp_min(eight_bit.TINY)) * (1 / limit)
+    if kind == "values":  # The next power of two.
+        scale = (scale.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32)
     codes = x * (1 / scale)
-    return (codes.round() if kind == "int8" else round_to_e4m3(codes)) * scale
+    return (codes.round() if kind == "int8" else round_to_e4m3(codes)) * scale + (top - top)
+
+
+def _in_tiles(x: Tensor) -> Tensor:
+    return F.pad(x, (0, 0, 0, -x.shape[2] % TILE_KEYS)).unflatten(2, (-1, TILE_KEYS))
 
 
 def _round_tiles(x: Tensor, kind: str) -> Tensor:
-    tiles = F.pad(x, (0, 0, 0, -x.shape[2] % TILE_KEYS)).unflatten(2, (-1, TILE_KEYS))
-    return _round(tiles, (3, 4), kind).flatten(2, 3)[:, :, : x.shape[2]]
+    return _round(_in_tiles(x), (3, 4), kind).flatten(2, 3)[:, :, : x.shape[2]]
 
 
-def round_inputs(
-    qkv: tuple[Tensor, ...], qk: str, seen: Tensor, key_range: tuple[int, int], centre: bool
-) -> Rounded:
-    """One scale for each query, and for each tile of keys and of values.
+def sampled_mean(x: Tensor, seen: Tensor, key_range: tuple[int, int]) -> Tensor:
+    """Of evenly spaced keys or values from `key_range`, in the channels where it is more than their noise.
 
-    `seen`, (batch or 1, kv_heads or 1, k_len, 1), marks the keys that some query sees. The inputs are
-    float32, with zeros at the other keys. The mean is that of evenly spaced samples from `key_range`.
+    `seen`, (batch or 1, kv_heads or 1, k_len, 1), marks the keys that some query sees. `x` is zero elsewhere.
     """
+    first, end = key_range
+    steps = torch.arange(eight_bit.MEAN_SAMPLES, device=x.device) * (end - first)
+    picks = (first + steps // eight_bit.MEAN_SAMPLES).clamp(0, x.shape[2] - 1)
+    count = seen[:, :, picks].sum(2, keepdim=True).clamp_min(1)
+    mean, square = (power.sum(2, keepdim=True) / count for power in (x[:, :, picks], x[:, :, picks] ** 2))
+    return torch.where(mean**2 > eight_bit.LEAST_OFFSET**2 * (square - mean**2), mean, 0)
+
+
+def tile_means(key: Tensor, dtype: torch.dtype) -> Tensor:
+    counts = _in_tiles(torch.ones_like(key[:1, :1, :, :1])).sum(3)
+    return (_in_tiles(key).sum(3) / counts).to(dtype).float()
+
+
+def round_inputs(qkv: tuple[Tensor, ...], qk: str, seen: Tensor, means: Tensor) -> Rounded:
+    """One scale for each query, and for each tile of keys and of values. The inputs are float32."""
     query, key, value = qkv
-    mean = torch.zeros_like(key[:, :, :1])
-    if centre:
-        first, end = key_range
-        steps = torch.arange(eight_bit.MEAN_SAMPLES, device=key.device) * (end - first)
-        picks = (first + steps // eight_bit.MEAN_SAMPLES).clamp(0, key.shape[2] - 1)
-        mean = key[:, :, picks].sum(2, keepdim=True) / seen[:, :, picks].sum(2, keepdim=True).clamp_min(1)
-    key = _round_tiles(torch.where(seen, key - mean, 0), qk)
-    return Rounded(_round(query, (3,), qk), key, _round_tiles(value, "fp8"), mean)
+    centred = torch.where(seen, key - means.repeat_interleave(TILE_KEYS, 2)[:, :, : key.shape[2]], 0)
+    return Rounded(_round(query, (3,), qk), _round_tiles(centred, qk), _round_tiles(value, "values"), means)
+
+
+def in_partial_tiles(keep: Tensor, bias: Tensor | None) -> Tensor:
+    """Which scores lie in a tile that its rows see only in part. Rows are counted from the start of a tile."""
+    if bias is None:
+        return _any_in_tile(~keep)
+    faint = (bias.float() <= FAINT_BIAS).expand(-1, -1, *keep.shape[2:])
+    return _any_in_tile(~keep) | _any_in_tile(faint) & _any_in_tile(~faint)
 
 
 def round_scores(scores: Tensor, repair_tau: float) -> tuple[Tensor, Tensor | None]:
@@ -76,9 +93,9 @@ def round_scores(scores: Tensor, repair_tau: float) -> tuple[Tensor, Tensor | No
     k_len = scores.shape[3]
     tiles = F.pad(scores, (0, -k_len % TILE_KEYS), value=-math.inf).unflatten(3, (-1, TILE_KEYS))
     tops = tiles.amax(4)
-    anchors = torch.maximum(tops, tops.cummax(3).values - eight_bit.ANCHOR_SLACK * LN_2)
+    anchors = torch.maximum(tops, tops.cummax(3).values - eight_bit.ANCHOR_SLACK)
     anchors = anchors.masked_fill(anchors == -math.inf, 0)
-    codes = ((tiles - anchors[..., None]) * (8 / LN_2) + eight_bit.TOP_CODE).clamp_min(0).round()
+    codes = ((tiles - anchors[..., None]) * eight_bit.CODES_PER_NAT + eight_bit.TOP_CODE).clamp_min(0).round()
     weights = decode_e4m3(codes) / eight_bit.TOP_VALUE
     rounded = (weights.log() + anchors[..., None]).flatten(3)[..., :k_len]
     if repair_tau < 0:
@@ -87,6 +104,12 @@ def round_scores(scores: Tensor, repair_tau: float) -> tuple[Tensor, Tensor | No
     peaks = (anchors - (sums.log() + anchors).logcumsumexp(3)).exp()
     repaired = _any_in_row_tile((peaks >= repair_tau) & (sums > 0))
     return rounded, repaired[..., None].expand_as(tiles).flatten(3)[..., :k_len]
+
+
+def _any_in_tile(flags: Tensor) -> Tensor:
+    k_len = flags.shape[3]
+    by_row = F.pad(flags, (0, -k_len % TILE_KEYS)).unflatten(3, (-1, TILE_KEYS)).any(4)
+    return _any_in_row_tile(by_row).repeat_interleave(TILE_KEYS, 3)[..., :k_len]
 
 
 def _any_in_row_tile(flags: Tensor) -> Tensor:

@@ -59,9 +59,15 @@ def mended_interpreter():
         return convert_float(data, source, target, rounding)
 
     def dot_in_bfloat16_too(a, b, *rest):
+        in_16_bits = a.dtype.scalar in (tl.bfloat16, tl.float16)
         # Triton multiplies a bfloat16's bits as if they were an integer.
         if a.dtype.scalar == tl.bfloat16:
             a, b = builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32)
+        if (
+            in_16_bits
+        ):  # numpy sums each column in an order of its own, so equal keys would get unequal scores.
+            exact = (a.data.astype("float64") @ b.data + rest[0].data).astype("float32")
+            return interpreter.TensorHandle(exact, tl.float32)
         return create_dot(a, b, *rest)
 
     # The interpreter works out whether each sum overflows, and then asserts nothing unless it is debugging.

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from attention_dispatch.kernels.ops import routing
 from attention_dispatch.kernels.portable import backward, forward, tiling
 from attention_dispatch.kernels.portable.tiling import Tiling, Tilings
 from attention_dispatch.kernels.problem import Problem
@@ -80,7 +81,11 @@ def check(q, k, v, *, keep=None, with_grad_lse=False, slack=1, **features):
 
     assert forward.serves(problem) and backward.serves(problem, bias_grad=True, deterministic=True)
     out, lse = forward.forward(problem, True)
-    grads = backward.backward(problem, out, lse, grad_out, grad_lse, bias_grad=problem.bias is not None)
+    by_key = problem.bias is not None and problem.bias.shape[3] > 1
+    grads = backward.backward(problem, out, lse, grad_out, grad_lse, bias_grad=by_key)
+    if problem.bias is not None and not by_key:
+        results = out, lse, grad_out, grad_lse
+        grads = grads._replace(bias=routing.backward(problem, results, (None, -1.0), (True, False), True)[3])
 
     tolerance = TOLERANCE[q.dtype] * slack
     assert relative_error(out, expected_out) < tolerance
@@ -329,8 +334,7 @@ def test_results_repeat_bit_for_bit(cuda):
 
 
 @pytest.mark.gpu
-def test_tf32_only_when_torch_allows_it(cuda, monkeypatch):
-    q, k, v = inputs(cuda, dtype=torch.float32)
+@pytest.mark.parametrize("dim", [32, 256])
+def test_float32_ignores_the_matmul_setting(cuda, monkeypatch, dim):
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    error = relative_error(forward.forward(problem_of(q, k, v), False)[0], reference.attention(q, k, v)[0])
-    assert TOLERANCE[torch.float32] < error < 2**-8
+    check(*inputs(cuda, dims=(dim, dim), dtype=torch.float32))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from attention_dispatch.backends import fp8_emulated
+from attention_dispatch.kernels.backward_inputs import centred
 from attention_dispatch.kernels.portable import backward, forward_8bit
-from attention_dispatch.kernels.quantise import rounded
-from attention_dispatch.masks.band import CAUSAL, Band
+from attention_dispatch.masks.band import CAUSAL, OPEN, Band
 from attention_dispatch.request import Request
 from tests import reference
 from tests.interpreted.test_portable import expected_of, inputs, patchy, problem_of
@@ -19,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on
 # Each e4m3 rounding costs about 0.027 on normal inputs. INT8 scores leave two of them, FP8 scores four.
 TOLERANCE = {"int8": 0.05, "fp8": 0.07}
 TWIN_TOLERANCE = 0.005  # A few roundings fall the other way.
+# FP8 tensor cores truncate as they sum a score, and the twin does not. An H100 gives up to 0.0054.
+TRUNCATED_TWIN_TOLERANCE = 0.006
 
 
 @pytest.fixture(autouse=True)
@@ -60,10 +62,8 @@ def check(q, k, v, *, qk="int8", tau=-1.0, keep=None, **features):
     if not problem.dropout_p:
         twin_out, twin_lse = twin(problem, keep, qk, tau)
         assert (lse - twin_lse)[seen].abs().mean() < TWIN_TOLERANCE
-        gap = relative_error(out, twin_out)
-        if gap >= TWIN_TOLERANCE and q.is_cuda and qk == "fp8":  # tests/gpu/test_fp8.py bounds this gap.
-            pytest.xfail(f"{gap:.4f} from the twin, which does not truncate sums as FP8 tensor cores do")
-        assert gap < TWIN_TOLERANCE
+        truncates = q.is_cuda and qk == "fp8"
+        assert relative_error(out, twin_out) < (TRUNCATED_TWIN_TOLERANCE if truncates else TWIN_TOLERANCE)
     return relative_error(out, expected)
 
 
@@ -111,16 +111,20 @@ def test_repair_trades_8bit_tiles_for_exact_ones(device):
     assert always < 2**-10 < partly < 0.9 * never
 
 
-def test_exact_backward_on_rounded_inputs_agrees(device):
-    problem = problem_of(*inputs(device), band=CAUSAL)
+@pytest.mark.parametrize("band", [CAUSAL, OPEN], ids=str)
+def test_exact_backward_on_centred_inputs_agrees(device, band):
+    problem = problem_of(*inputs(device), band=band)
     out, lse = forward_8bit.forward(problem, True, "int8", -1.0)
     grad_out = torch.randn_like(out)
-    grads = backward.backward(rounded(problem, "int8"), out, lse, grad_out, None)
+    replayed, replayed_lse, _ = centred(problem, lse, "int8", -1.0)
+    grads = backward.backward(replayed, out, replayed_lse, grad_out, None)
     leaves = [x.double().requires_grad_() for x in problem[:3]]
-    expected = torch.autograd.grad(reference.attention(*leaves, causal=True)[0], leaves, grad_out.double())
+    expected = torch.autograd.grad(
+        reference.attention(*leaves, causal=band == CAUSAL)[0], leaves, grad_out.double()
+    )
     assert all(relative_error(*pair) < 0.08 for pair in zip(grads[:3], expected, strict=True))
     leaves = [x.clone().requires_grad_() for x in problem[:3]]
-    twin_out = twin(problem_of(*leaves, band=CAUSAL), None, "int8", -1.0).out
+    twin_out = twin(problem_of(*leaves, band=band), None, "int8", -1.0).out
     twins = torch.autograd.grad(twin_out, leaves, grad_out)
     assert all(relative_error(*pair) < TWIN_TOLERANCE for pair in zip(grads[:3], twins, strict=True))
 

@@ -115,10 +115,10 @@ def test_awkward_layouts_get_gradients(make):
 
 
 @pytest.mark.parametrize("through_op", [False, True])
-def test_a_second_backward_names_native_math(make, through_op):
+def test_a_second_backward_in_8_bits_names_native_math(make, through_op):
     q, k, v = make()
     with Watching() if through_op else contextlib.nullcontext():
-        out = run("triton", q, k, v)
+        out = run("fp8", q, k, v)
     (grad,) = torch.autograd.grad(out.sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="native_math"):
         grad.square().sum().backward()
@@ -230,10 +230,9 @@ def test_opcheck(make, device, provider):
     torch.library.opcheck(ops.attention_backward.default, detached)
 
 
-@both_providers
-def test_blocks_of_keys_share_the_gradients_of_a_merged_result(make, provider):
+def test_blocks_of_keys_share_the_gradients_of_a_merged_result(make):
     q, k, v = make(k_len=80, dim=61)
-    step = resolve(provider).steps[0]
+    step = resolve("triton").steps[0]
     grad_out = torch.ones_like(q)
     out, lse = reference.attention(q, k, v)
     wanted = dict(zip(["dq", "dk", "dv"], torch.autograd.grad(out.sum(), (q, k, v)), strict=True))
@@ -242,4 +241,4 @@ def test_blocks_of_keys_share_the_gradients_of_a_merged_result(make, provider):
         shares = [step.adapter.gradients(block, step.options, out, lse, grad_out, None) for block in blocks]
     dq, dk, dv = zip(*shares, strict=True)
     actual = {"out": out.to(q), "dq": sum(dq), "dk": torch.cat(dk, 2), "dv": torch.cat(dv, 2)}
-    assert_close(provider, actual, {"out": out, **wanted})
+    assert_close("triton", actual, {"out": out, **wanted})

@@ -57,7 +57,14 @@ def test_dense_masks_of_any_shape_and_strides(device, seed):
         bias, expected = stored(bias, draw.choice(layouts), device), expected & shown
         biased = expected & (values != 0)
 
-    tiles = from_dense(keep, bias, q_len, k_len)
+    if (
+        bias is not None and bias.dtype == torch.float16
+    ):  # Its minimum counts in a row that has nothing higher.
+        finite = (bias > -math.inf).cpu() & (True if keep is None else keep.cpu())
+        revived = finite & ~expected.any(3, keepdim=True)
+        expected, biased = expected | revived, biased | revived
+
+    tiles = from_dense(keep, bias, q_len, k_len, alone=True)
     assert_describes(tiles, expected)
     flagged = ((tiles.states != -1) & (tiles.states & 2 == 2)).cpu()
     assert torch.equal(*torch.broadcast_tensors(flagged, any_in_tile(biased)))

@@ -1,6 +1,5 @@
 """The exact backward on Hopper. dQ is summed in no fixed order, so it is not deterministic."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -10,15 +9,15 @@ from attention_dispatch.kernels.hopper.backward_layout import SPILL_TILES, SUM_C
 from attention_dispatch.kernels.hopper.backward_passes import finish, prepare
 from attention_dispatch.kernels.launch import launch, multiprocessors
 from attention_dispatch.kernels.layout import empty_like_rows, padded_width
+from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_unit
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Gradients, Problem
 from attention_dispatch.kernels.tensor_maps import Tiled
 from attention_dispatch.kernels.tiles.lists import by_key
 
-_MAX_PADDING_ROWS = 2**23  # dQ is summed in whole tiles of rows: this is 4 GiB of padding.
+# dQ is summed in float32, in whole tiles. On short rows or small heads that is mostly padding.
+_SUMS_PER_QUERY_BYTE, _SMALL_SUMS_BYTES = 6, 2**24
 _MIN_SHARE = 6  # Steps. Sharing an item costs about 4, for loading its keys again and summing dK and dV.
 _MIN_SAVING = 4
-# Under a bias this low, float32 cannot tell scores apart, and their rounding would overflow the exponential.
-_LOWEST_BIASED_LSE = -(2.0**20)
 
 
 class Plan(NamedTuple):
@@ -45,12 +44,12 @@ def plan_work(lanes: int, k_tiles: int, steps: int, even: bool, programs: int) -
 
 def serves(problem: Problem, *, bias_grad: bool = False, deterministic: bool = False) -> bool:
     batch, heads, q_len, _ = problem.query.shape
+    sums_bytes = 4 * batch * heads * (q_len + -q_len % TILE_ROWS) * padded_width(problem)
     return (
         problem.query.itemsize == 2
         and padded_width(problem) <= 128
-        and problem.scale > 1e-20  # Log-sum-exps are divided by it.
         and not (problem.dropout_p or bias_grad or deterministic)
-        and batch * heads * (-q_len % TILE_ROWS) <= _MAX_PADDING_ROWS
+        and sums_bytes <= max(_SUMS_PER_QUERY_BYTE * problem.query.nbytes, _SMALL_SUMS_BYTES)
     )
 
 
@@ -64,7 +63,7 @@ def _list_arguments(problem: Problem) -> tuple:
         return None, None, None, 0, 0, 0
     lists = by_key(problem.tiles, problem.band, problem.query.shape[2], problem.key.shape[2])
     batch, heads, k_tiles, capacity, _ = lists.entries.shape
-    return *lists, problem.tiles.bits, heads * k_tiles * (batch > 1), k_tiles * (heads > 1), capacity
+    return *lists[:2], problem.tiles.bits, heads * k_tiles * (batch > 1), k_tiles * (heads > 1), capacity
 
 
 def _bias_arguments(bias: torch.Tensor | None) -> tuple:
@@ -87,6 +86,7 @@ def backward(
     batch, heads, q_len, head_dim = query.shape
     _, kv_heads, k_len, value_dim = value.shape
     width, scale = padded_width(problem), float(problem.scale)
+    unit, gain = replay_unit(query.dtype), grad_scores_gain(query.dtype, scale)
     q_tiles, k_tiles = -(-q_len // TILE_ROWS), -(-k_len // TILE_KEYS)
     programs = multiprocessors(query.device)
     plan = plan_work(batch * kv_heads, k_tiles, q_tiles * heads // kv_heads, problem.unmasked, programs)
@@ -103,8 +103,7 @@ def backward(
         prepare,
         (sum_tiles,),
         *(lse, grad_lse, row_terms, starts, sums, tickets),
-        1 / scale if problem.softcap is None else math.log2(math.e),  # Into the units of the scores.
-        -math.inf if bias is None else _LOWEST_BIASED_LSE,
+        *(unit, bias is not None),
         *(heads, q_len, places),
         *_rows(out),
         *_rows(grad_out),
@@ -126,13 +125,14 @@ def backward(
         Tiled(grad_out, row_block),
         Tiled(starts, (16, 8)),
         Tiled(sums, (sum_rows // 2, SUM_COLUMNS.value)),
-        *(sums, tickets, scale, None if problem.softcap is None else float(problem.softcap)),
+        *(sums, tickets, scale, None if problem.softcap is None else float(problem.softcap), gain),
         *(*problem.band.bounds(q_len, k_len), places, *plan, *grad_key, *grad_value),
         *lists,
         *_bias_arguments(bias),
         BIAS_HAS_ROWS=bias is not None and bias.shape[2] > 1,
         HEAD_DIM=head_dim,
         VALUE_DIM=value_dim,
+        UNIT=unit,
         num_warps=4,
         maxnreg=168,
         launch_pdl=True,
@@ -140,7 +140,8 @@ def backward(
     launch(
         finish,
         (sum_tiles,),
-        *(sums, scale, heads, kv_heads, q_len, k_len, places, plan.lanes, plan.section, plan.whole),
+        *(sums, scale / (gain or 1.0)),
+        *(heads, kv_heads, q_len, k_len, places, plan.lanes, plan.section, plan.whole),
         *(*grad_query, *grad_key, *grad_value),
         WIDTH=width,
         HEAD_DIM=head_dim,

@@ -45,7 +45,8 @@ from attention_dispatch.kernels.hopper.backward_results import (
 )
 from attention_dispatch.kernels.hopper.backward_scores import Rules, adjust
 from attention_dispatch.kernels.hopper.pipeline import matrix, sync_warps
-from attention_dispatch.kernels.hopper.scores import LOG2_E, accumulator_layout
+from attention_dispatch.kernels.hopper.scores import accumulator_layout
+from attention_dispatch.kernels.online_softmax import replay
 
 
 class Results(NamedTuple):
@@ -105,8 +106,10 @@ def _start_product(
     rows: gl.shared_memory_descriptor,
     start: gl.tensor,
     GROUP: gl.constexpr,
+    ADD: gl.constexpr,
 ) -> gl.tensor:
-    return warpgroup_mma(keyed.slice(GROUP * HALF, HALF), rows.permute([1, 0]), start, is_async=True)
+    own = keyed.slice(GROUP * HALF, HALF)
+    return warpgroup_mma(own, rows.permute([1, 0]), start, use_acc=ADD, is_async=True)
 
 
 @gluon.jit
@@ -118,16 +121,18 @@ def _weights(
     key: gl.tensor,
     note: gl.tuple,
     GROUP: gl.constexpr,
+    UNIT: gl.constexpr,
 ) -> gl.tuple:
-    """Probabilities, and their slopes against the scores. Only under a soft cap is `start` still to add."""
+    """Probabilities, and their slopes against the scores, with any `grad_gain`."""
     if rules.softcap is None:
-        weights = gl.exp2(adjust(scores * (rules.scale * LOG2_E), rules, batch, key, note, GROUP))
-        return weights, weights
+        exponents = scores * (rules.scale * UNIT) + start
     else:
         scores *= gl.fdiv(rules.scale, rules.softcap)
         tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [scores], gl.float32, True, 1)
-        weights = gl.exp2(adjust(tanh * (rules.softcap * LOG2_E) + start, rules, batch, key, note, GROUP))
-        return weights, weights * (1 - tanh * tanh)
+        exponents = tanh * (rules.softcap * UNIT) + start
+    weights = replay(adjust(exponents, rules, batch, key, note, GROUP, UNIT), UNIT)
+    slopes = weights if rules.softcap is None else weights * (1 - tanh * tanh)
+    return weights, slopes if rules.grad_gain is None else slopes * rules.grad_gain
 
 
 @gluon.jit
@@ -140,6 +145,7 @@ def consume(
     GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
+    UNIT: gl.constexpr,
 ) -> None:
     WIDTH: gl.constexpr = item.key.shape[4]
     DTYPE: gl.constexpr = item.key.dtype
@@ -165,13 +171,13 @@ def consume(
             mbarrier.wait(steps.ready.index(stage), phase)
             note = read_note(steps.notes.index(stage))
 
-            start = _start(steps, stage, 0)
-            scores = _pinned(start if rules.softcap is None else gl.zeros_like(start))
             grad_weights = _pinned(_start(steps, stage, 1))
-            scores = _start_product(keys, queries, scores, GROUP)
-            grad_weights = _start_product(values, grad_out, grad_weights, GROUP)
+            # Tensor cores truncate as they add, so only scores that start from zero repeat the forward's.
+            scores = _start_product(keys, queries, gl.zeros_like(grad_weights), GROUP, False)
+            grad_weights = _start_product(values, grad_out, grad_weights, GROUP, True)
+            start = _start(steps, stage, 0)
             scores = warpgroup_mma_wait(1, deps=[scores])
-            weights, slopes = _weights(scores, start, rules, batch, key, note, GROUP)
+            weights, slopes = _weights(scores, start, rules, batch, key, note, GROUP, UNIT)
             weights = gl.convert_layout(weights.to(DTYPE), OPERAND, assert_trivial=True)
             new_value = warpgroup_mma(weights, grad_out, grad_value, is_async=True)
             grad_scores = (slopes * warpgroup_mma_wait(1, deps=[grad_weights])).to(DTYPE)
@@ -207,7 +213,8 @@ def consume(
             add_from_registers(sums, grad_key)
             add_from_registers(sums + KEYS * WIDTH, grad_value)
         else:
-            store_keys(results.key, grad_key * rules.scale, batch, kv_head, key, rules.shape.k_len, HEAD_DIM)
+            scale = rules.scale if rules.grad_gain is None else rules.scale / rules.grad_gain
+            store_keys(results.key, grad_key * scale, batch, kv_head, key, rules.shape.k_len, HEAD_DIM)
             store_keys(results.value, grad_value, batch, kv_head, key, rules.shape.k_len, VALUE_DIM)
         turn += 1
         count, key = _read_item(item, turn)

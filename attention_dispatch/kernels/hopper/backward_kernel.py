@@ -45,6 +45,7 @@ def attention_backward(
     tickets: gl.tensor,
     scale: gl.tensor,
     softcap: gl.tensor,
+    grad_gain: gl.tensor,
     lower: gl.int32,
     upper: gl.int32,
     places: gl.int64,
@@ -75,6 +76,7 @@ def attention_backward(
     BIAS_HAS_ROWS: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
+    UNIT: gl.constexpr,
 ) -> None:
     WIDTH: gl.constexpr = q_desc.block_shape[3]
     kv_heads = k_desc.shape[1]
@@ -91,7 +93,7 @@ def attention_backward(
         bias_row_stride: gl.constexpr = None
     else:
         bias_row_stride = bias_row
-    rules = Rules(shape, scale, bits, bias, bias_row_stride, softcap)
+    rules = Rules(shape, scale, bits, bias, bias_row_stride, softcap, grad_gain)
     order = Order(lanes, section, whole, shared, shares)
     sources = Sources(q_desc, k_desc, v_desc, grad_desc, starts_desc)
     grad_key, grad_value = Rows(dk, dk_batch, dk_head, dk_row), Rows(dv, dv_batch, dv_head, dv_row)
@@ -115,8 +117,8 @@ def attention_backward(
     follow_previous_kernel()
     gl.warp_specialize(
         [
-            (consume, (item, steps, exchange, rules, results, gl.constexpr(0), HEAD_DIM, VALUE_DIM)),
-            (consume, (item, steps, exchange, rules, results, gl.constexpr(1), HEAD_DIM, VALUE_DIM)),
+            (consume, (item, steps, exchange, rules, results, gl.constexpr(0), HEAD_DIM, VALUE_DIM, UNIT)),
+            (consume, (item, steps, exchange, rules, results, gl.constexpr(1), HEAD_DIM, VALUE_DIM, UNIT)),
             (produce, (sources, item, steps, shape, order, lists, tickets)),
         ],
         [4, 1],

@@ -71,7 +71,7 @@ class Steps(NamedTuple):
 
     query: gl.shared_memory_descriptor
     grad_out: gl.shared_memory_descriptor
-    starts: gl.shared_memory_descriptor  # What the two accumulators start from: -lse / scale, then -row term.
+    starts: gl.shared_memory_descriptor  # Each row's `replay_start`, then its -row term.
     notes: gl.shared_memory_descriptor  # (first row, tile state, place among the sums, head * 2 + on an edge)
     ready: gl.shared_memory_descriptor
 

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.hopper.backward_layout import HALF, KEYS, ROWS, SPILL_TILES, Rows, locate
+from attention_dispatch.kernels.online_softmax import replay_start
 
 _HIDDEN = tl.constexpr(-math.inf)
 
@@ -51,8 +52,8 @@ def prepare(
     starts: tl.tensor,
     sums: tl.tensor,
     tickets: tl.tensor,
-    inverse_scale: tl.tensor,
-    lowest_lse: tl.tensor,
+    unit: tl.tensor,
+    biased: tl.tensor,
     heads: tl.int32,
     q_len: tl.int32,
     places: tl.int32,
@@ -76,16 +77,16 @@ def prepare(
         at_grad, _ = _tile_of(grads, lane, heads, start, q_len, WIDTH, VALUE_DIM)
         rows = tl.arange(0, ROWS)
         at, real = lane.to(tl.int64) * q_len + start + rows, start + rows < q_len
-        top = tl.load(lse + at, real, _HIDDEN)
+        row_starts = replay_start(tl.load(lse + at, real, _HIDDEN), biased, unit)
         terms = tl.sum(
             tl.load(at_out, inside, 0.0).to(tl.float32) * tl.load(at_grad, inside, 0.0).to(tl.float32), 1
         )
-        alive = ~(top <= lowest_lse)
+        alive = ~(row_starts == _HIDDEN)
         if grad_lse is not None:
             terms -= tl.where(alive, tl.load(grad_lse + at, real), 0.0)
         tl.store(row_terms + at, terms, real)
         at_starts = starts + place.to(tl.int64) * 2 * ROWS + rows
-        tl.store(at_starts, tl.where(alive, -top * inverse_scale, _HIDDEN))
+        tl.store(at_starts, row_starts)
         tl.store(at_starts + ROWS, tl.where(alive, -terms, 0.0))
     tl.store(sums + place.to(tl.int64) * ROWS * WIDTH + tl.arange(0, ROWS * WIDTH), 0.0)
     if place == 0:

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attention_dispatch.kernels.hopper.backward_layout import HALF, KEYS, ROWS, Shape
-from attention_dispatch.kernels.hopper.scores import BIASED, HIDDEN, LOG2_E, MASKED, SLOT_SHIFT
+from attention_dispatch.kernels.hopper.scores import BIASED, HIDDEN, MASKED, SLOT_SHIFT
 
 
 class Bias(NamedTuple):
@@ -25,6 +25,7 @@ class Rules(NamedTuple):
     bias: Bias
     bias_row_stride: gl.tensor
     softcap: gl.tensor
+    grad_gain: gl.tensor
 
 
 @gluon.jit
@@ -49,8 +50,9 @@ def adjust(
     key: gl.tensor,
     note: gl.tuple,
     GROUP: gl.constexpr,
+    UNIT: gl.constexpr,
 ) -> gl.tensor:
-    """Adds the bias to scores in base 2, and hides those that don't count. `key` is this group's first."""
+    """Adds the bias to logits times `UNIT`, and hides those that don't count. `key` is this group's first."""
     LAYOUT: gl.constexpr = scores.type.layout
     row, state, _, head_and_edge = note
     shape = rules.shape
@@ -58,7 +60,7 @@ def adjust(
     rows = gl.arange(0, ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
     if rules.bias is not None and state & BIASED != 0:
         bias = _load_bias(rules, batch, head_and_edge >> 1, row, key, LAYOUT)
-        scores += bias.to(gl.float32) * LOG2_E
+        scores += bias.to(gl.float32) * UNIT
     if rules.bits is not None and state & MASKED != 0:
         words = rules.bits + (state >> SLOT_SHIFT).to(gl.int64) * (ROWS * KEYS // 32) + GROUP * HALF // 32
         words = gl.load(words + keys // 32 + rows * (KEYS // 32))

@@ -16,16 +16,17 @@ from attention_dispatch.kernels.hopper.pipeline import (
 from attention_dispatch.kernels.hopper.results import Results, store_block
 from attention_dispatch.kernels.hopper.schedule import KEYS, ROWS, Queries, await_work, list_entry, read_work
 from attention_dispatch.kernels.hopper.scores import (
-    LOWEST,
     Rules,
     accumulator_layout,
     finish_scores,
     quad_layout,
+    unit_of,
 )
+from attention_dispatch.kernels.online_softmax import log_row_sum, lowest_score, raise_level, weights_at
 
 
 @gluon.jit
-def _start_scores(q: gl.tensor, keys: Ring, step: gl.tensor) -> gl.tensor:
+def start_scores(q: gl.tensor, keys: Ring, step: gl.tensor) -> gl.tensor:
     zeros = gl.zeros([ROWS, KEYS], gl.float32, accumulator_layout(KEYS, 16))
     return warpgroup_mma(q, tile_of(keys, step).permute([1, 0]), zeros, use_acc=False, is_async=True)
 
@@ -38,17 +39,25 @@ def _thread_sums(weights: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _softmax_step(scored: gl.tuple, top: gl.tensor, sums: gl.tensor) -> gl.tuple:
-    scores, scale, tile_top = scored
-    new_top = gl.maximum(top, tile_top)
-    shrink = gl.exp2(top - new_top)
-    weights = gl.exp2(scores * scale[:, None] - new_top[:, None])
-    sums = sums * gl.convert_layout(shrink, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
-    return weights, shrink, new_top, sums + _thread_sums(weights)
+def begin_softmax(rules: Rules) -> gl.tuple:
+    """Each row's maximum and excess, and each thread's part of its sum, before any key."""
+    zeros = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS, 16)))
+    return zeros + lowest_score(unit_of(rules)), zeros, gl.zeros([ROWS, 4], gl.float32, quad_layout())
 
 
 @gluon.jit
-def _rescale(acc: gl.tensor, shrink: gl.tensor) -> gl.tensor:
+def softmax_step(scored: gl.tuple, running: gl.tuple, rules: Rules) -> gl.tuple:
+    """The tile's weights, the factor by which the output so far shrinks, and what was `running`, updated."""
+    scores, _, tile_max = scored
+    row_max, excess, sums = running
+    level, shrink = raise_level(row_max, excess, tile_max, unit_of(rules))
+    weights = weights_at(scores, level)
+    sums = sums * gl.convert_layout(shrink, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+    return weights, shrink, (level.row_max, level.excess, sums + _thread_sums(weights))
+
+
+@gluon.jit
+def rescale(acc: gl.tensor, shrink: gl.tensor) -> gl.tensor:
     shrink = gl.convert_layout(shrink, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
     # Marked impure, so that it stays where it is written.
     return gl.inline_asm_elementwise("mul.f32 $0, $1, $2;", "=f,f,f", (acc, shrink), gl.float32, False, 1)
@@ -72,7 +81,7 @@ def consume_exact(
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
     ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
 
-    scale = gl.zeros([ROWS], gl.float32, ROW) + rules.log2_scale
+    scale = gl.zeros([ROWS], gl.float32, ROW) + rules.scale
     turn, step = 0, 0
     while await_work(queries, turn):
         work = read_work(queries, turn)
@@ -83,26 +92,25 @@ def consume_exact(
             mbarrier.arrive(queries.free.index(0))
         else:
             q = matrix(queries.buffers, GROUP)
-        top = gl.full([ROWS], LOWEST, gl.float32, ROW)
-        sums = gl.zeros([ROWS, 4], gl.float32, quad_layout())
+        running = begin_softmax(rules)
         acc = gl.zeros([ROWS, WIDTH], gl.float32, OUT)
 
         wait_ready(keys, step)
         if CONFIG.overlap:
-            products = _start_scores(q, keys, step)
+            products = start_scores(q, keys, step)
             next_entry = list_entry(rules.lists, work, work.begin + 1, GROUP, GROUPS)
             wait_ready(keys, step + 1, work.begin + 1 < end)
             sync_warps()
             products = warpgroup_mma_wait(0, deps=[products])
             release(keys, step)
             scored = finish_scores(products, scale, work, entry, rules, GROUP)
-            weights, shrink, top, sums = _softmax_step(scored, top, sums)
+            weights, shrink, running = softmax_step(scored, running, rules)
             p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
             # Each round starts the next tile's scores and this tile's output. Barriers are read under them.
             for position in range(work.begin + 1, end):
                 entry = next_entry
-                products = _start_scores(q, keys, step + 1)
-                acc = _rescale(acc, shrink)
+                products = start_scores(q, keys, step + 1)
+                acc = rescale(acc, shrink)
                 wait_ready(values, step)
                 acc = warpgroup_mma(p, tile_of(values, step), acc, is_async=True)
                 next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
@@ -114,12 +122,12 @@ def consume_exact(
                 # Waiting here lets the packing fill the gaps between the exponentials.
                 acc = warpgroup_mma_wait(0, deps=[acc])
                 release(values, step)
-                weights, shrink, top, sums = _softmax_step(scored, top, sums)
+                weights, shrink, running = softmax_step(scored, running, rules)
                 p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
                 step += 1
             if not CONFIG.query_in_registers:
                 mbarrier.arrive(queries.free.index(0))
-            acc = _rescale(acc, shrink)
+            acc = rescale(acc, shrink)
             wait_ready(values, step)
             acc = warpgroup_mma(p, tile_of(values, step), acc)
             release(values, step)
@@ -128,7 +136,7 @@ def consume_exact(
             for position in range(work.begin, end):
                 if not CONFIG.query_in_registers:
                     q = matrix(queries.buffers, GROUP + hidden_zero(step))
-                products = _start_scores(q, keys, step)
+                products = start_scores(q, keys, step)
                 next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
                 if CONFIG.value_stages > 1:
                     wait_ready(values, step)
@@ -136,9 +144,9 @@ def consume_exact(
                 products = warpgroup_mma_wait(0, deps=[products])
                 release(keys, step)
                 scored = finish_scores(products, scale, work, entry, rules, GROUP)
-                weights, shrink, top, sums = _softmax_step(scored, top, sums)
+                weights, shrink, running = softmax_step(scored, running, rules)
                 p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
-                acc = _rescale(acc, shrink)
+                acc = rescale(acc, shrink)
                 if CONFIG.value_stages == 1:
                     wait_ready(values, step)
                 acc = warpgroup_mma(p, tile_of(values, step), acc, is_async=True)
@@ -150,9 +158,11 @@ def consume_exact(
             if not CONFIG.query_in_registers and WIDTH < 256:
                 mbarrier.arrive(queries.free.index(0))
 
+        row_max, excess, sums = running
         total = gl.convert_layout(gl.sum(sums, 1), ROW, assert_trivial=True)
         weight = gl.where(total == 0, 0.0, 1 / total)
-        store_block(acc, weight, top + gl.log2(total), read_work(queries, turn), rules.shape, results, GROUP)
+        lse = row_max * unit_of(rules), log_row_sum(total, excess)
+        store_block(acc, weight, lse, read_work(queries, turn), rules.shape, results, GROUP)
         if WIDTH == 256:  # The output was staged in the query's buffer.
             tma.store_wait(0)
             mbarrier.arrive(queries.free.index(0))

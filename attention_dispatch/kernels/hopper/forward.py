@@ -36,4 +36,4 @@ def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tenso
         config = _UNMASKED_64
     elif problem.bias is not None:  # A tile of the bias needs those registers.
         config = config._replace(query_in_registers=False)
-    return run(problem, want_lse, config, problem.key, problem.value)
+    return run(problem, want_lse, config)

@@ -31,7 +31,7 @@ def _attend(
     elif config.width == 128 and problem.unmasked and problem.key.shape[2] >= _LONG_KEYS:
         config = _LONG_128
     quantised = quantise(problem, qk, interleave=True)
-    return run(problem, want_lse, config, *quantised, None if repairs is None else float(tau), repairs)
+    return run(problem, want_lse, config, quantised, None if repairs is None else float(tau), repairs)
 
 
 def forward(

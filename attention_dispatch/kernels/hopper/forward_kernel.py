@@ -9,14 +9,17 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attention_dispatch.kernels.hopper.consumer_8bit import consume_8bit
 from attention_dispatch.kernels.hopper.consumer_exact import consume_exact
+from attention_dispatch.kernels.hopper.partial_tiles import offset_buffers
 from attention_dispatch.kernels.hopper.pipeline import (
     KEYS_FREE,
     VALUES_FREE,
-    Ring,
     barriers,
+    beside,
     buffers_for,
     make_ring,
+    within,
 )
+from attention_dispatch.kernels.hopper.producer import MEANS, Tiles, produce
 from attention_dispatch.kernels.hopper.results import Results, merge_pieces
 from attention_dispatch.kernels.hopper.rounding import Rounding, rounding_buffers
 from attention_dispatch.kernels.hopper.schedule import (
@@ -26,15 +29,15 @@ from attention_dispatch.kernels.hopper.schedule import (
     Shape,
     Split,
     make_notes,
-    produce,
     split_last_wave,
 )
-from attention_dispatch.kernels.hopper.scores import LOG2_E, Bias, Rules
+from attention_dispatch.kernels.hopper.scores import Bias, Rules
 from attention_dispatch.kernels.launch import Address, launch, multiprocessors
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Problem
+from attention_dispatch.kernels.quantise import Quantised
 from attention_dispatch.kernels.tensor_maps import Tiled
-from attention_dispatch.kernels.tiles.lists import by_query
+from attention_dispatch.kernels.tiles.lists import by_query, partial_then_whole
 from attention_dispatch.masks.band import OPEN
 
 # Of keys and values in use at once. The H100's 50 MB are two halves that mirror reads.
@@ -61,18 +64,17 @@ class Config(NamedTuple):
 @gluon.jit
 def consume(
     queries: Queries,
-    keys: Ring,
-    values: Ring,
+    rings: Tiles,
     rules: Rules,
     results: Results,
     rounding: Rounding,
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    if keys.buffers.dtype == queries.buffers.dtype:
-        consume_exact(queries, keys, values, rules, results, GROUP, CONFIG)
+    if rings.key.buffers.dtype == queries.buffers.dtype:
+        consume_exact(queries, rings.key, rings.value, rules, results, GROUP, CONFIG)
     else:
-        consume_8bit(queries, keys, values, rules, results, rounding, GROUP, CONFIG)
+        consume_8bit(queries, rings, rules, results, rounding, GROUP, CONFIG)
 
 
 _ADDRESSES = ["lse", "piece_lse", "sinks", "counter"]
@@ -85,6 +87,9 @@ def attention_forward(
     q_desc: tma.tensor_descriptor,
     k_desc: tma.tensor_descriptor,
     v_desc: tma.tensor_descriptor,
+    means_desc: tma.tensor_descriptor,
+    k16_desc: tma.tensor_descriptor,
+    v16_desc: tma.tensor_descriptor,
     out_desc: tma.tensor_descriptor,
     piece_desc: tma.tensor_descriptor,
     lse: gl.int64,
@@ -97,10 +102,11 @@ def attention_forward(
     section: gl.int32,
     whole: gl.int32,
     share: gl.int32,
-    log2_scale: gl.tensor,
+    scale: gl.tensor,
     softcap: gl.tensor,
     counts: gl.tensor,
     entries: gl.tensor,
+    partial_counts: gl.tensor,
     bits: gl.tensor,
     list_batch: gl.tensor,
     list_head: gl.tensor,
@@ -112,6 +118,7 @@ def attention_forward(
     bias_row: gl.tensor,
     bias_key: gl.tensor,
     stats: gl.tensor,
+    spoilt: gl.tensor,
     tau: gl.tensor,
     repairs: gl.tensor,
     CONFIG: gl.constexpr,
@@ -124,17 +131,28 @@ def attention_forward(
     else:
         lists = Lists(counts, entries, bits, list_batch, list_head, list_block, capacity)
     bias = Bias(bias_values, bias_batch, bias_head, bias_row, bias_key)
-    rules = Rules(shape, lists, bias, log2_scale, softcap)
+    rules = Rules(shape, lists, bias, scale, softcap)
 
     queries = Queries(buffers_for(q_desc, GROUPS), barriers(1, 1), barriers(1, GROUPS), make_notes())
-    keys = make_ring(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
+    descs = Tiles(k_desc, v_desc, means_desc, k16_desc, v16_desc)
+    if k16_desc is None:
+        wide: gl.constexpr = None
+        keys = make_ring(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
+        values = (
+            make_ring(v_desc, CONFIG.value_stages, GROUPS, VALUES_FREE)
+            if stats is None
+            else beside(keys, v_desc)
+        )
+    else:
+        wide = make_ring(k16_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
+        keys, values = within(wide, k_desc, 0), within(wide, v_desc, 1)
+    rings = Tiles(keys, values, None if means_desc is None else beside(keys, means_desc), wide, wide)
     if stats is None:
-        values = make_ring(v_desc, CONFIG.value_stages, GROUPS, VALUES_FREE)
         rounding: gl.constexpr = None
     else:
-        values = Ring(buffers_for(v_desc, CONFIG.key_stages), keys.ready, keys.free, keys.threads)
         rounded_queries, ones = rounding_buffers(k_desc, GROUPS)
-        rounding = Rounding(stats, rounded_queries, ones, tau, repairs)
+        offsets = None if means_desc is None else offset_buffers(GROUPS)
+        rounding = Rounding(stats, spoilt, rounded_queries, ones, offsets, tau, repairs)
     staging = queries.buffers if CONFIG.width == 256 else buffers_for(out_desc, GROUPS)
     results = Results(out_desc, piece_desc, staging, lse, piece_lse, sinks)
     fence_async_shared()
@@ -147,9 +165,9 @@ def attention_forward(
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (consume, (queries, keys, values, rules, results, rounding, gl.constexpr(0), CONFIG)),
-                (consume, (queries, keys, values, rules, results, rounding, gl.constexpr(1), CONFIG)),
-                (produce, ((q_desc, k_desc, v_desc), queries, keys, values, shape, lists, order)),
+                (consume, (queries, rings, rules, results, rounding, gl.constexpr(0), CONFIG)),
+                (consume, (queries, rings, rules, results, rounding, gl.constexpr(1), CONFIG)),
+                (produce, (q_desc, descs, queries, rings, shape, lists, partial_counts, order)),
             ],
             [4, 1],
             [240, 24],
@@ -157,23 +175,28 @@ def attention_forward(
     else:
         gl.warp_specialize(
             [
-                (consume, (queries, keys, values, rules, results, rounding, gl.constexpr(0), CONFIG)),
-                (consume, (queries, keys, values, rules, results, rounding, gl.constexpr(1), CONFIG)),
-                (consume, (queries, keys, values, rules, results, rounding, gl.constexpr(2), CONFIG)),
-                (produce, ((q_desc, k_desc, v_desc), queries, keys, values, shape, lists, order)),
+                (consume, (queries, rings, rules, results, rounding, gl.constexpr(0), CONFIG)),
+                (consume, (queries, rings, rules, results, rounding, gl.constexpr(1), CONFIG)),
+                (consume, (queries, rings, rules, results, rounding, gl.constexpr(2), CONFIG)),
+                (produce, (q_desc, descs, queries, rings, shape, lists, partial_counts, order)),
             ],
             [4, 4, 1],
             [160, 160, 32],
         )
 
 
-def _list_arguments(problem: Problem, groups: int) -> tuple:
-    if problem.tiles is None:
-        return (None,) * 7
-    lists = by_query(problem.tiles, problem.band, problem.query.shape[2], problem.key.shape[2], groups)
+def _list_arguments(problem: Problem, groups: int, rows_differ: bool) -> tuple:
+    tiles, lengths = problem.tiles, (problem.query.shape[2], problem.key.shape[2])
+    if rows_differ:
+        lists = partial_then_whole(tiles, problem.band, *lengths, groups, problem.query.device)
+    elif tiles is not None:
+        lists = by_query(tiles, problem.band, *lengths, groups)
+    else:
+        return (None,) * 8
     batch, heads, blocks, capacity, _ = lists.entries.shape
     strides = (heads * blocks * (batch > 1), blocks * (heads > 1), int(blocks > 1))
-    return (*lists, problem.tiles.bits, *strides, capacity)
+    bits = lists.entries if tiles is None else tiles.bits  # Never read without tiles; None would recompile.
+    return (*lists, bits, *strides, capacity)
 
 
 def _bias_arguments(bias: torch.Tensor | None) -> tuple:
@@ -191,13 +214,12 @@ def run(
     problem: Problem,
     want_lse: bool,
     config: Config,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    stats: torch.Tensor | None = None,
+    quantised: Quantised | None = None,
     tau: float | None = None,
     repairs: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """`key` and `value` are the problem's own, or with `stats` their 8-bit forms."""
+    key, value, stats, means, spoilt = quantised or (problem.key, problem.value, None, None, None)
+    reads_16bit = means is not None and repairs is None
     query, tiles, width = problem.query, problem.tiles, config.width
     batch, heads, q_len, _ = query.shape
     _, kv_heads, k_len, value_dim = problem.value.shape
@@ -209,7 +231,8 @@ def run(
     lse_at, sinks_at = Address(lse), Address(problem.sinks)
 
     counter, section = None, 1
-    if problem.band == OPEN and (tiles is None or tiles.states.numel() == k_tiles) and repairs is None:
+    one_list = problem.band == OPEN and (tiles is None or tiles.states.numel() == k_tiles)
+    if one_list and repairs is None and means is None:
         # Pieces may take under half the memory of keys and values, as their 8-bit forms take the other half.
         max_slots = 7 * batch * kv_heads * k_len // (8 * block_rows)
         split = split_last_wave(items, k_tiles, programs, config.min_saving, max_slots)
@@ -221,7 +244,7 @@ def run(
             counter = torch.zeros(1, dtype=torch.int32, device=query.device)
     pieces, piece_lse_at = out, Address(None)
     if split.slots:  # The float32 log-sum-exps follow the pieces, to save an allocation.
-        pieces = query.new_empty((1, split.slots + -(-2 * split.slots // width), block_rows, width))
+        pieces = query.new_empty((1, split.slots + -(-4 * split.slots // width), block_rows, width))
         piece_lse_at = Address(pieces, 2 * split.slots * block_rows * width)
 
     row_block, key_block = (1, 1, TILE_ROWS, width), (1, 1, TILE_KEYS, width)
@@ -231,15 +254,17 @@ def run(
         Tiled(query, row_block),
         Tiled(key, key_block),
         Tiled(value, key_block if stats is None else (1, 1, width, TILE_KEYS)),
+        None if means is None else Tiled(means, (1, 1, MEANS.value, width)),
+        *(Tiled(x, key_block) if reads_16bit else None for x in (problem.key, problem.value)),
         Tiled(out, row_block),
         Tiled(pieces, row_block),
         *(lse_at, piece_lse_at, sinks_at, Address(counter)),
         *(k_len, *problem.band.bounds(q_len, k_len), section, split.whole, split.share),
-        problem.scale * LOG2_E.value,
+        float(problem.scale),
         None if problem.softcap is None else float(problem.softcap),
-        *_list_arguments(problem, config.groups),
+        *_list_arguments(problem, config.groups, means is not None),
         *_bias_arguments(problem.bias),
-        *(stats, tau, repairs),
+        *(stats, spoilt, tau, repairs),
         CONFIG=config,
         num_warps=4,
         maxnreg=168 if config.groups == 2 else 128,

@@ -20,12 +20,21 @@ class Ring(NamedTuple):
 
     A stage is freed on hardware barrier `free + stage`, where `threads` meet. An mbarrier would do, but
     Triton makes a whole warpgroup wait before and after each arrival on one.
+
+    Rings may share their barriers. Two may share memory too, each with one `half` of every stage.
     """
 
     buffers: gl.shared_memory_descriptor
     ready: gl.shared_memory_descriptor
     free: gl.tensor
     threads: gl.tensor
+    half: gl.tensor
+
+
+class Copy(NamedTuple):
+    ring: Ring
+    source: tma.tensor_descriptor
+    coordinates: gl.tuple
 
 
 @gluon.jit
@@ -59,7 +68,21 @@ def hidden_zero(step: gl.tensor) -> gl.tensor:
 def make_ring(
     desc: tma.tensor_descriptor, STAGES: gl.constexpr, GROUPS: gl.constexpr, FREE: gl.constexpr
 ) -> Ring:
-    return Ring(buffers_for(desc, STAGES), barriers(STAGES, 1), FREE, 128 * GROUPS + 32)
+    return Ring(buffers_for(desc, STAGES), barriers(STAGES, 1), FREE, 128 * GROUPS + 32, 0)
+
+
+@gluon.jit
+def beside(ring: Ring, desc: tma.tensor_descriptor) -> Ring:
+    """A ring with buffers of its own, on the barriers of another."""
+    return Ring(buffers_for(desc, ring.ready.shape[0]), ring.ready, ring.free, ring.threads, 0)
+
+
+@gluon.jit
+def within(ring: Ring, desc: tma.tensor_descriptor, HALF: gl.constexpr) -> Ring:
+    """A ring in half of the buffers of another, whose tiles are twice as large."""
+    SHAPE: gl.constexpr = [2 * ring.ready.shape[0], 1, 1, desc.block_shape[2], desc.block_shape[3]]
+    buffers = ring.buffers._reinterpret(desc.dtype, SHAPE, desc.layout)
+    return Ring(buffers, ring.ready, ring.free, ring.threads, HALF)
 
 
 @gluon.jit
@@ -71,24 +94,31 @@ def position(ring: Ring, step: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def fill(ring: Ring, step: gl.tensor, desc: tma.tensor_descriptor, coordinates: gl.tuple) -> None:
-    stage = position(ring, step)[0]
-    if step >= ring.ready.shape[0]:
-        _meet(ring.free + stage, ring.threads)
-    mbarrier.expect(ring.ready.index(stage), desc.block_type.nbytes)
-    tma.async_copy_global_to_shared(desc, coordinates, ring.ready.index(stage), ring.buffers.index(stage))
+def _slot(ring: Ring, stage: gl.tensor) -> gl.tensor:
+    return stage if ring.buffers.shape[0] == ring.ready.shape[0] else 2 * stage + ring.half
 
 
 @gluon.jit
-def fill_both(rings: gl.tuple, step: gl.tensor, descs: gl.tuple, coordinates: gl.tuple) -> None:
-    """`fill`, for two rings that share their barriers and whose tiles have one size."""
-    stage = position(rings[0], step)[0]
-    ready = rings[0].ready.index(stage)
-    if step >= rings[0].ready.shape[0]:
-        _meet(rings[0].free + stage, rings[0].threads)
-    mbarrier.expect(ready, 2 * descs[0].block_type.nbytes)
-    for i in gl.static_range(2):
-        tma.async_copy_global_to_shared(descs[i], coordinates[i], ready, rings[i].buffers.index(stage))
+def _start(copy: Copy | None, stage: gl.tensor) -> None:
+    if copy is not None:
+        ring = copy.ring
+        buffer = ring.buffers.index(_slot(ring, stage))
+        tma.async_copy_global_to_shared(copy.source, copy.coordinates, ring.ready.index(stage), buffer)
+
+
+@gluon.jit
+def fill(step: gl.tensor, first: Copy, second: Copy | None = None, third: Copy | None = None) -> None:
+    """The copies' rings share their barriers."""
+    ring = first.ring
+    stage = position(ring, step)[0]
+    if step >= ring.ready.shape[0]:
+        _meet(ring.free + stage, ring.threads)
+    SECOND: gl.constexpr = 0 if second is None else second.source.block_type.nbytes
+    THIRD: gl.constexpr = 0 if third is None else third.source.block_type.nbytes
+    mbarrier.expect(ring.ready.index(stage), first.source.block_type.nbytes + SECOND + THIRD)
+    _start(first, stage)
+    _start(second, stage)
+    _start(third, stage)
 
 
 @gluon.jit
@@ -102,7 +132,7 @@ def tile_of(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
     if ring.ready.shape[0] == 1:
         return matrix(ring.buffers, hidden_zero(step))
     else:
-        return matrix(ring.buffers, position(ring, step)[0])
+        return matrix(ring.buffers, _slot(ring, position(ring, step)[0]))
 
 
 @gluon.jit

@@ -1,6 +1,5 @@
 """Writes a block's output and log-sum-exp, and merges the blocks that were computed in pieces."""
 
-import math
 from typing import NamedTuple
 
 import triton
@@ -11,9 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attention_dispatch.kernels.hopper.pipeline import matrix, sync_warps
 from attention_dispatch.kernels.hopper.schedule import KEYS, ROWS, Shape, Work
-from attention_dispatch.kernels.hopper.scores import HIDDEN, LOG2_E, LOWEST
-
-LN_2 = gl.constexpr(math.log(2))
+from attention_dispatch.kernels.hopper.scores import HIDDEN
+from attention_dispatch.kernels.online_softmax import FLOAT32_MIN, add_sink
 
 
 class Results(NamedTuple):
@@ -31,21 +29,21 @@ class Results(NamedTuple):
 def store_block(
     acc: gl.tensor,
     weight: gl.tensor,
-    lse_base2: gl.tensor,
+    lse: gl.tuple,
     work: Work,
     shape: Shape,
     results: Results,
     GROUP: gl.constexpr,
 ) -> None:
-    """Stores `acc * weight`. `weight` is 0 and `lse_base2` is -inf in a row with no key."""
+    """Stores `acc * weight`. In a row with no key, `weight` is 0 and the log-sum-exp is -inf.
+
+    That comes in two parts, the top logit and the rest, since a huge top would swallow a piece's weight.
+    """
     FLOATS: gl.constexpr = gl.pointer_type(gl.float32)
+    top, log_sum = lse
     if (results.sinks != 0) & (work.slot < 0):
-        sink = gl.load(results.sinks.to(FLOATS) + work.head) * LOG2_E
-        top = gl.maximum(gl.maximum(lse_base2, sink), LOWEST)
-        own = gl.exp2(lse_base2 - top)
-        total = own + gl.exp2(sink - top)
-        weight = gl.where(total == 0, 0.0, weight * own / total)
-        lse_base2 = top + gl.log2(total)
+        share, top, log_sum = add_sink(top, log_sum, gl.load(results.sinks.to(FLOATS) + work.head))
+        weight *= share
     weight = gl.convert_layout(weight, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)
     out = (acc * weight[:, None]).to(results.out.dtype)
     tma.store_wait(0)
@@ -53,17 +51,19 @@ def store_block(
     matrix(results.staging, GROUP).store(out)
     fence_async_shared()
     sync_warps()
-    rows = GROUP * ROWS + gl.arange(0, ROWS, lse_base2.type.layout)
+    rows = GROUP * ROWS + gl.arange(0, ROWS, top.type.layout)
     if work.slot < 0:
         at = (work.batch, work.head, work.row + GROUP * ROWS, 0)
         tma.async_copy_shared_to_global(results.out, at, results.staging.index(GROUP))
         if results.lse != 0:
             first = (work.batch * shape.heads + work.head).to(gl.int64) * shape.q_len + work.row
-            gl.store(results.lse.to(FLOATS) + first + rows, lse_base2 * LN_2, work.row + rows < shape.q_len)
+            gl.store(results.lse.to(FLOATS) + first + rows, top + log_sum, work.row + rows < shape.q_len)
     else:
         at = (0, work.slot, GROUP * ROWS, 0)
         tma.async_copy_shared_to_global(results.pieces, at, results.staging.index(GROUP))
-        gl.store(results.piece_lse.to(FLOATS) + work.slot * results.staging.shape[0] * ROWS + rows, lse_base2)
+        pairs = results.piece_lse.to(FLOATS) + 2 * (work.slot * results.staging.shape[0] * ROWS + rows)
+        gl.store(pairs, top)
+        gl.store(pairs + 1, log_sum)
 
 
 @triton.jit(
@@ -96,17 +96,18 @@ def merge_pieces(
     within, dims = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, WIDTH)[None, :]
     rows = block * BLOCK_ROWS + within
     tl.extra.cuda.gdc_wait()
-    sink = tl.load(sinks.to(FLOATS) + flat_head % heads, sinks != 0, HIDDEN) * LOG2_E
-    top = tl.zeros([STRIP, 1], tl.float32) + tl.maximum(sink, LOWEST)
-    total, acc = tl.exp2(sink - top), tl.zeros([STRIP, WIDTH], tl.float32)
+    sink = tl.load(sinks.to(FLOATS) + flat_head % heads, sinks != 0, HIDDEN)
+    top = tl.zeros([STRIP, 1], tl.float32) + tl.maximum(sink, FLOAT32_MIN)
+    total, acc = tl.exp(sink - top), tl.zeros([STRIP, WIDTH], tl.float32)
     first, last = tail_item * k_tiles // share, ((tail_item + 1) * k_tiles - 1) // share
     for program in tl.range(first, last + 1, loop_unroll_factor=4):
         at = (program + tail_item) * BLOCK_ROWS + within
-        part_lse, part = tl.load(piece_lse.to(FLOATS) + at), tl.load(pieces + at * WIDTH + dims)
-        new_top = tl.maximum(top, part_lse)
-        shrink, weight = tl.exp2(top - new_top), tl.exp2(part_lse - new_top)
+        part_top, log_sum = tl.load(piece_lse.to(FLOATS) + 2 * at), tl.load(piece_lse.to(FLOATS) + 2 * at + 1)
+        part = tl.load(pieces + at * WIDTH + dims)
+        new_top = tl.maximum(top, part_top)
+        shrink, weight = tl.exp(top - new_top), tl.exp(part_top - new_top + log_sum)
         acc, total, top = acc * shrink + part * weight, total * shrink + weight, new_top
     at = (flat_head // heads * out_batch + flat_head % heads * out_head + rows * out_row) * 8 + dims
     tl.store(out + at, acc * tl.where(total == 0, 0.0, 1 / total), (rows < q_len) & (dims < DIM))
     lse_at = lse.to(FLOATS) + flat_head.to(tl.int64) * q_len + rows
-    tl.store(lse_at, (top + tl.log2(total)) * LN_2, (rows < q_len) & (lse != 0))
+    tl.store(lse_at, top + tl.log(total), (rows < q_len) & (lse != 0))

@@ -1,14 +1,13 @@
-"""Which block of queries each multiprocessor takes next, and the producer warp that loads its tiles."""
+"""The forward's blocks of work: how they are dealt out, and how the producer tells consumers of one."""
 
 import functools
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from attention_dispatch.kernels import problem
-from attention_dispatch.kernels.hopper.pipeline import Ring, fill, fill_both
 
 ROWS = gl.constexpr(problem.TILE_ROWS)
 KEYS = gl.constexpr(problem.TILE_KEYS)
@@ -69,7 +68,10 @@ class Order(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A block of queries and positions `begin` to `end` of its list. `slot` is -1 unless it is a piece."""
+    """A block of queries and positions `begin` to `end` of its list. `slot` is -1 unless it is a piece.
+
+    In a list with `partial_counts`, the partial tiles are those before `begin`.
+    """
 
     batch: gl.tensor
     head: gl.tensor
@@ -100,7 +102,7 @@ def make_notes() -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def _write_note(queries: Queries, turn: gl.tensor, work: Work) -> None:
+def write_note(queries: Queries, turn: gl.tensor, work: Work) -> None:
     ONE: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     for field in gl.static_range(FIELDS):
         queries.notes.index((turn & 1) * FIELDS + field).store(gl.full([1], 0, gl.int32, ONE) + work[field])
@@ -145,114 +147,3 @@ def list_entry(
         at = lists.entries + (work.list_index.to(gl.int64) * lists.capacity + position) * (1 + GROUPS)
         listed = position < work.end
         return gl.load(at, mask=listed, other=0), gl.load(at + 1 + GROUP, mask=listed, other=EMPTY)
-
-
-@gluon.jit
-def locate(item: gl.tensor, section: gl.tensor, flat_heads: gl.tensor, blocks: gl.tensor) -> gl.tuple:
-    """An item's head and block. Late blocks come first, since under a causal mask they take longest."""
-    first_head = item // (section * blocks) * section
-    within = item - first_head * blocks
-    heads = gl.minimum(section, flat_heads - first_head)
-    return first_head + within % heads, blocks - 1 - within // heads
-
-
-@gluon.jit
-def _describe(
-    flat_head: gl.tensor, block: gl.tensor, shape: Shape, lists: Lists, BLOCK_ROWS: gl.constexpr
-) -> Work:
-    batch, head, row = flat_head // shape.heads, flat_head % shape.heads, block * BLOCK_ROWS
-    if lists is None:
-        last_row = gl.minimum(row + BLOCK_ROWS, shape.q_len) - 1
-        begin = gl.minimum(gl.maximum(row + shape.lower, 0), shape.k_len - 1) // KEYS
-        end = gl.maximum(gl.minimum(last_row + shape.upper, shape.k_len - 1) // KEYS, begin) + 1
-        index = 0
-    else:
-        index = batch * lists.batch_stride + head * lists.head_stride + block * lists.block_stride
-        begin, end = 0, gl.load(lists.counts + index)
-    return Work(batch, head, row, begin, end, -1, flat_head // shape.group, index)
-
-
-@gluon.jit
-def _load_work(
-    work: Work,
-    turn: gl.tensor,
-    step: gl.tensor,
-    descs: gl.tuple,
-    queries: Queries,
-    rings: gl.tuple,
-    lists: Lists,
-) -> gl.tensor:
-    q_desc, k_desc, v_desc = descs
-    keys, values = rings
-    GROUPS: gl.constexpr = queries.buffers.shape[0]
-    kv_head = work.flat_kv_head - work.batch * k_desc.shape[1]
-    tile = list_entry(lists, work, work.begin, 0, GROUPS)[0]
-    mbarrier.wait(queries.free.index(0), turn & 1 ^ 1)
-    _write_note(queries, turn, work)
-    ready = queries.ready.index(0)
-    mbarrier.expect(ready, GROUPS * q_desc.block_type.nbytes)
-    for group in gl.static_range(GROUPS):
-        at = (work.batch, work.head, work.row + group * ROWS, 0)
-        tma.async_copy_global_to_shared(q_desc, at, ready, queries.buffers.index(group))
-    # Keys run one tile ahead of values, which is the order in which consumers need them.
-    fill(keys, step, k_desc, (work.batch, kv_head, tile * KEYS, 0))
-    if k_desc.dtype != q_desc.dtype:
-        # In 8 bits a barrier costs a twentieth of a tile. So a step holds keys and the values before them.
-        for position in range(work.begin + 1, work.end):
-            next_tile = list_entry(lists, work, position, 0, GROUPS)[0]
-            step += 1
-            key_at = (work.batch, kv_head, next_tile * KEYS, 0)
-            value_at = (work.batch, kv_head, tile * v_desc.block_shape[2], 0)
-            fill_both(rings, step, (k_desc, v_desc), (key_at, value_at))
-            tile = next_tile
-        fill(values, step + 1, v_desc, (work.batch, kv_head, tile * v_desc.block_shape[2], 0))
-        step += 2
-    else:
-        for position in range(work.begin + 1, gl.maximum(work.end, work.begin + 1) + 1):
-            next_tile = list_entry(lists, work, position, 0, GROUPS)[0]
-            if keys.ready.shape[0] > 1 and position < work.end:
-                fill(keys, step + 1, k_desc, (work.batch, kv_head, next_tile * KEYS, 0))
-            fill(values, step, v_desc, (work.batch, kv_head, tile * KEYS, 0))
-            if keys.ready.shape[0] == 1 and position < work.end:
-                fill(keys, step + 1, k_desc, (work.batch, kv_head, next_tile * KEYS, 0))
-            tile = next_tile
-            step += 1
-    return step
-
-
-@gluon.jit
-def produce(
-    descs: gl.tuple, queries: Queries, keys: Ring, values: Ring, shape: Shape, lists: Lists, order: Order
-) -> None:
-    BLOCK_ROWS: gl.constexpr = queries.buffers.shape[0] * ROWS
-    flat_heads, blocks = descs[0].shape[0] * shape.heads, gl.cdiv(shape.q_len, BLOCK_ROWS)
-    turn, step = 0, 0
-    item = gl.program_id(0)
-    while item < order.whole:
-        flat_head, block = locate(item, order.section, flat_heads, blocks)
-        work = _describe(flat_head, block, shape, lists, BLOCK_ROWS)
-        step = _load_work(work, turn, step, descs, queries, (keys, values), lists)
-        turn += 1
-        if order.counter != 0:
-            item = gl.atomic_add(order.counter.to(gl.pointer_type(gl.int32)), 1, sem="relaxed")
-        item += gl.num_programs(0)
-
-    k_tiles = gl.cdiv(shape.k_len, KEYS)
-    cursor = gl.program_id(0) * order.share
-    stop = gl.minimum(cursor + order.share, (flat_heads * blocks - order.whole) * k_tiles)
-    while cursor < stop:
-        tail_item, first = cursor // k_tiles, cursor % k_tiles
-        last = gl.minimum(first + stop - cursor, k_tiles)
-        flat_head, block = locate(order.whole + tail_item, 1, flat_heads, blocks)
-        work = _describe(flat_head, block, shape, lists, BLOCK_ROWS)
-        # A list may be shorter than `k_tiles`, so a piece takes its share of it.
-        begin, end = work.end * first // k_tiles, work.end * last // k_tiles
-        slot = gl.program_id(0) + tail_item
-        piece = Work(work.batch, work.head, work.row, begin, end, slot, work.flat_kv_head, work.list_index)
-        step = _load_work(piece, turn, step, descs, queries, (keys, values), lists)
-        turn += 1
-        cursor += last - first
-
-    mbarrier.wait(queries.free.index(0), turn & 1 ^ 1)
-    _write_note(queries, turn, Work(-1, 0, 0, 0, 0, 0, 0, 0))
-    mbarrier.arrive(queries.ready.index(0))

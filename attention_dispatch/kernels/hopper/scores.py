@@ -12,14 +12,9 @@ from attention_dispatch.kernels.hopper.schedule import EMPTY, KEYS, ROWS, Lists,
 MASKED = gl.constexpr(problem.MASKED)
 BIASED = gl.constexpr(problem.BIASED)
 SLOT_SHIFT = gl.constexpr(problem.SLOT_SHIFT)
-LOG2_E = gl.constexpr(math.log2(math.e))
 HIDDEN = gl.constexpr(-math.inf)
-LOWEST = gl.constexpr(-1e30)  # Where running maxima start: finite, so that hidden rows subtract without NaN.
 
 HIDDEN_INTEGER = gl.constexpr(-(2**31))
-# At this scale or more a hidden integer is 15 octaves under any product, where a probability's code is zero.
-# Under it no product reaches 1/64 of an octave.
-LEAST_INTEGER_SCALE = gl.constexpr(2.0**-27)
 
 
 class Bias(NamedTuple):
@@ -38,7 +33,7 @@ class Rules(NamedTuple):
     shape: Shape
     lists: Lists
     bias: Bias
-    log2_scale: gl.tensor
+    scale: gl.tensor
     softcap: gl.tensor
 
 
@@ -86,20 +81,27 @@ def _own_bits(word: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _hide(scores: gl.tensor, row: gl.tensor, key: gl.tensor, state: gl.tensor, rules: Rules) -> gl.tensor:
+def _hide(
+    scores: gl.tensor, row: gl.tensor, key: gl.tensor, state: gl.tensor, rules: Rules, WHOLE: gl.constexpr
+) -> gl.tensor:
     LAYOUT: gl.constexpr = scores.type.layout
     row, key = _afresh(row), _afresh(key)
     within = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    start = within + (row + rules.shape.lower - key)
-    stop = gl.minimum(within + (row + rules.shape.upper + 1 - key), rules.shape.k_len - key)
     own = gl.zeros_like(within)
-    for index in gl.static_range(KEYS // 32):
-        word = _bits_from(start - 32 * index) & ~_bits_from(stop - 32 * index)
-        if rules.lists is not None:
-            at = rules.lists.bits + (state >> SLOT_SHIFT).to(gl.int64) * (ROWS * KEYS // 32)
-            has_bits = (state != EMPTY) & (state & MASKED != 0)
-            word &= gl.load(at + within * (KEYS // 32) + index, has_bits, gl.where(state == EMPTY, 0, -1))
-        own |= _own_bits(word, index)
+    if WHOLE:
+        stop = gl.where(state == EMPTY, 0, rules.shape.k_len - key)
+        for index in gl.static_range(KEYS // 32):
+            own |= _own_bits(~_bits_from(stop - 32 * index), index)
+    else:
+        start = within + (row + rules.shape.lower - key)
+        stop = gl.minimum(within + (row + rules.shape.upper + 1 - key), rules.shape.k_len - key)
+        for index in gl.static_range(KEYS // 32):
+            word = _bits_from(start - 32 * index) & ~_bits_from(stop - 32 * index)
+            if rules.lists is not None:
+                at = rules.lists.bits + (state >> SLOT_SHIFT).to(gl.int64) * (ROWS * KEYS // 32)
+                has_bits = (state != EMPTY) & (state & MASKED != 0)
+                word &= gl.load(at + within * (KEYS // 32) + index, has_bits, gl.where(state == EMPTY, 0, -1))
+            own |= _own_bits(word, index)
     columns = gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))
     place = (columns & 25) | (columns >> 5 << 1)
     hidden: gl.constexpr = HIDDEN_INTEGER if scores.dtype == gl.int32 else HIDDEN
@@ -138,6 +140,17 @@ def _load_bias(scores: gl.tensor, work: Work, row: gl.tensor, key: gl.tensor, ru
 
 
 @gluon.jit
+def unit_of(rules: Rules) -> gl.tensor:
+    """What turns the scores of `finish_scores` into logits, if its products had only `rules.scale` to come."""
+    if rules.bias.start is not None:
+        return gl.to_tensor(1.0)
+    elif rules.softcap is not None:
+        return rules.softcap
+    else:
+        return rules.scale
+
+
+@gluon.jit
 def finish_scores(
     products: gl.tensor,
     scale: gl.tensor,
@@ -145,43 +158,52 @@ def finish_scores(
     entry: gl.tuple,
     rules: Rules,
     GROUP: gl.constexpr,
+    ONE_UNIT: gl.constexpr = True,
+    WHOLE: gl.constexpr = False,
 ) -> gl.tuple:
-    """Returns (scores, scale, top): `scores * scale` is in base 2, and `top` is its maximum in each row.
+    """Returns (scores, unit, maxima): `scores * unit` are the logits, and each row of scores has a maximum.
 
-    `scale` is positive, one for each row. It is left to the caller, who folds it into a multiply-add.
+    `scale` and `unit` are positive, one for each row. The caller folds `unit` into a multiply-add. Without
+    `ONE_UNIT`, it may differ between the tiles that have a bias and those that don't. With `WHOLE`, the
+    rows see all of the tile's keys or none.
     """
     tile, state = entry
     row, key, shape = work.row + GROUP * ROWS, tile * KEYS, rules.shape
     if rules.softcap is not None:
-        ratio = products.to(gl.float32) * (scale * (1 / LOG2_E / rules.softcap))[:, None]
+        ratio = products.to(gl.float32) * (scale * (1 / rules.softcap))[:, None]
         products = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [ratio], gl.float32, True, 1)
-        scale = gl.zeros_like(scale) + rules.softcap * LOG2_E
-    # All but the last comparison is the same for every tile, and moves out of the loop.
-    first_whole = gl.cdiv(gl.maximum(row + ROWS - 1 + shape.lower, 0), KEYS)
-    whole = gl.maximum(gl.minimum(row + shape.upper + 1, shape.k_len) // KEYS - first_whole, 0)
-    partial = (tile - first_whole).to(gl.uint32) >= whole.to(gl.uint32)
-    if rules.lists is not None:
-        partial |= state & MASKED != 0  # Which is so of EMPTY too.
+        scale = gl.zeros_like(scale) + rules.softcap
+    if WHOLE:
+        partial = (state == EMPTY) | (key + KEYS > shape.k_len)
+    else:
+        # All but the last comparison is the same for every tile, and moves out of the loop.
+        first_whole = gl.cdiv(gl.maximum(row + ROWS - 1 + shape.lower, 0), KEYS)
+        whole = gl.maximum(gl.minimum(row + shape.upper + 1, shape.k_len) // KEYS - first_whole, 0)
+        partial = (tile - first_whole).to(gl.uint32) >= whole.to(gl.uint32)
+        if rules.lists is not None:
+            partial |= state & MASKED != 0  # Which is so of EMPTY too.
     if rules.bias.start is not None:
         scores = products.to(gl.float32)
         if (state != EMPTY) & (state & BIASED != 0):
-            # Scaled here: a multiply-add's residue on a huge bias would overflow the exponential.
             bias = _load_bias(scores, work, _afresh(row), _afresh(key), rules)
-            scores = scores * scale[:, None] + bias.to(gl.float32) * LOG2_E
+            scores = scores * scale[:, None] + bias.to(gl.float32)
+            scale = gl.full_like(scale, 1.0)
+        elif ONE_UNIT:
+            scores *= scale[:, None]
             scale = gl.full_like(scale, 1.0)
         if partial:
-            scores = _hide(scores, row, key, state, rules)
+            scores = _hide(scores, row, key, state, rules, WHOLE)
         top = row_max(scores)
     elif products.dtype == gl.int32:
         # Maxima and conversions run at half rate. After the branch, the caller's multiply-adds fill the gaps.
         if partial:
-            products = _hide(products, row, key, state, rules)
+            products = _hide(products, row, key, state, rules, WHOLE)
         largest = row_max(products)
-        scale = gl.where(largest == HIDDEN_INTEGER, -HIDDEN, gl.maximum(scale, LEAST_INTEGER_SCALE))
-        scores, top = products.to(gl.float32), largest.to(gl.float32)
+        scores = products.to(gl.float32)
+        top = gl.where(largest == HIDDEN_INTEGER, HIDDEN, largest.to(gl.float32))
     elif partial:  # With the maxima inside the branch, ptxas can't move the caller's next wait above them.
-        scores = _hide(products, row, key, state, rules)
+        scores = _hide(products, row, key, state, rules, WHOLE)
         top = row_max(scores)
     else:
         scores, top = products, row_max(products)
-    return scores, scale, top * scale
+    return scores, scale, top

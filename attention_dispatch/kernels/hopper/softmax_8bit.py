@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -13,21 +14,31 @@ from attention_dispatch.kernels.hopper.pipeline import (
     Ring,
     tile_of,
 )
-from attention_dispatch.kernels.hopper.rounding import TINY
 from attention_dispatch.kernels.hopper.schedule import (
+    EMPTY,
     KEYS,
     ROWS,
 )
 from attention_dispatch.kernels.hopper.scores import (
+    HIDDEN,
     accumulator_layout,
     quad_layout,
 )
+from attention_dispatch.kernels.online_softmax import LOG2_E
 
-TOP_OCTAVES = gl.constexpr(eight_bit.TOP_CODE / 8)
+TOP_NATS = gl.constexpr(eight_bit.TOP_CODE / eight_bit.CODES_PER_NAT)
 TOP_VALUE = gl.constexpr(eight_bit.TOP_VALUE)
 ANCHOR_SLACK = gl.constexpr(eight_bit.ANCHOR_SLACK)
-# Eight codes to an octave, times the least subnormal half: the bits of such a half are the code itself.
-CODE_UNIT = gl.constexpr(8 * 2.0**-24)
+# Times the least subnormal half: the bits of such a half are the code itself.
+CODE_UNIT = gl.constexpr(eight_bit.CODES_PER_NAT * 2.0**-24)
+_TINY = gl.constexpr(eight_bit.TINY)
+# At this scale or more a hidden integer is 15 octaves under any product, where a probability's code is zero.
+# Under it no product reaches 1/64.
+_LEAST_INTEGER_SCALE = gl.constexpr(2.0**-27)
+# One multiply-add takes a row's maximum off and puts the top code on. Past this, it would round the code away.
+_FINE_LOGITS = gl.constexpr(2.0**20)
+_FINE_PRODUCT_SCALE = gl.constexpr(2.0**-4)  # Keeps every product of 8-bit rows near that, or under it.
+_KEEP_NAN = gl.constexpr(tl.PropagateNan.ALL)
 
 
 class Running(NamedTuple):
@@ -38,20 +49,53 @@ class Running(NamedTuple):
     v_scale: gl.tensor
 
 
+class Sums(NamedTuple):
+    """Each row's weighted values, and its weights, in each of the four threads that share the row."""
+
+    acc: gl.tensor
+    total: gl.tensor
+    running: Running
+
+
 @gluon.jit
-def tile_scales(scales: gl.tensor, tile: gl.tensor, row_scale: gl.tensor) -> gl.tuple:
+def tile_scales(
+    scales: gl.tensor,
+    entry: gl.tuple,
+    row_scale: gl.tensor,
+    running: Running,
+    INT8: gl.constexpr,
+    ROWS_DIFFER: gl.constexpr,
+) -> gl.tuple:
+    tile, state = entry
+    k_scale, v_scale = gl.load(scales + 2 * tile), gl.load(scales + 2 * tile + 1)
+    if ROWS_DIFFER:  # The tile may be here for another group's sake, and hold anything.
+        k_scale, v_scale = (
+            gl.where(state == EMPTY, 1.0, k_scale),
+            gl.where(state == EMPTY, running.v_scale, v_scale),
+        )
     # Never zero, or a hidden score of -inf would become NaN.
-    return gl.maximum(row_scale * gl.load(scales + 2 * tile), TINY), gl.load(scales + 2 * tile + 1)
+    return gl.maximum(row_scale * k_scale, _LEAST_INTEGER_SCALE if INT8 else _TINY, _KEEP_NAN), v_scale
 
 
 @gluon.jit
-def softmax_step(scored: gl.tuple, v_scale: gl.tensor, running: Running) -> gl.tuple:
-    """Returns the tile's codes, the factors for the sums and for the output so far, and the new state."""
-    scores, scale, tile_top = scored
+def softmax_step(
+    scored: gl.tuple, offset: gl.tensor, v_scale: gl.tensor, running: Running, PRODUCTS: gl.constexpr
+) -> gl.tuple:
+    """Returns the tile's codes, the factors for the sums and for the output so far, and the new state.
+
+    `offset`, if any, is added to all of a row's logits. With `PRODUCTS`, the scores have no bias or soft cap.
+    """
+    scores, unit, maxima = scored
+    hidden = maxima == HIDDEN
+    maxima = gl.where(hidden, 0.0, maxima)
+    tile_top = gl.where(hidden, HIDDEN, maxima * unit if offset is None else maxima * unit + offset)
     top = gl.maximum(running.top, tile_top)
-    anchor = gl.maximum(tile_top, top - ANCHOR_SLACK)
-    codes = scores * (scale * CODE_UNIT)[:, None] + ((TOP_OCTAVES - anchor) * CODE_UNIT)[:, None]
-    shrink = gl.exp2(running.anchor - anchor)
+    anchor = gl.maximum(tile_top, top - ANCHOR_SLACK, _KEEP_NAN)
+    # Huge logits are flattened, but only so far that 8 bits could not have told them apart.
+    slope = gl.minimum(unit, _FINE_PRODUCT_SCALE if PRODUCTS else _FINE_LOGITS / gl.abs(maxima))
+    start = (TOP_NATS - maxima * slope) - (anchor - tile_top)
+    codes = scores * (slope * CODE_UNIT)[:, None] + (start * CODE_UNIT)[:, None]
+    shrink = gl.exp2((running.anchor - anchor) * LOG2_E)
     inverse = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [v_scale], gl.float32, True, 1)
     return codes, (shrink, shrink * (running.v_scale * inverse)), Running(top, anchor, v_scale)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention_dispatch.kernels.ops import eager, library
+from attention_dispatch.kernels.ops import eager, flops, library
 from attention_dispatch.masks.band import OPEN
 from attention_dispatch.request import Request, Result
 
@@ -28,9 +28,10 @@ def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) ->
     traced = (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
         or type(query).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     )
+    if traced and not torch.compiler.is_compiling():
+        flops.teach_counters()
     out, lse = (library if traced else eager).attend(request, query, key, value, sinks, seed, qk, repair_tau)
     if value_dim % 8:
         out = out[..., :value_dim].clone()
@@ -40,10 +41,8 @@ def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) ->
     return Result(out, lse if request.return_lse else None)
 
 
-def gradients(
-    request: Request, merged: tuple[Any, ...], qk: str | None = None, repair_tau: float = -1.0
-) -> tuple[Tensor, ...]:
-    """This request's share of dQ, dK and dV, from a `merged` result over more keys than its own.
+def gradients(request: Request, merged: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    """This request's exact share of dQ, dK and dV, from a `merged` result over more keys than its own.
 
     It has no sinks, dropout or trained bias. Nothing is traced or differentiated.
     """
@@ -52,7 +51,7 @@ def gradients(
     out, grad_out = (_padded(x.to(request.dtype)) for x in (out, grad_out))
     results = out, lse.float(), grad_out, None if grad_lse is None else grad_lse.float()
     with torch.cuda.device_of(out):
-        grads: Any = eager.gradients(request, qkv, results, qk, repair_tau)
+        grads: Any = eager.gradients(request, qkv, results)
     sizes = request.head_dim, request.head_dim, request.value_dim
     return tuple(grad[..., :size] if size % 8 else grad for grad, size in zip(grads, sizes, strict=True))
 

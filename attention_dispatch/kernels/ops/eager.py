@@ -1,19 +1,21 @@
 """The kernels under autograd with no op in between, for calls that nothing is tracing."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attention_dispatch.kernels import replay
-from attention_dispatch.kernels.ops import routing
-from attention_dispatch.kernels.ops.routing import conform
+from attention_dispatch.kernels.ops import derivatives, flops, library, plain, routing
+from attention_dispatch.kernels.ops.routing import conform, conformed
 from attention_dispatch.kernels.problem import Problem, TileMask
 from attention_dispatch.kernels.replay import Tensors
 from attention_dispatch.kernels.tiles.analyse import from_dense
 from attention_dispatch.kernels.tiles.intersect import intersect
 from attention_dispatch.kernels.tiles.kept import tiles_of
-from attention_dispatch.kernels.tiles.storage import KeptTiles
+from attention_dispatch.kernels.tiles.storage import empty_flat, tile_shape, unflattened
+from attention_dispatch.masks.band import OPEN
 from attention_dispatch.request import Request
 
 # Plain tuples, which are quicker to make than named ones.
@@ -44,10 +46,10 @@ def attend(
     return _run(_forward, tensors, structure, settings, request.return_lse)[:2]
 
 
-def gradients(request: Request, qkv: Tensors, results: Tensors, qk: str | None, repair_tau: float) -> Tensors:
+def gradients(request: Request, qkv: Tensors, results: Tensors) -> Tensors:
     """From `results`: output, log-sum-exp and their gradients. The request has no sinks or dropout."""
     tensors = *qkv, request.bias, None, None, request.keep, *results
-    settings = request.scale, request.band, request.softcap, 0.0, qk, repair_tau
+    settings = request.scale, request.band, request.softcap, 0.0, None, -1.0
     mask = request.structure
     structure = None if mask is None else tiles_of(mask, request.query, request.k_len)
     return _run(_backward_alone, tensors, structure, settings, torch.are_deterministic_algorithms_enabled())
@@ -59,73 +61,97 @@ def _run(function: Any, tensors: Tensors, structure: TileMask | None, *settings:
     return function(*tensors, structure, *settings)
 
 
-def _tiles(operands: Operands, keep: Tensor | None, structure: TileMask | None) -> TileMask | None:
+def _analyse(
+    operands: Operands, keep: Tensor | None, structure: TileMask | None, settings: Settings
+) -> tuple[Tensor | None, TileMask | None]:
+    """The tiles of the mask tensors, flat and not."""
     query, key, _, bias, _, _ = operands
     if keep is None and bias is None:
-        return structure
-    tiles = from_dense(keep, bias, query.shape[2], key.shape[2])
-    return tiles if structure is None else intersect(structure, tiles)
+        return None, None
+    lengths = query.shape[2], key.shape[2]
+    shape = tile_shape(keep, bias, *lengths)
+    flat, alone = empty_flat(shape, query), structure is None and settings[1] == OPEN
+    return flat, from_dense(keep, bias, *lengths, unflattened(flat, shape), alone=alone)
 
 
-def _problem(operands: Operands, tiles: TileMask | None, settings: Settings) -> Problem:
+def _problem(
+    operands: Operands, dense: TileMask | None, structure: TileMask | None, settings: Settings
+) -> Problem:
     query, key, value, bias, sinks, seed = operands
     scale, band, softcap, dropout_p = settings[:4]
-    qkv = conform(query), conform(key), conform(value)
-    return Problem(*qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, seed)
+    tiles = structure if dense is None else dense if structure is None else intersect(structure, dense)
+    return Problem(query, key, value, scale, band, tiles, bias, softcap, sinks, dropout_p, seed)
 
 
 def _forward(*arguments: Any) -> Tensors:
-    """The output and the log-sum-exp, then the states and bits of tiles that no mask keeps."""
+    """The output, the log-sum-exp and the flat tiles."""
     *operands, keep, structure, settings, want_lse = arguments
-    tiles = _tiles(operands, keep, structure)
-    out, lse = routing.forward(_problem(operands, tiles, settings), want_lse, *settings[4:])
-    return out, lse, *((None, None) if tiles is None or type(tiles) is KeptTiles else tiles)
+    flat, dense = _analyse(operands, keep, structure, settings)
+    problem = conformed(_problem(operands, dense, structure, settings))
+    return *routing.forward(problem, want_lse, *settings[4:]), flat
+
+
+def _saved_problem(
+    tensors: Tensors, structure: TileMask | None, shape: tuple[int, ...], settings: Settings
+) -> Problem:
+    *operands, flat = tensors
+    return _problem(operands, None if flat is None else unflattened(flat, shape), structure, settings)
 
 
 def _backward(*arguments: Any) -> Tensors:
-    *operands, states, bits, out, lse, grad_out, grad_lse, kept, settings, wanted, deterministic = arguments
-    problem = _problem(operands, kept if states is None else TileMask(states, bits), settings)
+    *tensors, out, lse, grad_out, grad_lse, structure, shape, settings, wanted, deterministic = arguments
+    problem = conformed(_saved_problem(tensors, structure, shape, settings))
     return routing.backward(problem, (out, lse, grad_out, grad_lse), settings[4:], wanted, deterministic)
 
 
 def _backward_alone(*arguments: Any) -> Tensors:
     *operands, keep, out, lse, grad_out, grad_lse, structure, settings, deterministic = arguments
-    problem = _problem(operands, _tiles(operands, keep, structure), settings)
+    problem = _problem(operands, _analyse(operands, keep, structure, settings)[1], structure, settings)
     results = conform(out), lse.contiguous(), grad_out, grad_lse
-    return routing.backward(problem, results, settings[4:], (False, False), deterministic)[:3]
+    return routing.backward(conformed(problem), results, settings[4:], (False, False), deterministic)[:3]
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, Tensor | None]:
         *operands, keep, structure, settings = arguments
-        out, lse, states, bits = _run(_forward, (*operands, keep), structure, settings, True)
+        out, lse, flat = _run(_forward, (*operands, keep), structure, settings, True)
         # Whatever is this call's own goes through `save_for_backward`, so that checkpointing can drop it.
-        ctx.save_for_backward(*operands, states, bits, out, lse)
-        ctx.rest = structure if states is None else None, settings
+        ctx.save_for_backward(*operands, flat, out, lse)
+        query, key, _, bias, _, _ = operands
+        shape = () if flat is None else tuple(tile_shape(keep, bias, query.shape[2], key.shape[2]))
+        ctx.rest = structure, shape, settings
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors = *ctx.saved_tensors, grad_out, grad_lse
-        kept, settings = ctx.rest
-        rest = kept, settings, ctx.needs_input_grad[3:5], torch._C._get_deterministic_algorithms()
-        twice = torch.is_grad_enabled()
-        grads = _Gradients.apply(*tensors, *rest) if twice else _run(_backward, tensors, *rest)
+        tensors, needed = (*ctx.saved_tensors, grad_out, grad_lse), ctx.needs_input_grad
+        if derivatives.is_batched(grad_out) or derivatives.is_batched(grad_lse):
+            problem = _saved_problem(tensors[:-4], *ctx.rest)
+            grads: Tensors = plain.gradients(problem, grad_out, grad_lse, needed[:5])
+        elif torch.is_grad_enabled():
+            problem, lossy = _saved_problem(tensors[:-4], *ctx.rest), ctx.rest[2][4] is not None
+            first = functools.partial(_first_derivatives, tensors, needed[3:5], *ctx.rest)
+            grads = derivatives.differentiable(first, problem, grad_out, grad_lse, lossy)
+        else:
+            grads = _first_derivatives(tensors, needed[3:5], *ctx.rest)
         return *grads, None, None, None, None
 
 
-class _Gradients(torch.autograd.Function):
-    """Under `create_graph`, ties the gradients to what they depend on, so that differentiating them fails."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensors:
-        return _backward(*arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> None:
-        raise RuntimeError(routing.SECOND_BACKWARD)
+def _first_derivatives(
+    tensors: Tensors,
+    wanted: tuple[bool, ...],
+    structure: TileMask | None,
+    shape: tuple[int, ...],
+    settings: Settings,
+) -> Tensors:
+    if structure is None and torch._C._len_torch_dispatch_stack():  # A mode that began after the forward.
+        flops.teach_counters()
+        scale, band, *others = settings
+        return library.gradients((*tensors[:-4], [], shape, [], *band, scale, *others), tensors[-4:], wanted)
+    deterministic = torch._C._get_deterministic_algorithms()
+    return _run(_backward, tensors, structure, shape, settings, wanted, deterministic)
 
 
 # `Function.apply` spends microseconds on torch.func, whose calls never come here.

@@ -1,18 +1,18 @@
 """The kernels as `torch.library` ops, for torch.compile, torch.export and selective checkpointing."""
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attention_dispatch.kernels.layout import empty_like_rows
-from attention_dispatch.kernels.ops import routing
-from attention_dispatch.kernels.ops.routing import conform
-from attention_dispatch.kernels.problem import TILE_ROWS, Problem, TileMask
-from attention_dispatch.kernels.tiles.analyse import from_dense, tile_shape
+from attention_dispatch.kernels.ops import derivatives, plain, routing
+from attention_dispatch.kernels.ops.routing import conformed
+from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.tiles.analyse import from_dense
 from attention_dispatch.kernels.tiles.intersect import intersect
-from attention_dispatch.kernels.tiles.storage import SLOT_BYTES, budget_for
+from attention_dispatch.kernels.tiles.storage import budget_for, empty_flat, tile_shape, unflattened
 from attention_dispatch.kernels.tiles.structured import from_rule
 from attention_dispatch.masks.band import OPEN, Band
 from attention_dispatch.masks.dense import visible
@@ -47,7 +47,8 @@ def attend(
     tiles, shape = None, []
     if keep is not None or bias is not None:
         values, shape = None if bias is None else bias.detach(), tile_shape(keep, bias, q_len, k_len)
-        tiles = torch.ops.attention_dispatch.mask_tiles(keep, values, shape, q_len, k_len)
+        alone = rule is None and request.band == OPEN
+        tiles = torch.ops.attention_dispatch.mask_tiles(keep, values, shape, q_len, k_len, alone)
     term_sizes, tensors = ([], []) if rule is None else rule
     return torch.ops.attention_dispatch.attention(
         *(query, key, value, bias, sinks, seed, tiles, tensors, shape, term_sizes, *request.band),
@@ -56,24 +57,20 @@ def attend(
 
 
 def _empty_tiles(
-    keep: Tensor | None, bias: Tensor | None, shape: list[int], q_len: int, k_len: int
+    keep: Tensor | None, bias: Tensor | None, shape: list[int], q_len: int, k_len: int, alone: bool = False
 ) -> Tensor:
-    """Bits and then states, flat: a graph would be specialised on whether any count of tiles is 1."""
     source = bias if keep is None else keep
     assert source is not None
-    return source.new_empty(math.prod(shape) * (SLOT_BYTES // 4 + 1), dtype=torch.int32)
-
-
-def _unflattened(tiles: Tensor, shape: list[int]) -> TileMask:
-    slots = math.prod(shape)
-    return TileMask(tiles[-slots:].view(shape), tiles[:-slots].view(slots, TILE_ROWS, -1))
+    return empty_flat(shape, source)
 
 
 @torch.library.custom_op("attention_dispatch::mask_tiles", mutates_args=())
-def _mask_tiles(keep: Tensor | None, bias: Tensor | None, shape: list[int], q_len: int, k_len: int) -> Tensor:
+def _mask_tiles(
+    keep: Tensor | None, bias: Tensor | None, shape: list[int], q_len: int, k_len: int, alone: bool = False
+) -> Tensor:
     tiles = _empty_tiles(keep, bias, shape, q_len, k_len)
     with torch.cuda.device_of(tiles):
-        from_dense(keep, bias, q_len, k_len, _unflattened(tiles, shape))
+        from_dense(keep, bias, q_len, k_len, unflattened(tiles, shape), alone=alone)
     return tiles
 
 
@@ -83,12 +80,11 @@ _mask_tiles.register_fake(_empty_tiles)
 def _problem(*call: Any) -> Problem:
     query, key, value, bias, sinks, seed, flat_tiles, rule, shape, term_sizes, lower, upper = call[:12]
     scale, softcap, dropout_p = call[12:15]
-    tiles = None if flat_tiles is None else _unflattened(flat_tiles, shape)
+    tiles = None if flat_tiles is None else unflattened(flat_tiles, shape)
     if term_sizes:
         structure = from_rule(Rule(term_sizes, [tensor.contiguous() for tensor in rule]), budget_for(query))
         tiles = structure if tiles is None else intersect(structure, tiles)
-    qkv = conform(query), conform(key), conform(value)
-    return Problem(*qkv, scale, Band(lower, upper), tiles, bias, softcap, sinks, dropout_p, seed)
+    return Problem(query, key, value, scale, Band(lower, upper), tiles, bias, softcap, sinks, dropout_p, seed)
 
 
 def _laid_out(result: Tensor, like: Tensor) -> Tensor:
@@ -103,7 +99,7 @@ def _laid_out(result: Tensor, like: Tensor) -> Tensor:
 )
 def _attention(*call: Any) -> tuple[Tensor, Tensor | None]:
     with torch.cuda.device_of(call[0]):
-        return routing.forward(_problem(*call), True, *call[-2:])
+        return routing.forward(conformed(_problem(*call)), True, *call[-2:])
 
 
 @_attention.register_fake
@@ -119,7 +115,7 @@ def _attention_backward(*arguments: Any) -> list[Tensor]:
     results, wanted, call = arguments[:4], arguments[4:6], arguments[6:]
     with torch.cuda.device_of(call[0]):
         deterministic = torch.are_deterministic_algorithms_enabled()
-        grads = routing.backward(_problem(*call), results, call[-2:], wanted, deterministic)
+        grads = routing.backward(conformed(_problem(*call)), results, call[-2:], wanted, deterministic)
         asked = [grad.contiguous() for grad in grads[3:] if grad is not None]
         return [*map(_laid_out, grads[:3], call[:3]), *asked]
 
@@ -132,26 +128,39 @@ def _(*arguments: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_TENSORS], *inputs[_TENSORS])
-    ctx.rest = inputs[_TENSORS + 1 :]
+    # The same tensors as in `eager`: a checkpoint may run one way, and recompute the other.
+    ctx.save_for_backward(*inputs[:_TENSORS], *output)
+    ctx.rest = inputs[_TENSORS:]
     ctx.set_materialize_grads(False)
 
 
+def gradients(call: Sequence[Any], results: Sequence[Any], wanted: Sequence[bool]) -> derivatives.Grads:
+    """Of query, key and value, then of bias and sinks if they are `wanted`."""
+    grads = torch.ops.attention_dispatch.attention_backward(*results, *wanted, *call)
+    return *grads[:3], grads[3] if wanted[0] else None, grads[-1] if wanted[1] else None
+
+
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
-    out, lse, *saved = ctx.saved_tensors
-    tensors, rule = saved[:_TENSORS], saved[_TENSORS:]
-    wanted = ctx.needs_input_grad[3:5]
-    grads = torch.ops.attention_dispatch.attention_backward(
-        out, lse, grad_out, grad_lse, *wanted, *tensors, rule, *ctx.rest
-    )
-    grad_bias, grad_sinks = grads[3] if wanted[0] else None, grads[-1] if wanted[1] else None
+    *tensors, out, lse = ctx.saved_tensors
+    call, needed = (*tensors, *ctx.rest), ctx.needs_input_grad
+
+    def first() -> derivatives.Grads:
+        return gradients(call, (out, lse, grad_out, grad_lse), needed[3:5])
+
+    if derivatives.is_batched(grad_out) or derivatives.is_batched(grad_lse):
+        grads: derivatives.Grads = plain.gradients(_problem(*call), grad_out, grad_lse, needed[:5])
+    elif torch.is_grad_enabled() and type(out) is Tensor:
+        grads = derivatives.differentiable(first, _problem(*call), grad_out, grad_lse, call[-2] is not None)
+    else:
+        grads = first()
     # One for each leaf of the remaining arguments, in their structure.
-    nothing = [[None] * len(x) if isinstance(x, list) else None for x in ctx.needs_input_grad[5:]]
-    return *grads[:3], grad_bias, grad_sinks, *nothing
+    return *grads, *([None] * len(x) if isinstance(x, list) else None for x in needed[5:])
 
 
 def _refuse(ctx: Any, *grads: Any) -> None:
-    raise RuntimeError(routing.SECOND_BACKWARD)
+    raise RuntimeError(
+        "a traced call has no second derivative; trace it under attention_provider('native_math')"
+    )
 
 
 _attention.register_autograd(_differentiate, setup_context=_save)

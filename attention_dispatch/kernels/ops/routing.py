@@ -9,14 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attention_dispatch.kernels.backward_inputs import centred
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.problem import Problem
-from attention_dispatch.kernels.quantise import rounded
-
-SECOND_BACKWARD = (
-    "the triton and fp8 providers have no second derivative; "
-    "run the forward pass under attention_provider('native_math')"
-)
 
 
 class Family(NamedTuple):
@@ -52,6 +47,10 @@ def conform(tensor: Tensor) -> Tensor:
     return empty_like_rows(tensor, tensor.shape[3]).copy_(tensor)
 
 
+def conformed(problem: Problem) -> Problem:
+    return Problem(conform(problem.query), conform(problem.key), conform(problem.value), *problem[3:])
+
+
 def forward(
     problem: Problem, want_lse: bool, qk: str | None, repair_tau: float
 ) -> tuple[Tensor, Tensor | None]:
@@ -71,19 +70,33 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """The gradients of query, key and value, then of bias and sinks if they are `wanted`."""
     (out, lse, grad_out, grad_lse), (qk, repair_tau), (bias_grad, sinks_grad) = results, rounding, wanted
-    # Probabilities are recomputed against the forward's log-sum-exp, so they need the forward's inputs.
-    # After a repair, those that matter came from the exact ones.
-    if qk is not None and repair_tau < 0:
-        problem = rounded(problem, qk)
+    inputs, replayed_lse, mean = (problem, lse, None) if qk is None else centred(problem, lse, qk, repair_tau)
     grad_out = torch.zeros_like(out) if grad_out is None else conform(grad_out)
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
     first, portable = families(problem.query.get_device())
-    serves = first.backward.serves(problem, bias_grad=bias_grad, deterministic=deterministic)
+    bias, sinks = problem.bias, problem.sinks
+    shifts_rows = bias_grad and bias is not None and bias.shape[3] == 1
+    by_score = bias_grad and not shifts_rows
+    serves = first.backward.serves(inputs, bias_grad=by_score, deterministic=deterministic)
     grads = (first if serves else portable).backward.backward(
-        problem, out, lse, grad_out, grad_lse, bias_grad=bias_grad, deterministic=deterministic
+        inputs, out, replayed_lse, grad_out, grad_lse, bias_grad=by_score, deterministic=deterministic
     )
-    grad_sinks = None
-    if sinks_grad and problem.sinks is not None:
-        sink_weights = torch.exp(problem.sinks[:, None] - lse).masked_fill(lse == -torch.inf, 0)
-        grad_sinks = -(sink_weights * grads.row_terms).sum((0, 2))
-    return grads.query, grads.key, grads.value, grads.bias, grad_sinks
+
+    # Raising all of a row's scores alike only raises its log-sum-exp, and takes weight from its sink.
+    grad_shift, grad_bias, grad_sinks = grad_lse, grads.bias, None
+    if sinks is not None and (sinks_grad or shifts_rows or mean is not None):
+        from_sink = (torch.exp(sinks[:, None] - lse) * grads.row_terms).masked_fill(lse == -torch.inf, 0)
+        grad_shift = from_sink if grad_lse is None else from_sink + grad_lse
+        grad_sinks = -from_sink.sum((0, 2)) if sinks_grad else None
+    if grad_shift is not None and (shifts_rows or mean is not None):
+        grad_shift = grad_shift.masked_fill(lse == -torch.inf, 0).unsqueeze(3)
+        if mean is not None:
+            by_head = mean.repeat_interleave(lse.shape[1] // mean.shape[1], 1).unsqueeze(2)
+            grads.query.addcmul_(grad_shift, by_head, value=problem.scale)
+    if shifts_rows and bias is not None:
+        grad_bias = (
+            bias.new_zeros(bias.shape)
+            if grad_shift is None
+            else grad_shift.sum_to_size(bias.shape).to(bias.dtype)
+        )
+    return grads.query, grads.key, grads.value, grad_bias, grad_sinks

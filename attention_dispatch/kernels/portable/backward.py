@@ -1,7 +1,5 @@
 """The exact backward. Every gradient has one writer and a fixed order of sums, so it is deterministic."""
 
-import math
-
 import torch
 
 from attention_dispatch.kernels.launch import launch
@@ -34,6 +32,7 @@ def backward(
     bias_grad: bool = False,
     deterministic: bool = False,
 ) -> Gradients:
+    """`bias_grad` is for a bias that varies by key."""
     inputs = (problem.query, problem.key, problem.value)
     batch, heads, q_len, _ = problem.query.shape
     _, kv_heads, k_len, _ = problem.key.shape
@@ -41,10 +40,10 @@ def backward(
     padded_len = q_len + -q_len % ROW_PADDING.value
     by_row = lse.new_empty(batch, heads, padded_len, 2)
     bias = problem.bias if bias_grad else None
-    bias_is_one_row = bias is not None and bias.shape[2] == 1 < bias.shape[3]
+    bias_is_one_row = bias is not None and bias.shape[2] == 1
     key_terms = lse.new_empty(batch, heads, k_len) if bias_is_one_row else None
     grad_scores = None
-    if bias is not None and bias.shape == (batch, heads, q_len, k_len) and q_len > 1 < k_len:
+    if bias is not None and bias.shape == (batch, heads, q_len, k_len) and q_len > 1:
         grad_scores = bias.new_zeros(batch, heads, q_len, k_len + -k_len % KEY_PADDING.value)
     operands = split(*inputs, grad_out) if tiling.splits(problem) else (*inputs, grad_out)
     saved = Saved(*map(view, (*operands, by_row)))
@@ -93,21 +92,8 @@ def backward(
         grad_bias = grad_scores[..., :k_len]
     elif key_terms is not None:
         grad_bias = key_terms.unsqueeze(2)
-    elif bias.shape[3] == 1:
-        grad_bias = _grad_of_row_shift(lse, grad_lse, row_terms, problem.sinks).unsqueeze(3)
-        grad_bias = grad_bias.sum_to_size(bias.shape)
     else:
         grad_bias = matrix_gradient(problem, saved, call, tilings.grad_bias)
     if (grad_bias.shape, grad_bias.dtype) != (bias.shape, bias.dtype) or not grad_bias.is_contiguous():
         grad_bias = fold(grad_bias, bias.new_empty(bias.shape))
     return Gradients(grad_query, grad_key, grad_value, row_terms, grad_bias)
-
-
-def _grad_of_row_shift(
-    lse: torch.Tensor, grad_lse: torch.Tensor | None, row_terms: torch.Tensor, sinks: torch.Tensor | None
-) -> torch.Tensor:
-    """Raising all of a row's scores alike only raises its log-sum-exp, and takes weight from its sink."""
-    grad = torch.zeros_like(lse) if grad_lse is None else grad_lse
-    if sinks is not None:
-        grad = grad + torch.exp(sinks[:, None] - lse) * row_terms
-    return grad.masked_fill(lse == -math.inf, 0)

@@ -7,16 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
+from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_unit
 from attention_dispatch.kernels.portable.dropout import Dropout, dropout_of
 from attention_dispatch.kernels.portable.fold import fold
-from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in, needs_float32, padded, splits
+from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in, padded, splits
 from attention_dispatch.kernels.portable.views import View, pack, unpack, view
 from attention_dispatch.kernels.problem import Problem
 from attention_dispatch.kernels.tiles.storage import KeyTiles
-
-LOG2_E = tl.constexpr(math.log2(math.e))
-LN_2 = tl.constexpr(math.log(2))
-INFINITY = tl.constexpr(math.inf)
 
 
 class Config(NamedTuple):
@@ -30,11 +27,11 @@ class Config(NamedTuple):
     value_dim: int
     padded_value_dim: int
     split: bool
-    precision: str
     bits_by_row: bool
     bias_by_row: bool
     bias_by_key: bool
     late_scale: bool  # Scores stay unscaled until the exponential, where the product costs nothing.
+    replay_unit: float
 
 
 def config_of(problem: Problem, tiling: Tiling) -> Config:
@@ -48,13 +45,12 @@ def config_of(problem: Problem, tiling: Tiling) -> Config:
         value_dim,
         padded(value_dim),
         split=splits(problem),
-        # Three TF32 products have the accuracy of one in float32, and still run on the tensor cores.
-        precision="tf32x3" if needs_float32(problem) else "tf32",
         bits_by_row=not isinstance(problem.tiles, KeyTiles),
         bias_by_row=bias is not None and bias.shape[2] > 1,
         bias_by_key=bias is not None and bias.shape[3] > 1,
         # Only a positive scale, and one that survives as a float32, keeps a hidden score at -inf.
         late_scale=problem.scale > 1e-30 and problem.softcap is None and bias is None,
+        replay_unit=replay_unit(problem.query.dtype),
     )
 
 
@@ -79,6 +75,7 @@ class Call(NamedTuple):
     bits: torch.Tensor | None
     bias: View | None
     dropout: Dropout | None
+    grad_gain: float | None
 
 
 def call_of(problem: Problem) -> Call:
@@ -92,6 +89,7 @@ def call_of(problem: Problem) -> Call:
         None if problem.tiles is None else problem.tiles.bits,
         None if problem.bias is None else view(_readable_bias(problem.bias)),
         dropout_of(problem),
+        grad_scores_gain(problem.query.dtype, problem.scale),
     )
 
 

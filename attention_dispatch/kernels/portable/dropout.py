@@ -8,9 +8,12 @@ where Philox for every weight would cost more than the softmax.
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
+from attention_dispatch.kernels.launch import launch
+from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in
 from attention_dispatch.kernels.portable.views import pack, unpack
 from attention_dispatch.kernels.problem import Problem
 
@@ -84,3 +87,35 @@ def kept(
 def drop(weights: tl.tensor, keep: tl.tensor, dropout: Dropout) -> tl.tensor:
     # LLVM would move a choice of a literal zero past the rounding to 16 bits, where it costs twice as much.
     return tl.where(keep, weights, dropout.gain * 0)
+
+
+def survivors(problem: Problem) -> torch.Tensor:
+    """What dropout multiplies each weight by."""
+    (batch, heads, q_len, _), k_len = problem.query.shape, problem.key.shape[2]
+    block = Tiling(rows=32, keys=32, warps=4, stages=1)
+    row_blocks, key_blocks = blocks_in(q_len, block.rows), blocks_in(k_len, block.keys)
+    shape = batch, heads, row_blocks * block.rows, key_blocks * block.keys
+    factors = torch.empty(shape, dtype=torch.float32, device=problem.query.device)
+    with torch.cuda.device_of(factors):
+        grid = (batch * heads * row_blocks * key_blocks,)
+        launch(
+            _write_factors, grid, factors, dropout_of(problem), heads, row_blocks, key_blocks, CONFIG=block
+        )
+    return factors[:, :, :q_len, :k_len]
+
+
+@triton.jit(do_not_specialize=["heads", "row_blocks", "key_blocks"])
+def _write_factors(
+    factors: tl.tensor,
+    dropout: Dropout,
+    heads: tl.int32,
+    row_blocks: tl.int32,
+    key_blocks: tl.int32,
+    CONFIG: tl.constexpr,
+) -> None:
+    strip, first_key = tl.program_id(0) // key_blocks, tl.program_id(0) % key_blocks * CONFIG.keys
+    salts = salts_of(dropout, strip // row_blocks // heads, strip // row_blocks % heads)
+    keep = kept(dropout, salts, strip % row_blocks * CONFIG.rows, first_key, CONFIG)
+    rows = strip.to(tl.int64) * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None]
+    at = factors + rows * key_blocks * CONFIG.keys + first_key + tl.arange(0, CONFIG.keys)[None, :]
+    tl.store(at, tl.where(keep, dropout.gain, 0.0))

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.layout import empty_like_rows
+from attention_dispatch.kernels.online_softmax import log_row_sum
 from attention_dispatch.kernels.portable import tiling
 from attention_dispatch.kernels.portable.call import Call, call_of, config_of, sizes_of
 from attention_dispatch.kernels.portable.dropout import drop, kept, salts_of
@@ -15,7 +16,7 @@ from attention_dispatch.kernels.portable.products import (
     load_value_rows,
     times_transposed,
 )
-from attention_dispatch.kernels.portable.scores import scores_of
+from attention_dispatch.kernels.portable.scores import scores_of, unit_of
 from attention_dispatch.kernels.portable.softmax import advance, begin, finish
 from attention_dispatch.kernels.portable.split import split
 from attention_dispatch.kernels.portable.tiling import blocks_in
@@ -75,7 +76,8 @@ def _forward(
     q = load_head_rows(queries, first_row, CONFIG.rows, CONFIG)
 
     salts = salts_of(call.dropout, batch, head)
-    top, total = begin(CONFIG.rows)
+    unit = unit_of(call, CONFIG)
+    running = begin(unit, CONFIG.rows)
     mixed = zeros(CONFIG.rows, CONFIG.padded_value_dim)
     walk = walk_keys(lists, sizes, batch, head, first_row, CONFIG)
     if walk.steps > 0:  # See `Walk`.
@@ -86,15 +88,16 @@ def _forward(
             place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
             products = times_transposed(q, k, CONFIG)
             scores, _ = scores_of(products, call, sizes, place, CONFIG)
-            weights, shrink, top, total = advance(scores, top, total, call, CONFIG)
+            weights, row_scale, running = advance(scores, running, unit)
             if call.dropout is not None:
                 weights = drop(
                     weights, kept(call.dropout, salts, first_row, stop.first, CONFIG), call.dropout
                 )
-            mixed = add_product(mixed * shrink[:, None], weights, v, CONFIG)
+            mixed = add_product(mixed * row_scale[:, None], weights, v, CONFIG)
             stop = key_stop(walk, step + 1, CONFIG)
 
-    normaliser, row_lse = finish(top, total, sinks, head)
+    row_max, excess, row_sum = running
+    normaliser, row_lse = finish(row_max * unit, row_sum, log_row_sum(row_sum, excess), sinks, head)
     if call.dropout is not None:
         normaliser *= call.dropout.gain
     outs = matrix(out, batch, head, sizes.q_len)

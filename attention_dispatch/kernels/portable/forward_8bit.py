@@ -7,38 +7,41 @@ import triton.language as tl
 from attention_dispatch.kernels import eight_bit, repair
 from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.layout import empty_like_rows
+from attention_dispatch.kernels.online_softmax import FLOAT32_MIN, INFINITY
 from attention_dispatch.kernels.portable import forward as exact
 from attention_dispatch.kernels.portable import tiling
-from attention_dispatch.kernels.portable.call import INFINITY, LOG2_E, Call, call_of, config_of, sizes_of
-from attention_dispatch.kernels.portable.dropout import kept, salts_of
-from attention_dispatch.kernels.portable.scores import scores_of
-from attention_dispatch.kernels.portable.softmax import begin, finish, finite
+from attention_dispatch.kernels.portable.call import Call, Sizes, call_of, config_of, sizes_of
+from attention_dispatch.kernels.portable.dropout import drop, kept, salts_of
+from attention_dispatch.kernels.portable.scores import scores_of, unit_of
+from attention_dispatch.kernels.portable.softmax import advance, begin, finish
 from attention_dispatch.kernels.portable.tiling import blocks_in
 from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, view, zeros
 from attention_dispatch.kernels.portable.walk import (
     TILE_KEYS,
     TILE_ROWS,
     Lists,
+    Walk,
     key_lists,
     key_stop,
     own_block,
+    partial_and_whole_lists,
     place_of,
     walk_keys,
 )
 from attention_dispatch.kernels.problem import Problem
-from attention_dispatch.kernels.quantise import quantise, scale_for, to_8_bits
+from attention_dispatch.kernels.quantise import quantise, round_queries
 
-INT8_MAX = tl.constexpr(eight_bit.INT8_MAX)
-FP8_MAX = tl.constexpr(eight_bit.FP8_MAX)
 TOP_CODE = tl.constexpr(eight_bit.TOP_CODE)
 TOP_VALUE = tl.constexpr(eight_bit.TOP_VALUE)
 ANCHOR_SLACK = tl.constexpr(eight_bit.ANCHOR_SLACK)
+CODES_PER_NAT = tl.constexpr(eight_bit.CODES_PER_NAT)
 CODE_OF_ONE = tl.constexpr(0x38)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # Added to a float32, it leaves the nearest integer in the low bits.
 NEGLIGIBLE = tl.constexpr(1e-30)
 
 # A tile's sum and the running sum both live in registers, so wider values are shared between programs.
 MAX_COLUMNS = 128
+PARTIAL_KEYS = 32  # A step of the 16-bit tiles, which must fit in the same shared memory.
 
 
 def serves(problem: Problem) -> bool:
@@ -66,13 +69,14 @@ def attend(
     launch(
         _forward_8bit,
         (batch * heads * blocks_in(q_len, tiles.rows), blocks_in(value_dim, columns)),
-        *map(view, (query, *quantised, out, lse)),
+        *(None if x is None else view(x) for x in (query, problem.key, problem.value, *quantised, out, lse)),
         problem.sinks,
         None if repairs is None else view(repairs),
         float(tau),
         call_of(problem),
-        key_lists(problem, tiles),
+        key_lists(problem, tiles) if quantised.tile_means is None else partial_and_whole_lists(problem),
         CONFIG=config_of(problem, tiles),
+        PARTIAL_CONFIG=config_of(problem, tiles._replace(keys=PARTIAL_KEYS)),
         WIDTH=width,
         COLUMNS=columns,
         **tiles.options,
@@ -81,17 +85,60 @@ def attend(
 
 
 @triton.jit
-def _encode(scores: tl.tensor, unit: tl.tensor, top: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """FP8 codes of the weights, the score in base 2 that TOP_CODE stands for, and each row's new top.
+def _encode(scores: tl.tensor, unit: tl.tensor, offset: tl.tensor, top: tl.tensor) -> tl.tuple:
+    """FP8 codes of the weights, the logit that TOP_CODE stands for, and each row's new top.
 
-    A score times its row's `unit` is in base 2.
+    A logit is a score times its row's `unit`, plus `offset`. A row's NaN becomes a top of infinity.
     """
-    tile_top = tl.max(scores, 1)
-    top = tl.maximum(top, tile_top * unit)
-    floor = top - ANCHOR_SLACK
-    gaps = scores - finite(tl.maximum(tile_top, floor / unit))[:, None]
-    codes = tl.maximum(gaps * (8 * unit)[:, None] + (ROUNDER + TOP_CODE), ROUNDER)
-    return codes.to(tl.int32, bitcast=True).to(tl.int8), tl.maximum(tile_top * unit, floor), top
+    maxima = tl.max(scores, 1)
+    hidden = maxima == -INFINITY
+    maxima = tl.where(hidden, 0.0, maxima)
+    tile_top = maxima * unit + offset
+    tile_top = tl.where(hidden, -INFINITY, tl.where(tile_top == tile_top, tile_top, INFINITY))
+    top = tl.maximum(top, tile_top)
+    anchor = tl.maximum(tile_top, top - ANCHOR_SLACK)
+    start = (tile_top - anchor) * CODES_PER_NAT + (ROUNDER + TOP_CODE)
+    codes = tl.maximum((scores - maxima[:, None]) * (unit * CODES_PER_NAT)[:, None] + start[:, None], ROUNDER)
+    return codes.to(tl.int32, bitcast=True).to(tl.int8), anchor, top
+
+
+@triton.jit
+def _attend_partial(
+    q: tl.tensor,
+    sources: tl.tuple,
+    walk: Walk,
+    where: tl.tuple,
+    call: Call,
+    sizes: Sizes,
+    salts: tl.tuple,
+    CONFIG: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    """The tiles that these rows see in part, in 16 bits: the rows' top logits, sums and weighted values."""
+    key, value, spoilt = sources
+    batch, head, first_row, first_column = where
+    keys = matrix(key, batch, head // sizes.group, sizes.k_len)
+    values = matrix(value, batch, head // sizes.group, sizes.k_len)
+    columns = first_column + tl.arange(0, COLUMNS)[None, :]
+    unit = unit_of(call, CONFIG)
+    running, mixed = begin(unit, TILE_ROWS), zeros(TILE_ROWS, COLUMNS)
+    for step in tl.range(walk.steps, num_stages=1):
+        stop = key_stop(walk, step, CONFIG)
+        own = stop.first + tl.arange(0, CONFIG.keys)
+        # A weight of zero would not hide a NaN. The rows that see it get it through their scores instead.
+        nans = tl.load(locate(spoilt, batch, head // sizes.group, own))
+        sound = ((own < sizes.k_len) & (nans == 0))[:, None] & (columns < CONFIG.value_dim)
+        v = tl.load(values.start + own[:, None] * values.row_stride + columns, sound, 0.0)
+        k = load_rows(keys, stop.first, CONFIG.keys, CONFIG.head_dim, q.shape[1])
+        place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
+        scores, _ = scores_of(tl.dot(q, tl.trans(k)) + nans[None, :], call, sizes, place, CONFIG)
+        weights, row_scale, running = advance(scores, running, unit)
+        if call.dropout is not None:
+            weights = drop(weights, kept(call.dropout, salts, first_row, stop.first, CONFIG), call.dropout)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * row_scale[:, None])
+    row_max, excess, row_sum = running
+    gain = tl.exp2(-excess)
+    return tl.where(row_sum == 0, FLOAT32_MIN, row_max * unit), row_sum * gain, mixed * gain[:, None]
 
 
 @triton.jit
@@ -104,9 +151,13 @@ def _row_sums(codes: tl.tensor) -> tl.tensor:
 @triton.jit
 def _forward_8bit(
     query: View,
+    key_16bit: View,
+    value_16bit: View,
     key: View,
     value: View,
     stats: View,
+    tile_means: View | None,
+    spoilt: View | None,
     out: View,
     lse: View,
     sinks: tl.tensor | None,
@@ -115,6 +166,7 @@ def _forward_8bit(
     call: Call,
     lists: Lists | None,
     CONFIG: tl.constexpr,
+    PARTIAL_CONFIG: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -130,18 +182,36 @@ def _forward_8bit(
     tile_scales = key_mean + WIDTH
 
     q = load_rows(matrix(query, batch, head, sizes.q_len), first_row, TILE_ROWS, CONFIG.head_dim, WIDTH)
-    q = q.to(tl.float32)
-    q_scale = scale_for(tl.max(tl.abs(q), 1), INT8_MAX if INT8 else FP8_MAX)
-    q8 = to_8_bits(q * (1 / q_scale)[:, None], INT8)
-    if repairs is None:  # Otherwise the sums must merge with the exact kernel's, which sees the true query.
-        q = q8.to(tl.float32) * q_scale[:, None]
-    mean_score = tl.sum(q * tl.load(key_mean + tl.arange(0, WIDTH))[None, :], 1) * (call.scale * LOG2_E)
+    q8, q_scale = round_queries(q.to(tl.float32), INT8)
+    mean_score = tl.sum(q * tl.load(key_mean + tl.arange(0, WIDTH))[None, :], 1) * call.scale
 
     salts = salts_of(call.dropout, batch, head)
-    top, total = begin(TILE_ROWS)
+    top, total = tl.full((TILE_ROWS,), FLOAT32_MIN, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
     total_with_repairs = total
     mixed = zeros(TILE_ROWS, COLUMNS)
     walk = walk_keys(lists, sizes, batch, head, first_row, CONFIG)
+    if tile_means is not None:
+        partial = tl.load(locate(lists.partial_counts, batch, head, first_row // TILE_ROWS))
+        if repairs is None:
+            top, total, mixed = _attend_partial(
+                q,
+                (key_16bit, value_16bit, spoilt),
+                Walk(partial * (TILE_KEYS // PARTIAL_CONFIG.keys), walk.origin),
+                (batch, head, first_row, first_column),
+                call,
+                sizes,
+                salts,
+                PARTIAL_CONFIG,
+                COLUMNS,
+            )
+        else:  # The exact pass takes them, so that no row's keys have a vote on another row's tiles.
+            for index in range(partial):
+                left = key_stop(walk, index, CONFIG)
+                tl.store(
+                    locate(repairs, batch, head, first_row // TILE_ROWS) + left.first // TILE_KEYS,
+                    left.top_state,
+                )
+        walk = Walk(walk.steps - partial, walk.origin + 2 * partial)
     stop = key_stop(walk, 0, CONFIG)
     for step in range(walk.steps):
         tile = stop.first // TILE_KEYS
@@ -151,13 +221,19 @@ def _forward_8bit(
         place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
         products = tl.dot(q8, tl.trans(k8), out_dtype=tl.int32 if INT8 else tl.float32).to(tl.float32)
         if CONFIG.late_scale:
-            unit = tl.maximum(q_scale * k_scale * (call.scale * LOG2_E), NEGLIGIBLE)
+            unit = tl.maximum(q_scale * k_scale * call.scale, NEGLIGIBLE, tl.PropagateNan.ALL)
         else:
             products *= (q_scale * k_scale)[:, None]
             unit = tl.full((TILE_ROWS,), 1.0, tl.float32)
         scores, _ = scores_of(products, call, sizes, place, CONFIG)
-        codes, anchor, new_top = _encode(scores, unit, top)
-        shrink, peak = tl.exp2(top - finite(new_top)), tl.exp2(anchor - finite(new_top))
+        if not CONFIG.late_scale:  # A maximum would pass over a NaN.
+            scores = tl.where(scores == scores, scores, INFINITY)
+        offset = tl.zeros_like(top)
+        if tile_means is not None:  # On the tensor cores, whose products have at least 16 columns.
+            mean = tl.load(locate(tile_means, batch, head // sizes.group, tile) + tl.arange(0, WIDTH))
+            offset = tl.sum(tl.dot(q, mean[:, None].broadcast_to(WIDTH, 16)), 1) * (call.scale / 16)
+        codes, anchor, new_top = _encode(scores, unit, offset, top)
+        shrink, peak = tl.exp(top - new_top), tl.exp(anchor - new_top)
         top = new_top
         gain, code_sums = peak * (1 / TOP_VALUE), _row_sums(codes)
         if repairs is not None:
@@ -174,9 +250,8 @@ def _forward_8bit(
         total = total * shrink + code_sums * gain
         stop = key_stop(walk, step + 1, CONFIG)
 
-    empty = total < NEGLIGIBLE  # As when repairs took all of a row's weight, but left its top.
-    top, total = tl.where(empty, -INFINITY, top + mean_score), tl.where(empty, 0.0, total)
-    normaliser, row_lse = finish(top, total, sinks, head)
+    total = tl.where(total < NEGLIGIBLE, 0.0, total)  # As when repairs took all of a row's weight.
+    normaliser, row_lse = finish(top + mean_score, total, tl.log(total), sinks, head)
     if call.dropout is not None:
         normaliser *= call.dropout.gain
     outs = matrix(out, batch, head, sizes.q_len)

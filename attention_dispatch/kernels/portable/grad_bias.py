@@ -96,12 +96,12 @@ def _grad_bias(
         k = load_head_rows(keys, first_key, CONFIG.keys, CONFIG)
         grad_o = load_value_rows(grad_outs, first_row, CONFIG.rows, CONFIG)
         v = load_value_rows(values, first_key, CONFIG.keys, CONFIG)
-        lse_base2, row_terms = load_by_row(saved, sizes, batch, head, first_row, CONFIG.rows)
+        starts, row_terms = load_by_row(saved, sizes, batch, head, first_row, CONFIG.rows)
         place = place_of(batch, head, first_row, first_key, Stop(first_key, state, state), CONFIG)
         products = times_transposed(q, k, CONFIG)
         grad_weights = times_transposed(grad_o, v, CONFIG)
         salts = salts_of(call.dropout, batch, head)
-        block = differentiate(products, grad_weights, lse_base2, row_terms, call, sizes, place, salts, CONFIG)
+        block = differentiate(products, grad_weights, starts, row_terms, call, sizes, place, salts, CONFIG)
         summed += block.grad_scores
 
     target = tl.program_id(1) * bias_batch + plane // bias_heads

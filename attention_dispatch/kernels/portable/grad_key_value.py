@@ -5,7 +5,7 @@ import triton.language as tl
 
 from attention_dispatch.kernels.portable.call import Call, sizes_of
 from attention_dispatch.kernels.portable.dropout import salts_of
-from attention_dispatch.kernels.portable.grad_scores import Saved, differentiate, load_by_row
+from attention_dispatch.kernels.portable.grad_scores import Saved, differentiate, load_by_row, remaining_scale
 from attention_dispatch.kernels.portable.products import (
     add_product,
     load_head_rows,
@@ -54,7 +54,7 @@ def grad_key_value_kernel(
             for step in tl.range(walk.steps, num_stages=CONFIG.stages):
                 q = load_head_rows(queries, stop.first, CONFIG.rows, CONFIG)
                 grad_o = load_value_rows(grad_outs, stop.first, CONFIG.rows, CONFIG)
-                lse_base2, row_terms = load_by_row(saved, sizes, batch, head, stop.first, CONFIG.rows)
+                starts, row_terms = load_by_row(saved, sizes, batch, head, stop.first, CONFIG.rows)
                 # Blocks are held keys by rows, so that they enter the next products straight from registers.
                 place = place_of(batch, head, stop.first, first_key, stop, CONFIG, TRANSPOSED=True)
                 products = times_transposed(k, q, CONFIG)
@@ -62,7 +62,7 @@ def grad_key_value_kernel(
                 block = differentiate(
                     products,
                     grad_weights,
-                    lse_base2,
+                    starts,
                     row_terms,
                     call,
                     sizes,
@@ -80,7 +80,7 @@ def grad_key_value_kernel(
             tl.store(locate(key_terms, batch, head, columns), summed, columns < sizes.k_len)
 
     if grad_key is not None:
-        grad_k *= call.scale
+        grad_k *= remaining_scale(call)
         store_rows(matrix(grad_key, batch, kv_head, sizes.k_len), first_key, grad_k, CONFIG.head_dim)
     if grad_value is not None:
         store_rows(matrix(grad_value, batch, kv_head, sizes.k_len), first_key, grad_v, CONFIG.value_dim)

@@ -3,9 +3,16 @@
 import triton
 import triton.language as tl
 
+from attention_dispatch.kernels.online_softmax import replay_start
 from attention_dispatch.kernels.portable.call import Call, sizes_of
 from attention_dispatch.kernels.portable.dropout import salts_of
-from attention_dispatch.kernels.portable.grad_scores import ROW_PADDING, Saved, differentiate, store_grad_bias
+from attention_dispatch.kernels.portable.grad_scores import (
+    ROW_PADDING,
+    Saved,
+    differentiate,
+    remaining_scale,
+    store_grad_bias,
+)
 from attention_dispatch.kernels.portable.products import (
     add_product,
     in_float32,
@@ -13,7 +20,6 @@ from attention_dispatch.kernels.portable.products import (
     load_value_rows,
     times_transposed,
 )
-from attention_dispatch.kernels.portable.softmax import lse_for_replay
 from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, store_rows, zeros
 from attention_dispatch.kernels.portable.walk import Lists, key_stop, own_block, place_of, walk_keys
 
@@ -44,12 +50,13 @@ def grad_query_kernel(
 
     rows = first_row + tl.arange(0, CONFIG.rows)
     inside = rows < sizes.q_len
-    lse_base2 = lse_for_replay(tl.load(locate(lse, batch, head, rows), inside, other=0.0))
+    row_lse = tl.load(locate(lse, batch, head, rows), inside, other=0.0)
+    starts = replay_start(row_lse, call.bias is not None, CONFIG.replay_unit)
     row_terms = tl.sum(o.to(tl.float32) * in_float32(grad_o, CONFIG), 1)
     if grad_lse is not None:
         row_terms -= tl.load(locate(grad_lse, batch, head, rows), inside, other=0.0)
     stored = rows < tl.cdiv(sizes.q_len, ROW_PADDING) * ROW_PADDING
-    tl.store(locate(saved.by_row, batch, head, rows), lse_base2, stored)
+    tl.store(locate(saved.by_row, batch, head, rows), starts, stored)
     tl.store(locate(saved.by_row, batch, head, rows) + 1, row_terms, stored)
 
     salts = salts_of(call.dropout, batch, head)
@@ -64,11 +71,12 @@ def grad_query_kernel(
             products = times_transposed(q, k, CONFIG)
             grad_weights = times_transposed(grad_o, v, CONFIG)
             block = differentiate(
-                products, grad_weights, lse_base2, row_terms, call, sizes, place, salts, CONFIG
+                products, grad_weights, starts, row_terms, call, sizes, place, salts, CONFIG
             )
             if grad_bias is not None:
                 store_grad_bias(grad_bias, sizes, batch, head, first_row, stop.first, block.grad_scores)
             grad_q = add_product(grad_q, block.grad_products, k, CONFIG)
             stop = key_stop(walk, step + 1, CONFIG)
 
-    store_rows(matrix(grad_query, batch, head, sizes.q_len), first_row, grad_q * call.scale, CONFIG.head_dim)
+    grad_q *= remaining_scale(call)
+    store_rows(matrix(grad_query, batch, head, sizes.q_len), first_row, grad_q, CONFIG.head_dim)

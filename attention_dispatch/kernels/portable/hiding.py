@@ -7,7 +7,8 @@ worked out for 32 places of a line at once, as a word, and each score then tests
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.portable.call import INFINITY, Sizes
+from attention_dispatch.kernels.online_softmax import INFINITY
+from attention_dispatch.kernels.portable.call import Sizes
 from attention_dispatch.kernels.portable.walk import Place
 from attention_dispatch.kernels.tiles.words import (
     EMPTY,

@@ -6,6 +6,9 @@ import triton.language as tl
 from attention_dispatch.kernels.portable.split import in_three
 from attention_dispatch.kernels.portable.views import Matrix, load_rows
 
+# Three TF32 products have the accuracy of one in float32. Like SDPA's kernels, ours ignore the matmul setting.
+_PRECISION = tl.constexpr("tf32x3")
+
 
 @triton.jit
 def _load(
@@ -60,7 +63,7 @@ def times_transposed(a: tl.tuple, b: tl.tuple, CONFIG: tl.constexpr) -> tl.tenso
     if CONFIG.split:
         product = _product_of_parts(a, (tl.trans(b[0]), tl.trans(b[1]), tl.trans(b[2])))
     else:
-        product = tl.dot(a[0], tl.trans(b[0]), input_precision=CONFIG.precision)
+        product = tl.dot(a[0], tl.trans(b[0]), input_precision=_PRECISION)
     return product
 
 
@@ -71,5 +74,5 @@ def add_product(total: tl.tensor, block: tl.tensor, b: tl.tuple, CONFIG: tl.cons
         # Triton would fold a plain sum into the last product, whose truncations would then mount up.
         total = tl.fma(_product_of_parts(in_three(block), b), 1.0, total)
     else:
-        total = tl.dot(block.to(b[0].dtype), b[0], total, input_precision=CONFIG.precision)
+        total = tl.dot(block.to(b[0].dtype), b[0], total, input_precision=_PRECISION)
     return total

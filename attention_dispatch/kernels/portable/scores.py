@@ -1,9 +1,10 @@
-"""From a block of query-key products to scores in base 2: scale, softcap, bias, then the masks."""
+"""From a block of query-key products to scores: scale, softcap, bias, then the masks."""
 
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.portable.call import LOG2_E, Call, Sizes
+from attention_dispatch.kernels.online_softmax import LOG2_E
+from attention_dispatch.kernels.portable.call import Call, Sizes
 from attention_dispatch.kernels.portable.hiding import hide, hide_transposed
 from attention_dispatch.kernels.portable.views import locate, matrix
 from attention_dispatch.kernels.portable.walk import Place
@@ -50,19 +51,23 @@ def scores_of(
     place: Place,
     CONFIG: tl.constexpr,
     TRANSPOSED: tl.constexpr = False,
+    BASE: tl.constexpr = 1.0,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scores, -inf where hidden, and the slope of the softcap. `in_base2` finishes the scores."""
+    """The scores, -inf where hidden, and the slope of the softcap.
+
+    Times `unit_of` they are logits, or with `late_scale` off, logits times `BASE`.
+    """
     slope = 1.0
     if CONFIG.late_scale:
         scores = products
     elif call.softcap is None:
-        scores = products * (call.scale * LOG2_E)
+        scores = products * (call.scale * BASE)
     else:
         capped = _tanh(products * (call.scale / call.softcap))
-        scores = capped * (call.softcap * LOG2_E)
+        scores = capped * (call.softcap * BASE)
         slope = 1 - capped * capped
     if call.bias is not None:
-        scores += _bias(call, sizes, place, CONFIG, TRANSPOSED) * LOG2_E
+        scores += _bias(call, sizes, place, CONFIG, TRANSPOSED) * BASE
     if TRANSPOSED:
         scores = hide_transposed(scores, call.bits, sizes, place, CONFIG)
     else:
@@ -71,7 +76,5 @@ def scores_of(
 
 
 @triton.jit
-def in_base2(scores: tl.tensor, call: Call, CONFIG: tl.constexpr) -> tl.tensor:
-    if CONFIG.late_scale:
-        scores *= call.scale * LOG2_E
-    return scores
+def unit_of(call: Call, CONFIG: tl.constexpr) -> tl.tensor:
+    return call.scale if CONFIG.late_scale else tl.full((), 1.0, tl.float32)

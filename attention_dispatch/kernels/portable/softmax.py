@@ -1,63 +1,34 @@
-"""Softmax a block of keys at a time: the running form, its end, and its replay in backward."""
+"""The online softmax, a block of keys at a time."""
 
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.portable.call import INFINITY, LN_2, LOG2_E, Call
-from attention_dispatch.kernels.portable.scores import in_base2
+from attention_dispatch.kernels.online_softmax import add_sink, lowest_score, raise_level, weights_at
 
 
 @triton.jit
-def finite(top: tl.tensor) -> tl.tensor:
-    """A row that has seen no key tops out at -inf. Subtracting 0 instead gives it zeros, not NaN."""
-    return tl.where(top == -INFINITY, 0.0, top)
+def begin(unit: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """Each row's maximum, excess and sum, before any key."""
+    zeros = tl.zeros((ROWS,), tl.float32)
+    return zeros + lowest_score(unit), zeros, zeros
 
 
 @triton.jit
-def begin(ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's top score and the total of its weights, before any key."""
-    return tl.full((ROWS,), -INFINITY, tl.float32), tl.zeros((ROWS,), tl.float32)
-
-
-@triton.jit
-def advance(
-    scores: tl.tensor, top: tl.tensor, total: tl.tensor, call: Call, CONFIG: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The block's weights, the factor by which earlier sums shrink, and each row's new top and total."""
-    new_top = tl.maximum(top, in_base2(tl.max(scores, 1), call, CONFIG))
-    level = finite(new_top)
-    weights = tl.exp2(in_base2(scores, call, CONFIG) - level[:, None])
-    shrink = tl.exp2(top - level)
-    return weights, shrink, new_top, total * shrink + tl.sum(weights, 1)
+def advance(scores: tl.tensor, running: tl.tuple, unit: tl.tensor) -> tl.tuple:
+    """The block's weights, the factor by which earlier sums shrink, and what was `running`, updated."""
+    row_max, excess, row_sum = running
+    level, row_scale = raise_level(row_max, excess, tl.max(scores, 1), unit)
+    weights = weights_at(scores, level)
+    return weights, row_scale, (level.row_max, level.excess, row_sum * row_scale + tl.sum(weights, 1))
 
 
 @triton.jit
 def finish(
-    top: tl.tensor, total: tl.tensor, sinks: tl.tensor | None, head: tl.tensor
+    top: tl.tensor, row_sum: tl.tensor, log_sum: tl.tensor, sinks: tl.tensor | None, head: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The factor that normalises each row's output, and its log-sum-exp in natural log."""
-    shrink = 1.0
+    """The factor that normalises each row's output, and its log-sum-exp, from that of its keys in two parts."""
+    normaliser = tl.where(row_sum == 0, 0.0, 1 / row_sum)
     if sinks is not None:
-        sink = tl.load(sinks + head) * LOG2_E
-        new_top = tl.maximum(top, sink)
-        shrink = tl.exp2(top - finite(new_top))
-        total = total * shrink + tl.exp2(sink - finite(new_top))
-        top = new_top
-    total = tl.where(total == 0, 1.0, total)  # An empty row: its output is zero and its top is -inf.
-    return shrink / total, (top + tl.log2(total)) * LN_2
-
-
-@triton.jit
-def lse_for_replay(lse: tl.tensor) -> tl.tensor:
-    """In base 2. Empty rows get +inf, so that `replay` gives them no weight."""
-    return tl.where(lse == -INFINITY, INFINITY, lse * LOG2_E)
-
-
-@triton.jit
-def replay(scores: tl.tensor, lse_base2: tl.tensor, call: Call, CONFIG: tl.constexpr) -> tl.tensor:
-    """The forward's normalised weights."""
-    exponents = in_base2(scores, call, CONFIG) - lse_base2
-    if call.bias is not None:
-        # With a whole row near -1e9, the rounding of its log-sum-exp alone could overflow a weight.
-        exponents = tl.minimum(exponents, 1.0)
-    return tl.exp2(exponents)
+        share, top, log_sum = add_sink(top, log_sum, tl.load(sinks + head))
+        normaliser *= share
+    return normaliser, top + log_sum

@@ -51,14 +51,10 @@ def covers(problem: Problem) -> bool:
     return small and query.dtype in (torch.float16, torch.bfloat16, torch.float32)
 
 
-def needs_float32(problem: Problem) -> bool:
-    """Whether products must be as accurate as float32: TF32 serves only where torch's own would use it."""
-    return problem.query.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-
-
 def splits(problem: Problem) -> bool:
-    """Whether the operands come in three parts, which only Hopper has the shared memory for."""
-    return needs_float32(problem) and padded_width(problem) <= 128 and on_hopper(problem.query.get_device())
+    """Whether float32 operands come in three parts, which only Hopper has the shared memory for."""
+    query = problem.query
+    return query.dtype == torch.float32 and padded_width(problem) <= 128 and on_hopper(query.get_device())
 
 
 @functools.cache
@@ -113,4 +109,7 @@ def choose(problem: Problem) -> Tilings:
 
 
 def choose_8bit(problem: Problem) -> Tiling:
-    return Tiling(64, 128, 4, 2)
+    # At the widest, Ada has no shared memory to prefetch into beside the 16-bit queries.
+    return Tiling(
+        64, 128, 4, 2 if padded_width(problem) < 256 or on_hopper(problem.query.get_device()) else 1
+    )

@@ -10,7 +10,7 @@ from attention_dispatch.kernels.portable.call import Sizes
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in
 from attention_dispatch.kernels.portable.views import View, locate, view
 from attention_dispatch.kernels.problem import Problem
-from attention_dispatch.kernels.tiles.lists import by_key, by_query
+from attention_dispatch.kernels.tiles.lists import by_key, by_query, partial_then_whole
 
 TILE_ROWS = tl.constexpr(contract.TILE_ROWS)
 TILE_KEYS = tl.constexpr(contract.TILE_KEYS)
@@ -24,6 +24,14 @@ class Lists(NamedTuple):
     entries: View
 
 
+class SplitLists(NamedTuple):
+    """Those with `partial_counts`. Triton 3.6 can't pass on a tuple that has None beside tuples."""
+
+    counts: View
+    entries: View
+    partial_counts: View
+
+
 def key_lists(problem: Problem, tiling: Tiling) -> Lists | None:
     """The key tiles that each block of rows visits."""
     if problem.tiles is None:
@@ -31,6 +39,14 @@ def key_lists(problem: Problem, tiling: Tiling) -> Lists | None:
     group = blocks_in(tiling.rows, contract.TILE_ROWS)
     lists = by_query(problem.tiles, problem.band, problem.query.shape[2], problem.key.shape[2], group)
     return Lists(view(lists.counts), view(lists.entries))
+
+
+def partial_and_whole_lists(problem: Problem) -> SplitLists:
+    """For each tile of rows."""
+    query, k_len = problem.query, problem.key.shape[2]
+    lists = partial_then_whole(problem.tiles, problem.band, query.shape[2], k_len, 1, query.device)
+    assert lists.partial_counts is not None
+    return SplitLists(view(lists.counts), view(lists.entries), view(lists.partial_counts))
 
 
 def row_lists(problem: Problem) -> Lists | None:

@@ -1,39 +1,34 @@
 """Sorts a dense mask into tiles in one pass over its memory. It never waits for the GPU or keeps a result."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.launch import launch
-from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, TileMask
-from attention_dispatch.kernels.tiles.storage import KeyTiles, empty_bits
+from attention_dispatch.kernels.problem import FAINT_BIAS, TILE_ROWS, TileMask
+from attention_dispatch.kernels.tiles.storage import KeyTiles, empty_bits, tile_shape
 from attention_dispatch.kernels.tiles.words import (
+    BIASED,
+    EMPTY,
     KEYS,
+    MASKED,
     ROWS,
     WORDS,
     inside_words,
+    is_masked,
     key_offsets,
     pack,
+    slot_start,
     state_of,
     store_tile,
+    word_offsets,
 )
 
-# A bias at or under these hides its key. Below -2e38 a kernel's product with log2(e) would overflow anyway.
-_HIDING = {torch.float16: torch.finfo(torch.float16).min}
-_HIDING_OTHERWISE = -2e38
+_FAINT = tl.constexpr(FAINT_BIAS)
+_HIDDEN = tl.constexpr(-math.inf)
 _ABSENT = (0, 0, 0, 0), False
-
-
-def tile_shape(keep: torch.Tensor | None, bias: torch.Tensor | None, q_len: int, k_len: int) -> list[int]:
-    """The shape of `states`. A dimension that both masks broadcast, or expand, has size 1."""
-    batch = heads = q_tiles = 1
-    for mask in (keep, bias):
-        if mask is not None:
-            shape, strides = mask.shape, mask.stride()
-            batch = shape[0] if shape[0] != 1 and strides[0] != 0 else batch
-            heads = shape[1] if shape[1] != 1 and strides[1] != 0 else heads
-            q_tiles = (q_len + TILE_ROWS - 1) // TILE_ROWS if shape[2] != 1 and strides[2] != 0 else q_tiles
-    return [batch, heads, q_tiles, (k_len + TILE_KEYS - 1) // TILE_KEYS]
 
 
 def from_dense(
@@ -42,8 +37,15 @@ def from_dense(
     q_len: int,
     k_len: int,
     tiles: TileMask | None = None,
+    *,
+    alone: bool = False,
 ) -> TileMask:
-    """`keep` (bool) and `bias` (float) are 4-D, with any strides; one at least is given. Fills `tiles`."""
+    """`keep` (bool) and `bias` (float) are 4-D, with any strides; one at least is given. Fills `tiles`.
+
+    A bias at its dtype's minimum hides its key, as in SDPA's kernels. But float16's is an ordinary number to
+    them, so it hides a key only from a row that has a higher bias elsewhere. That can be told only if these
+    masks are `alone`, with no band or structure to hide the higher one.
+    """
     if tiles is None:
         source = bias if keep is None else keep
         assert source is not None
@@ -54,27 +56,33 @@ def from_dense(
     bias_strides, bias_aligned = _ABSENT if bias is None else _walk(bias, k_len)
     _, heads, q_tiles, _ = states.shape
     by_row = q_tiles > 1 or (q_len <= TILE_ROWS and (keep_strides[2] or bias_strides[2]))
-    launch(
-        _analyse,
-        (states.numel(),),
-        keep,
-        bias,
-        states,
-        bits,
-        *keep_strides,
-        *bias_strides,
-        heads,
-        q_len if by_row else TILE_ROWS,  # A key mask has one row tile, filled with its one row.
-        k_len,
-        KEEP_ALIGNED=keep_aligned,
-        BIAS_ALIGNED=bias_aligned,
-        HIDING=0.0 if bias is None else _HIDING.get(bias.dtype, _HIDING_OTHERWISE),
-        num_warps=4,
-    )
+    in_half = bias is not None and bias.dtype == torch.float16
+
+    def analyse(programs: int, revive: bool) -> None:
+        launch(
+            _analyse,
+            (programs,),
+            *(keep, bias, states, bits, *keep_strides, *bias_strides, heads),
+            q_len if by_row else TILE_ROWS,  # A key mask has one row tile, filled with its one row.
+            k_len,
+            -math.inf if bias is None or (in_half and not alone) else _minimum(bias.dtype),
+            KEEP_ALIGNED=keep_aligned,
+            BIAS_ALIGNED=bias_aligned,
+            REVIVE=revive,
+            num_warps=4,
+        )
+
+    analyse(states.numel(), revive=False)
+    if in_half and alone:
+        analyse(states.numel() // states.shape[3], revive=True)
     if keep is not None and bias is None and heads == 1 and not by_row and keep_strides[3] == 1:
         tiles = KeyTiles(states, bits)
         tiles.keys = keep
     return tiles
+
+
+def _minimum(dtype: torch.dtype) -> float:
+    return -math.inf if dtype == torch.float64 else torch.finfo(dtype).min
 
 
 def _walk(mask: torch.Tensor, k_len: int) -> tuple[tuple[int, ...], bool]:
@@ -120,6 +128,55 @@ def _load_bools_as_words(
     return tl.sum((ones * 0x01020408 >> 24) << (4 * nibbles), 2)
 
 
+@triton.jit
+def _rows_with_a_key(states: tl.tensor, bits: tl.tensor, k_tiles: tl.tensor) -> tl.tensor:
+    """Of the row tile whose states these are."""
+    STEP: tl.constexpr = 16
+    found = tl.zeros((STEP, ROWS, WORDS), tl.int1)
+    for start in range(0, k_tiles, STEP):
+        tiles = start + tl.arange(0, STEP)[:, None, None]
+        state = tl.load(states + tiles, tiles < k_tiles, EMPTY)
+        words = tl.load(bits + slot_start(state) + word_offsets()[None], is_masked(state), -1)
+        found |= (state != EMPTY) & (words != 0)
+    return tl.max(tl.max(found.to(tl.int32), 2), 0) != 0
+
+
+@triton.jit
+def _sort_tile(
+    keep: tl.tuple,
+    bias: tl.tuple,
+    key: tl.tensor,
+    rows_left: tl.tensor,
+    k_len: tl.tensor,
+    hiding: tl.tensor,
+    KEEP_ALIGNED: tl.constexpr,
+    BIAS_ALIGNED: tl.constexpr,
+) -> tl.tuple:
+    """A tile's words and state. A mask is its row tile's address, and its strides by row and by key."""
+    keys_left, key = k_len - key, key.to(tl.int64)
+    inside = inside_words(rows_left, keys_left)
+    words = inside
+    if keep[0] is not None:
+        start = keep[0].to(tl.pointer_type(tl.int8)) + key * keep[2]
+        if KEEP_ALIGNED:
+            words &= _load_bools_as_words(start, keep[1], rows_left, keys_left)
+        else:
+            words &= pack(_load_elements(start, keep[1], keep[2], rows_left, keys_left, False) != 0)
+    if bias[0] is None:
+        state = state_of(words, inside, tl.zeros_like(inside))
+    else:
+        first = bias[0] + key * bias[2]
+        values = _load_elements(first, bias[1], bias[2], rows_left, keys_left, BIAS_ALIGNED).to(tl.float32)
+        # No test is true of a NaN, which must reach the output.
+        words &= ~pack(values <= hiding)
+        state = state_of(words, inside, ~pack(values == 0))
+        if state & (MASKED | BIASED) == BIASED:
+            faint = pack(values <= _FAINT)
+            if (tl.max((words & faint != 0).to(tl.int32)) & tl.max((words & ~faint != 0).to(tl.int32))) != 0:
+                state |= MASKED
+    return words, state
+
+
 _STRIDES = [f"{mask}_{dim}" for mask in ("keep", "bias") for dim in ("batch", "head", "row", "key")]
 
 
@@ -142,33 +199,40 @@ def _analyse(
     heads: tl.int32,
     q_len: tl.int32,
     k_len: tl.int32,
+    hiding: tl.tensor,
     KEEP_ALIGNED: tl.constexpr,
     BIAS_ALIGNED: tl.constexpr,
-    HIDING: tl.constexpr,
+    REVIVE: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(0)
+    """A program for each tile. To `REVIVE` the rows that this left with no key, one for each row tile."""
     q_tiles, k_tiles = tl.cdiv(q_len, ROWS), tl.cdiv(k_len, KEYS)
-    strip = tile // k_tiles
-    plane = strip // q_tiles
-    b, h = (plane // heads).to(tl.int64), (plane % heads).to(tl.int64)
-    row, key = strip % q_tiles * ROWS, tile % k_tiles * KEYS
-    rows_left, keys_left = q_len - row, k_len - key
-    row, key = row.to(tl.int64), key.to(tl.int64)
-
-    inside = inside_words(rows_left, keys_left)
-    words = inside
-    biased = tl.zeros_like(inside)
+    strip = tl.program_id(0) if REVIVE else tl.program_id(0) // k_tiles
+    plane, row = strip // q_tiles, strip % q_tiles * ROWS
+    b, h, rows_left = (plane // heads).to(tl.int64), (plane % heads).to(tl.int64), q_len - row
     if keep is not None:
-        start = keep.to(tl.pointer_type(tl.int8)) + b * keep_batch + h * keep_head
-        start += row * keep_row + key * keep_key
-        if KEEP_ALIGNED:
-            words &= _load_bools_as_words(start, keep_row, rows_left, keys_left)
-        else:
-            words &= pack(_load_elements(start, keep_row, keep_key, rows_left, keys_left, False) != 0)
+        keep += b * keep_batch + h * keep_head + row * keep_row
     if bias is not None:
-        first = bias + b * bias_batch + h * bias_head + row * bias_row + key * bias_key
-        values = _load_elements(first, bias_row, bias_key, rows_left, keys_left, BIAS_ALIGNED).to(tl.float32)
-        # Both tests are true of a NaN, which must reach the output.
-        words &= ~pack(values <= HIDING)
-        biased = ~pack(values == 0)
-    store_tile(words, state_of(words, inside, biased), tile, states, bits, None, tl.num_programs(0))
+        bias += b * bias_batch + h * bias_head + row * bias_row
+    keeps, biases = (keep, keep_row, keep_key), (bias, bias_row, bias_key)
+    if REVIVE:
+        alive = _rows_with_a_key(states + strip * k_tiles, bits, k_tiles) | (tl.arange(0, ROWS) >= rows_left)
+        if tl.min(alive.to(tl.int32)) == 0:
+            by_row = tl.where(alive, hiding, _HIDDEN)[:, None, None]
+            for index in range(strip * k_tiles, (strip + 1) * k_tiles):
+                words, state = _sort_tile(
+                    keeps,
+                    biases,
+                    index % k_tiles * KEYS,
+                    rows_left,
+                    k_len,
+                    by_row,
+                    KEEP_ALIGNED,
+                    BIAS_ALIGNED,
+                )
+                store_tile(words, state, index, states, bits, None, (strip + 1) * k_tiles)
+    else:
+        tile = tl.program_id(0)
+        words, state = _sort_tile(
+            keeps, biases, tile % k_tiles * KEYS, rows_left, k_len, hiding, KEEP_ALIGNED, BIAS_ALIGNED
+        )
+        store_tile(words, state, tile, states, bits, None, tl.num_programs(0))

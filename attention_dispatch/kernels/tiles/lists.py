@@ -7,7 +7,7 @@ import triton.language as tl
 from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, TileLists, TileMask
 from attention_dispatch.kernels.tiles.storage import KeptTiles, count_tiles, derived_from
-from attention_dispatch.kernels.tiles.words import EMPTY, KEYS, ROWS
+from attention_dispatch.kernels.tiles.words import EMPTY, FULL, KEYS, MASKED, ROWS
 from attention_dispatch.masks.band import OPEN, Band
 
 _KEPT_LISTS = 16  # A mask meets a few bands and groups; more means a band that moves on every call.
@@ -18,19 +18,34 @@ def by_query(tiles: TileMask, band: Band, q_len: int, k_len: int, group: int) ->
     return _lists(tiles, band, q_len, k_len, group, False)
 
 
+def partial_then_whole(
+    tiles: TileMask | None, band: Band, q_len: int, k_len: int, group: int, device: torch.device
+) -> TileLists:
+    """`by_query`, with `partial_counts`."""
+    return _lists(tiles, band, q_len, k_len, group, False, device)
+
+
 def by_key(tiles: TileMask, band: Band, q_len: int, k_len: int) -> TileLists:
     """For each key tile, the row tiles to visit."""
     return _lists(tiles, band, q_len, k_len, 1, True)
 
 
-def _lists(tiles: TileMask, band: Band, q_len: int, k_len: int, group: int, keyed: bool) -> TileLists:
-    kept = derived_from(tiles)
-    name = band, group, keyed
+def _lists(
+    tiles: TileMask | None,
+    band: Band,
+    q_len: int,
+    k_len: int,
+    group: int,
+    keyed: bool,
+    split_on: torch.device | None = None,
+) -> TileLists:
+    kept = None if tiles is None else derived_from(tiles)
+    name = band, group, keyed, split_on
     if kept is not None and name in kept:
         return kept[name]
 
-    states = tiles.states
-    batch, heads, state_rows, _ = states.shape
+    states, device = (None, split_on) if tiles is None else (tiles.states, tiles.states.device)
+    batch, heads, state_rows = (1, 1, 1) if states is None else states.shape[:3]
     q_tiles, k_tiles = count_tiles(q_len, k_len)
     lower, upper = band.bounds(q_len, k_len)
     if keyed:
@@ -38,25 +53,29 @@ def _lists(tiles: TileMask, band: Band, q_len: int, k_len: int, group: int, keye
     else:
         blocks = 1 if state_rows == 1 and band == OPEN else -(-q_tiles // group)
         capacity = min(k_tiles, max(upper - lower + group * TILE_ROWS, 0) // TILE_KEYS + 2)
-    counts = torch.empty((batch, heads, blocks), dtype=torch.int32, device=states.device)
+    counts = torch.empty((batch, heads, blocks), dtype=torch.int32, device=device)
+    partial_counts = None if split_on is None else counts.new_empty(counts.shape)
+    if split_on is not None and group > 1:  # A tile may be partial to one row tile, and whole to another.
+        capacity *= 2
 
     def fill(capacity: int) -> torch.Tensor:
         shape = batch, heads, blocks, capacity, 1 + group
-        entries = torch.empty(shape, dtype=torch.int32, device=states.device)
+        entries = counts.new_empty(shape)
         sizes = blocks, capacity, state_rows, q_len, k_len, lower, upper
         grid = (batch * heads * blocks,)
-        launch(_list, grid, states, counts, entries, *sizes, GROUP=group, BY_KEY=keyed, num_warps=1)
+        results = counts, partial_counts, entries
+        launch(_list, grid, states, *results, *sizes, GROUP=group, BY_KEY=keyed, num_warps=1)
         return entries
 
     if kept is None:
-        return TileLists(counts, fill(capacity))
+        return TileLists(counts, fill(capacity), partial_counts)
     assert isinstance(tiles, KeptTiles)
     if counts.numel() * capacity * (1 + group) * 4 > tiles.budget:
         fill(1)  # Count first, so that memory follows the live tiles.
         capacity = max(int(counts.max()), 1)
     if len(kept) >= _KEPT_LISTS:
         kept.clear()
-    lists = kept[name] = TileLists(counts, fill(capacity))
+    lists = kept[name] = TileLists(counts, fill(capacity), partial_counts)
     return lists
 
 
@@ -71,18 +90,38 @@ def live_states(
     lower: tl.tensor,
     upper: tl.tensor,
 ) -> tl.tensor:
-    """These tiles' states in one plane of `states`; EMPTY outside the lengths and the band."""
+    """These tiles' states in one plane of `states`, or FULL without one; EMPTY outside the lengths and the band."""
     row, key = row_tiles * ROWS, key_tiles * KEYS
     last_row, last_key = tl.minimum(row + ROWS, q_len) - 1, tl.minimum(key + KEYS, k_len) - 1
     in_band = tl.maximum(key - last_row, lower) <= tl.minimum(last_key - row, upper)
-    offsets = tl.where(state_rows == 1, 0, row_tiles) * tl.cdiv(k_len, KEYS) + key_tiles
-    return tl.load(states + offsets, mask=in_band & (row < q_len) & (key < k_len), other=EMPTY)
+    live = in_band & (row < q_len) & (key < k_len)
+    if states is None:
+        state = tl.where(live, FULL, EMPTY)
+    else:
+        offsets = tl.where(state_rows == 1, 0, row_tiles) * tl.cdiv(k_len, KEYS) + key_tiles
+        state = tl.load(states + offsets, mask=live, other=EMPTY)
+    return state
+
+
+@triton.jit
+def _is_partial(
+    state: tl.tensor,
+    row: tl.tensor,
+    key: tl.tensor,
+    q_len: tl.tensor,
+    k_len: tl.tensor,
+    lower: tl.tensor,
+    upper: tl.tensor,
+) -> tl.tensor:
+    last_row, last_key = tl.minimum(row + ROWS, q_len) - 1, tl.minimum(key + KEYS, k_len) - 1
+    return (state & MASKED != 0) | (key - last_row < lower) | (last_key - row > upper)
 
 
 @triton.jit(do_not_specialize=["blocks", "capacity", "state_rows", "q_len", "k_len", "lower", "upper"])
 def _list(
     states: tl.tensor,
     counts: tl.tensor,
+    partial_counts: tl.tensor,
     entries: tl.tensor,
     blocks: tl.int32,
     capacity: tl.int32,
@@ -98,22 +137,29 @@ def _list(
     program = tl.program_id(0)
     block = program % blocks
     k_tiles = tl.cdiv(k_len, KEYS)
-    states += (program // blocks).to(tl.int64) * state_rows * k_tiles
+    if states is not None:
+        states += (program // blocks).to(tl.int64) * state_rows * k_tiles
     entries += program.to(tl.int64) * capacity * (1 + GROUP)
     members = tl.arange(0, 1 if GROUP == 1 else 2 if GROUP == 2 else 4)[None, :]
     count = 0
-    for start in range(0, tl.cdiv(q_len, ROWS) if BY_KEY else k_tiles, STEP):
-        index = start + tl.arange(0, STEP)
-        if BY_KEY:
-            row_tiles, key_tiles = index[:, None], block + members
-        else:
-            row_tiles, key_tiles = block * GROUP + tl.minimum(members, GROUP - 1), index[:, None]
-        state = live_states(states, row_tiles, key_tiles, state_rows, q_len, k_len, lower, upper)
-        alive = (tl.max(state, 1) != EMPTY).to(tl.int32)
-        place = count + tl.cumsum(alive, 0) - 1
-        wanted = (alive != 0) & (place < capacity)
-        entry = entries + place * (1 + GROUP)
-        tl.store(entry, index, mask=wanted)
-        tl.store(entry[:, None] + 1 + members, state, mask=wanted[:, None] & (members < GROUP))
-        count += tl.sum(alive, 0)
+    for run in tl.static_range(1 if partial_counts is None else 2):
+        if run == 1:
+            tl.store(partial_counts + program, count)
+        for start in range(0, tl.cdiv(q_len, ROWS) if BY_KEY else k_tiles, STEP):
+            index = start + tl.arange(0, STEP)
+            if BY_KEY:
+                row_tiles, key_tiles = index[:, None], block + members
+            else:
+                row_tiles, key_tiles = block * GROUP + tl.minimum(members, GROUP - 1), index[:, None]
+            state = live_states(states, row_tiles, key_tiles, state_rows, q_len, k_len, lower, upper)
+            if partial_counts is not None:
+                partial = _is_partial(state, row_tiles * ROWS, key_tiles * KEYS, q_len, k_len, lower, upper)
+                state = tl.where(partial if run == 0 else ~partial, state, EMPTY)
+            alive = (tl.max(state, 1) != EMPTY).to(tl.int32)
+            place = count + tl.cumsum(alive, 0) - 1
+            wanted = (alive != 0) & (place < capacity)
+            entry = entries + place * (1 + GROUP)
+            tl.store(entry, index, mask=wanted)
+            tl.store(entry[:, None] + 1 + members, state, mask=wanted[:, None] & (members < GROUP))
+            count += tl.sum(alive, 0)
     tl.store(counts + program, count)

@@ -1,6 +1,7 @@
 """Allocation of tile masks, and what may be kept with one between calls."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,18 @@ def count_tiles(q_len: int, k_len: int) -> tuple[int, int]:
     return -(-q_len // TILE_ROWS), -(-k_len // TILE_KEYS)
 
 
+def tile_shape(keep: torch.Tensor | None, bias: torch.Tensor | None, q_len: int, k_len: int) -> list[int]:
+    """The shape of `states`. A dimension that both masks broadcast, or expand, has size 1."""
+    batch = heads = q_tiles = 1
+    for mask in (keep, bias):
+        if mask is not None:
+            shape, strides = mask.shape, mask.stride()
+            batch = shape[0] if shape[0] != 1 and strides[0] != 0 else batch
+            heads = shape[1] if shape[1] != 1 and strides[1] != 0 else heads
+            q_tiles = (q_len + TILE_ROWS - 1) // TILE_ROWS if shape[2] != 1 and strides[2] != 0 else q_tiles
+    return [batch, heads, q_tiles, (k_len + TILE_KEYS - 1) // TILE_KEYS]
+
+
 def budget_for(query: torch.Tensor) -> int:
     """The bytes that may be set aside for tiles before they are counted. It keeps memory linear in length."""
     return max(query.nbytes, _LEAST_BUDGET)
@@ -36,6 +49,16 @@ def budget_for(query: torch.Tensor) -> int:
 
 def empty_bits(slots: int, device: torch.device) -> torch.Tensor:
     return torch.empty((slots, TILE_ROWS, TILE_KEYS // 32), dtype=torch.int32, device=device)
+
+
+def empty_flat(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    """A dense mask's bits and then states. A graph would be specialised on whether any count of tiles is 1."""
+    return like.new_empty(math.prod(shape) * (SLOT_BYTES // 4 + 1), dtype=torch.int32)
+
+
+def unflattened(flat: torch.Tensor, shape: Sequence[int]) -> TileMask:
+    slots = math.prod(shape)
+    return TileMask(flat[-slots:].view(shape), flat[:-slots].view(slots, TILE_ROWS, -1))
 
 
 def current_queue(device: torch.device) -> Hashable | None:

@@ -1,0 +1,141 @@
+"""What the 8-bit forward adds where rows differ, so that a key has no part in a row that can't see it.
+
+Tiles that a group sees in part are computed in 16 bits. The others were each centred on their own mean, whose
+product with the query is added back.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from attention_dispatch.kernels.hopper.consumer_exact import (
+    begin_softmax,
+    rescale,
+    softmax_step,
+    start_scores,
+)
+from attention_dispatch.kernels.hopper.pipeline import (
+    Ring,
+    hidden_zero,
+    matrix,
+    release,
+    sync_warps,
+    tile_of,
+    wait_ready,
+)
+from attention_dispatch.kernels.hopper.producer import MEANS
+from attention_dispatch.kernels.hopper.schedule import KEYS, ROWS, Work, list_entry
+from attention_dispatch.kernels.hopper.scores import Rules, accumulator_layout, finish_scores, unit_of
+from attention_dispatch.kernels.hopper.softmax_8bit import TOP_VALUE, Running, Sums, by_row
+from attention_dispatch.kernels.online_softmax import FLOAT32_MIN
+
+_STRIP = gl.constexpr(32)
+
+
+@gluon.jit
+def _clear_spoilt(values: gl.shared_memory_descriptor, spoilt: gl.tensor) -> None:
+    """A weight of zero would not hide a NaN. Every group writes the same, so none waits for another."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    for strip in gl.static_range(KEYS // _STRIP):
+        sound = gl.load(spoilt + strip * _STRIP + gl.arange(0, _STRIP, gl.SliceLayout(1, LAYOUT))) == 0
+        rows = values.slice(strip * _STRIP, _STRIP)
+        block = rows.load(LAYOUT)
+        rows.store(gl.where(sound[:, None], block, gl.zeros_like(block)))
+    fence_async_shared()
+    sync_warps()
+
+
+@gluon.jit
+def attend_partial(
+    queries: gl.shared_memory_descriptor,
+    ring: Ring,
+    work: Work,
+    step: gl.tensor,
+    rules: Rules,
+    scales: gl.tensor,
+    spoilt: gl.tensor,
+    GROUP: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> gl.tuple:
+    """Returns the sums that the 8-bit tiles go on from, and the next step. A tile takes two steps."""
+    SCORES: gl.constexpr = accumulator_layout(KEYS, 16)
+    WIDTH: gl.constexpr = CONFIG.width
+    OUT: gl.constexpr = accumulator_layout(WIDTH, 16)
+    scale = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES)) + rules.scale
+    running, acc = begin_softmax(rules), gl.zeros([ROWS, WIDTH], gl.float32, OUT)
+    for position in range(work.begin):
+        entry = list_entry(rules.lists, work, position, GROUP, CONFIG.groups)
+        wait_ready(ring, step)
+        products = start_scores(matrix(queries, GROUP + hidden_zero(step)), ring, step)
+        v_scale = gl.load(scales + 2 * entry[0] + 1)
+        own_spoilt = (
+            spoilt + (work.flat_kv_head.to(gl.int64) * gl.cdiv(rules.shape.k_len, KEYS) + entry[0]) * KEYS
+        )
+        sync_warps()
+        products = warpgroup_mma_wait(0, deps=[products])
+        release(ring, step)
+        if v_scale != v_scale:  # The rows that see a spoilt value get its NaN through their scores instead.
+            products += gl.load(own_spoilt + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES)))[None, :]
+        scored = finish_scores(products, scale, work, entry, rules, GROUP)
+        weights, shrink, running = softmax_step(scored, running, rules)
+        p = gl.convert_layout(weights.to(queries.dtype), gl.DotOperandLayout(0, OUT, 2), assert_trivial=True)
+        acc = rescale(acc, shrink)
+        wait_ready(ring, step + 1)
+        if v_scale != v_scale:
+            _clear_spoilt(tile_of(ring, step + 1), own_spoilt)
+        acc = warpgroup_mma(p, tile_of(ring, step + 1), acc)
+        release(ring, step + 1)
+        step += 2
+
+    # In the 8-bit sums, a row's top weight is TOP_VALUE.
+    row_max, excess, sums = running
+    row_sum, gain = gl.sum(sums, 1), TOP_VALUE * gl.exp2(-excess)
+    total = (row_sum[:, None] * by_row(gain, sums)).broadcast_to([ROWS, 4])
+    acc = gl.convert_layout(acc * by_row(gain, acc), accumulator_layout(WIDTH, 8), assert_trivial=True)
+    no_key = gl.convert_layout(row_sum, row_max.type.layout, assert_trivial=True) == 0
+    top = gl.where(no_key, FLOAT32_MIN, row_max * unit_of(rules))
+    top = gl.convert_layout(top, gl.SliceLayout(1, accumulator_layout(KEYS, 8)), assert_trivial=True)
+    return Sums(acc, total, Running(top, top, gl.to_tensor(1.0))), step
+
+
+@gluon.jit
+def offset_buffers(GROUPS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """For each group, its rows' products with the means of a run of `MEANS` tiles. Registers are too scarce."""
+    return gl.allocate_shared_memory(
+        gl.float32, [GROUPS * MEANS, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
+
+
+@gluon.jit
+def update_offsets(
+    offsets: gl.shared_memory_descriptor,
+    queries: gl.shared_memory_descriptor,
+    means: Ring,
+    step: gl.tensor,
+    tile: gl.tensor,
+    last_tile: gl.tensor,
+    GROUP: gl.constexpr,
+) -> None:
+    """Call it while no product is pending, or ptxas makes them all wait for one another."""
+    if means is not None:  # noqa: SIM102 - the first test is made when compiling.
+        if (tile ^ last_tile) & -MEANS != 0:
+            q = matrix(queries, GROUP + hidden_zero(step))
+            zeros = gl.zeros([ROWS, MEANS], gl.float32, accumulator_layout(MEANS, 16))
+            products = warpgroup_mma(q, tile_of(means, step).permute([1, 0]), zeros, use_acc=False)
+            SHAPE: gl.constexpr = [offsets.shape[0] // MEANS, MEANS, ROWS]
+            runs = offsets._reinterpret(gl.float32, SHAPE, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+            runs.index(GROUP + hidden_zero(step)).store(products.permute([1, 0]))
+            sync_warps()
+
+
+@gluon.jit
+def tile_offset(
+    offsets: gl.shared_memory_descriptor, tile: gl.tensor, rules: Rules, GROUP: gl.constexpr
+) -> gl.tensor:
+    """The logits of a tile's mean."""
+    own = offsets.index(GROUP * MEANS + (tile & MEANS - 1))
+    return own.load(gl.SliceLayout(1, accumulator_layout(KEYS, 8))) * rules.scale

@@ -1,0 +1,213 @@
+"""The forward's producer warp: it takes the next block of queries, and loads the tiles in its list."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from attention_dispatch.kernels.hopper.pipeline import Copy, fill
+from attention_dispatch.kernels.hopper.schedule import (
+    KEYS,
+    ROWS,
+    Lists,
+    Order,
+    Queries,
+    Shape,
+    Work,
+    list_entry,
+    write_note,
+)
+
+MEANS = gl.constexpr(8)  # Tile means come this many at a time, the fewest that a product takes.
+
+
+class Tiles(NamedTuple):
+    """A descriptor or a ring for each thing that is loaded. Only 8 bits, where rows differ, have the last three.
+
+    Without the 16-bit keys and values, partial tiles are passed over.
+    """
+
+    key: Any
+    value: Any
+    means: Any
+    key_16bit: Any
+    value_16bit: Any
+
+
+@gluon.jit
+def locate(item: gl.tensor, section: gl.tensor, flat_heads: gl.tensor, blocks: gl.tensor) -> gl.tuple:
+    """An item's head and block. Late blocks come first, since under a causal mask they take longest."""
+    first_head = item // (section * blocks) * section
+    within = item - first_head * blocks
+    heads = gl.minimum(section, flat_heads - first_head)
+    return first_head + within % heads, blocks - 1 - within // heads
+
+
+@gluon.jit
+def _describe(
+    flat_head: gl.tensor,
+    block: gl.tensor,
+    shape: Shape,
+    lists: Lists,
+    partial_counts: gl.tensor,
+    BLOCK_ROWS: gl.constexpr,
+) -> Work:
+    batch, head, row = flat_head // shape.heads, flat_head % shape.heads, block * BLOCK_ROWS
+    if lists is None:
+        last_row = gl.minimum(row + BLOCK_ROWS, shape.q_len) - 1
+        begin = gl.minimum(gl.maximum(row + shape.lower, 0), shape.k_len - 1) // KEYS
+        end = gl.maximum(gl.minimum(last_row + shape.upper, shape.k_len - 1) // KEYS, begin) + 1
+        index = 0
+    else:
+        index = batch * lists.batch_stride + head * lists.head_stride + block * lists.block_stride
+        begin = 0 if partial_counts is None else gl.load(partial_counts + index)
+        end = gl.load(lists.counts + index)
+    return Work(batch, head, row, begin, end, -1, flat_head // shape.group, index)
+
+
+@gluon.jit
+def _load_16bit(
+    work: Work,
+    kv_head: gl.tensor,
+    tile: gl.tensor,
+    step: gl.tensor,
+    descs: Tiles,
+    rings: Tiles,
+    lists: Lists,
+    GROUPS: gl.constexpr,
+) -> gl.tensor:
+    """Keys run one tile ahead of values, which is the order in which consumers need them."""
+    keys, values = rings.key, rings.value
+    fill(step, Copy(keys, descs.key, (work.batch, kv_head, tile * KEYS, 0)))
+    for position in range(work.begin + 1, gl.maximum(work.end, work.begin + 1) + 1):
+        next_tile = list_entry(lists, work, position, 0, GROUPS)[0]
+        next_keys = Copy(keys, descs.key, (work.batch, kv_head, next_tile * KEYS, 0))
+        if keys.ready.shape[0] > 1 and position < work.end:
+            fill(step + 1, next_keys)
+        fill(step, Copy(values, descs.value, (work.batch, kv_head, tile * KEYS, 0)))
+        if keys.ready.shape[0] == 1 and position < work.end:
+            fill(step + 1, next_keys)
+        tile = next_tile
+        step += 1
+    return step
+
+
+@gluon.jit
+def _fill_8bit(
+    work: Work,
+    kv_head: gl.tensor,
+    tile: gl.tensor,
+    step: gl.tensor,
+    descs: Tiles,
+    rings: Tiles,
+    values: Copy | None,
+) -> None:
+    keys = Copy(rings.key, descs.key, (work.batch, kv_head, tile * KEYS, 0))
+    if descs.means is None:
+        fill(step, keys, values)
+    else:
+        fill(step, keys, values, Copy(rings.means, descs.means, (work.batch, kv_head, tile & -MEANS, 0)))
+
+
+@gluon.jit
+def _load_8bit(
+    work: Work,
+    kv_head: gl.tensor,
+    tile: gl.tensor,
+    step: gl.tensor,
+    descs: Tiles,
+    rings: Tiles,
+    lists: Lists,
+    GROUPS: gl.constexpr,
+) -> gl.tensor:
+    """In 8 bits a barrier costs a twentieth of a tile. So a step holds keys and the values before them."""
+    WIDTH: gl.constexpr = descs.value.block_shape[2]
+    _fill_8bit(work, kv_head, tile, step, descs, rings, None)
+    for position in range(work.begin + 1, work.end):
+        values = Copy(rings.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0))
+        tile = list_entry(lists, work, position, 0, GROUPS)[0]
+        step += 1
+        _fill_8bit(work, kv_head, tile, step, descs, rings, values)
+    fill(step + 1, Copy(rings.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0)))
+    return step + 2
+
+
+@gluon.jit
+def _load_work(
+    work: Work,
+    turn: gl.tensor,
+    step: gl.tensor,
+    q_desc: tma.tensor_descriptor,
+    descs: Tiles,
+    queries: Queries,
+    rings: Tiles,
+    lists: Lists,
+) -> gl.tensor:
+    GROUPS: gl.constexpr = queries.buffers.shape[0]
+    kv_head = work.flat_kv_head - work.batch * descs.key.shape[1]
+    tile = list_entry(lists, work, work.begin if descs.key_16bit is None else 0, 0, GROUPS)[0]
+    mbarrier.wait(queries.free.index(0), turn & 1 ^ 1)
+    write_note(queries, turn, work)
+    ready = queries.ready.index(0)
+    mbarrier.expect(ready, GROUPS * q_desc.block_type.nbytes)
+    for group in gl.static_range(GROUPS):
+        at = (work.batch, work.head, work.row + group * ROWS, 0)
+        tma.async_copy_global_to_shared(q_desc, at, ready, queries.buffers.index(group))
+    if descs.key_16bit is not None:
+        for position in range(work.begin):
+            tile_at = (work.batch, kv_head, tile * KEYS, 0)
+            tile = list_entry(lists, work, position + 1, 0, GROUPS)[0]
+            fill(step, Copy(rings.key_16bit, descs.key_16bit, tile_at))
+            fill(step + 1, Copy(rings.value_16bit, descs.value_16bit, tile_at))
+            step += 2
+    if descs.key.dtype == q_desc.dtype:
+        step = _load_16bit(work, kv_head, tile, step, descs, rings, lists, GROUPS)
+    elif descs.means is None or work.begin < work.end:
+        step = _load_8bit(work, kv_head, tile, step, descs, rings, lists, GROUPS)
+    return step
+
+
+@gluon.jit
+def produce(
+    q_desc: tma.tensor_descriptor,
+    descs: Tiles,
+    queries: Queries,
+    rings: Tiles,
+    shape: Shape,
+    lists: Lists,
+    partial_counts: gl.tensor,
+    order: Order,
+) -> None:
+    BLOCK_ROWS: gl.constexpr = queries.buffers.shape[0] * ROWS
+    flat_heads, blocks = q_desc.shape[0] * shape.heads, gl.cdiv(shape.q_len, BLOCK_ROWS)
+    turn, step = 0, 0
+    item = gl.program_id(0)
+    while item < order.whole:
+        flat_head, block = locate(item, order.section, flat_heads, blocks)
+        work = _describe(flat_head, block, shape, lists, partial_counts, BLOCK_ROWS)
+        step = _load_work(work, turn, step, q_desc, descs, queries, rings, lists)
+        turn += 1
+        if order.counter != 0:
+            item = gl.atomic_add(order.counter.to(gl.pointer_type(gl.int32)), 1, sem="relaxed")
+        item += gl.num_programs(0)
+
+    k_tiles = gl.cdiv(shape.k_len, KEYS)
+    cursor = gl.program_id(0) * order.share
+    stop = gl.minimum(cursor + order.share, (flat_heads * blocks - order.whole) * k_tiles)
+    while cursor < stop:
+        tail_item, first = cursor // k_tiles, cursor % k_tiles
+        last = gl.minimum(first + stop - cursor, k_tiles)
+        flat_head, block = locate(order.whole + tail_item, 1, flat_heads, blocks)
+        work = _describe(flat_head, block, shape, lists, partial_counts, BLOCK_ROWS)
+        # A list may be shorter than `k_tiles`, so a piece takes its share of it.
+        begin, end = work.end * first // k_tiles, work.end * last // k_tiles
+        slot = gl.program_id(0) + tail_item
+        piece = Work(work.batch, work.head, work.row, begin, end, slot, work.flat_kv_head, work.list_index)
+        step = _load_work(piece, turn, step, q_desc, descs, queries, rings, lists)
+        turn += 1
+        cursor += last - first
+
+    mbarrier.wait(queries.free.index(0), turn & 1 ^ 1)
+    write_note(queries, turn, Work(-1, 0, 0, 0, 0, 0, 0, 0))
+    mbarrier.arrive(queries.ready.index(0))
