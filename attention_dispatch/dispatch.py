@@ -9,7 +9,6 @@ from torch.compiler import is_dynamo_compiling
 
 from attention_dispatch import execution, recording
 from attention_dispatch.arguments import Arguments
-from attention_dispatch.backends.auto import DIRECT
 from attention_dispatch.chains import Chain, resolve
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.scope import current
@@ -70,8 +69,8 @@ def attention_dispatch(
         direct = shortcut(chain, query, key, value, attn_mask, dropout_p, is_causal, scale)
         if direct is not None:
             if scale is None and not enable_gqa:  # torch takes half a microsecond to parse keywords.
-                return DIRECT[direct](query, key, value, attn_mask, dropout_p, is_causal)
-            return DIRECT[direct](
+                return direct(query, key, value, attn_mask, dropout_p, is_causal)
+            return direct(
                 query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )
 
@@ -79,7 +78,9 @@ def attention_dispatch(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
         softcap, sinks, score_mod, return_lse,
     )  # fmt: skip
-    plain = type(query) is type(key) is type(value) is Tensor and not (query.is_nested or key.is_nested)
+    plain = type(query) is type(key) is type(value) is Tensor and not (
+        query.is_nested or key.is_nested or value.is_nested
+    )
     if unwatched and plain:
         return execution.run_unwatched(arguments, chain, choice.fallback)
     run = execution.run if interceptor is None else interceptor

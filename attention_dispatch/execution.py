@@ -7,7 +7,7 @@ from torch._C import _is_any_autocast_enabled
 
 from attention_dispatch import checks, recording
 from attention_dispatch.arguments import Arguments
-from attention_dispatch.backends import auto
+from attention_dispatch.backends import sdpa_layout
 from attention_dispatch.chains import Chain, Step, default_step
 from attention_dispatch.errors import AttentionError, UnsupportedCall
 from attention_dispatch.fallback import fall_back
@@ -39,7 +39,7 @@ def plan(arguments: Arguments, chain: Chain) -> tuple[Selection, Request | None,
         direct = shortcut(chain, query, key, value, attn_mask, dropout_p, is_causal, scale)
         if direct is not None:
             passed_over = () if chain.steps[0].problem is None else _unusable_before_first(chain)
-            return Selection(default_step(direct), passed_over), None, None
+            return Selection(default_step("native"), passed_over, direct=direct), None, None
     request, leading = normalise(arguments)
     return select(request, chain), request, leading
 
@@ -50,11 +50,10 @@ def run(arguments: Arguments, choice: Choice) -> Any:
     selection, request, leading = plan(arguments, chain_of(choice))
     _announce(selection, choice, arguments[:3], arguments)
     if request is None:
-        direct = auto.DIRECT[selection.step.name]
-        out = direct(*arguments[:6], scale=arguments.scale, enable_gqa=arguments.enable_gqa)
+        out = selection.direct(*arguments[:6], scale=arguments.scale, enable_gqa=arguments.enable_gqa)
         result = Result(out)
     else:
-        result = run_step(selection.step, request)
+        result = _run_in_layout(selection.step, request, leading, chain_of(choice))
     if checked:
         checks.check_output(result[0], selection.step.name)
     return _returned(result, leading, arguments.return_lse)
@@ -66,10 +65,19 @@ def run_unwatched(arguments: tuple[Any, ...], chain: Chain, fallback: str) -> An
     step, declined, fell_back = walk(request, chain)
     if fell_back:
         _fall_back(fallback, declined)
-    result = run_step(step, request)
+    result = _run_in_layout(step, request, leading, chain)
     if leading is None and not request.return_lse:
         return result[0]
     return _returned(result, leading, request.return_lse)
+
+
+def _run_in_layout(step: Step, request: Request, leading: Leading | None, chain: Chain) -> Result:
+    result = run_step(step, request)
+    if chain.first != "auto" or step.name == "native":
+        return result
+    # SDPA's fused kernels take only four dimensions that need no broadcasting.
+    out = sdpa_layout.laid_out(result[0], request) if leading is None else result[0].contiguous()
+    return result if out is result[0] else Result(out, result[1])
 
 
 def _returned(result: Result, leading: Leading | None, return_lse: bool) -> Any:
@@ -107,7 +115,7 @@ def _checked(arguments: Arguments) -> bool:
 
 
 def _announce(selection: Selection, choice: Choice, qkv: Any, arguments: Arguments | Request) -> None:
-    step, declined, fell_back = selection
+    step, declined, fell_back, _ = selection
     if fell_back:
         _fall_back(choice.fallback, declined)
     if not torch.compiler.is_dynamo_compiling() and recording.active:

@@ -77,6 +77,7 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
             raise InvalidArguments(f"dropout_p={dropout_p} is out of range; pass a value from 0 to 1")
         fields["dropout_p"] = float(dropout_p)
     if softcap is not None:
+        _check_number("softcap", softcap)
         if not 0 < softcap < math.inf:
             raise InvalidArguments(f"softcap={softcap} is out of range; pass a positive number, or None")
         fields["softcap"] = float(softcap)
@@ -186,6 +187,9 @@ def _shape_error(qkv: tuple[torch.Tensor, ...], fix: str) -> InvalidArguments:
 def _check_number(name: str, value: Any) -> None:
     if isinstance(value, (str, bytes)) or (isinstance(value, torch.Tensor) and value.numel() != 1):
         raise InvalidType(f"{name} is a {type(value).__name__}; pass one number")
+    if isinstance(value, torch.Tensor) and value.requires_grad:
+        fix = "multiply query by it, and pass scale=1.0" if name == "scale" else "pass a float"
+        raise InvalidType(f"{name} is a tensor that needs a gradient, which it would not get; {fix}")
 
 
 def _check_mask(mask: torch.Tensor, scores: tuple[int, ...], device: torch.device, given: Any) -> None:

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from attention_dispatch.backends import auto, native
+from attention_dispatch.backends import auto, faults, native
 from attention_dispatch.chains import Chain, Step, default_step
 from attention_dispatch.request import Request, is_transformed
 from attention_dispatch.state import state
+from attention_dispatch.tracing import is_exporting, is_jit_tracing
 
 DEFERRED = "the query is shorter than min_seq"
 _TRANSFORMED = "can't run under torch.func or forward-mode differentiation; use provider 'native_math'"
@@ -24,6 +25,7 @@ class Selection(NamedTuple):
     step: Step
     declined: Declined = ()
     fell_back: bool = False
+    direct: auto.Direct = native.sdpa  # What runs a call that needs no request.
 
 
 def shortcut(
@@ -35,24 +37,24 @@ def shortcut(
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
-) -> str | None:
-    """The provider of `auto.DIRECT` that takes these SDPA arguments as they are, with no request built."""
+) -> auto.Direct | None:
+    """SDPA, if `native` takes these arguments as they are, with no request built."""
     first = chain.first
     if first != "native" and (first != "auto" or type(query) is not Tensor):
         return None
     if attn_mask is not None and (is_causal or type(attn_mask) is not Tensor):
         return None
     if first == "native":
-        return first
+        return native.sdpa
     if scale is not None and isinstance(scale, Tensor):
         return None
     direct = auto.shortcut(query, key, value, attn_mask, dropout_p, is_causal, scale)
     if direct is None:
         return None
     tuning = state.tuning
-    if tuning is not None and tuning.may_overrule(direct, query, key):
+    if tuning is not None and tuning.may_overrule("native", query, key):
         return None
-    return "native" if direct == "native" or auto.sdpa_is_restricted() else direct
+    return direct
 
 
 def select(request: Request, chain: Chain) -> Selection:
@@ -89,8 +91,14 @@ def objection(step: Step, request: Request, transformed: bool = False) -> str | 
 
 
 def _choose_for_auto(request: Request, transformed: bool) -> Step:
-    if transformed or auto.sdpa_is_restricted():
-        return _first_to_accept(_PLAIN_TORCH, request, transformed)
+    only_sdpa = transformed or is_jit_tracing()
+    if only_sdpa or faults.sdpa_is_restricted():
+        sdpa = default_step("native")
+        if objection(sdpa, request) is not None:
+            return default_step("native_math")
+        if only_sdpa:
+            return sdpa
+        return _first_without_fault(("native", "triton", "native_flash", "native_efficient"), request)
     tuning = state.tuning
     tuned = None if tuning is None else tuning.lookup(request)
     if tuned is not None and objection_for_auto(tuned.steps[0], request) is None:
@@ -100,19 +108,20 @@ def _choose_for_auto(request: Request, transformed: bool) -> Step:
 
 def objection_for_auto(step: Step, request: Request) -> str | None:
     """As `objection`. Users who name `native` accept its faults, and users of `auto` do not."""
-    fault = native.known_fault(request) if step.name == "native" else None
+    # An exported program picks its kernel where it runs.
+    fault = faults.of_sdpa(request) if step.name == "native" and not is_exporting() else None
     return fault or objection(step, request)
 
 
 def by_rules(request: Request) -> Step:
     """The choice of `auto` where no tuning holds: an exact provider."""
-    return _first_to_accept(auto.candidates(request), request, False)
+    return _first_without_fault(auto.candidates(request), request)
 
 
-def _first_to_accept(names: Sequence[str], request: Request, transformed: bool) -> Step:
+def _first_without_fault(names: Sequence[str], request: Request) -> Step:
     for name in names:
         step = default_step(name)
-        if objection(step, request, transformed) is None:
+        if objection_for_auto(step, request) is None:
             return step
     return default_step("native_math")
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from attention_dispatch import attention_dispatch
 from attention_dispatch.backends.lowering import flex_mods
 from attention_dispatch.masks.parts import split
 from attention_dispatch.masks.rule import rule_of
@@ -49,6 +50,7 @@ QKV = torch.empty(3, 2, 2, 20, 8, device=META)
 ROUTES = {
     "rule": lambda mask: rule_of(mask, 20, 20, META),
     "dense": lambda mask: (mask & torch.zeros(20)).to_dense(20, 20, device=META),
+    "call": lambda mask: attention_dispatch(*QKV, mask & torch.zeros(20), provider="native_math"),
     "flex": lambda mask: flex_mods.mask_mod(Request(*QKV, 1.0, *split(mask | mask, False, 20, 20))),
 }
 

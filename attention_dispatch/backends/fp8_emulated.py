@@ -61,16 +61,17 @@ def _prepared(
     query, key, value = (x.detach() for x in qkv)
     rows_differ, k_tiles = _rows_differ(request), (request.k_len + TILE_KEYS - 1) // TILE_KEYS
     key_range = eight_bit.keys_in_band(request.band, request.q_len, request.k_len)
-    mean, value_mean = (emulated.sampled_mean(x, seen, key_range) for x in (key, value))
+    rounds = options.repair_tau < 0 and not rows_differ
+    mean, offset = (emulated.sampled_mean(key, seen, key_range, only) for only in (False, not rounds))
+    value_offset = emulated.sampled_mean(value, seen, key_range, only_offsets=True)
     means = emulated.tile_means(key, request.dtype) if rows_differ else mean.expand(-1, -1, k_tiles, -1)
     if request.softcap is not None:  # A soft cap does see a shift of the keys.
-        mean, value_mean, means = (torch.zeros_like(x) for x in (mean, value_mean, means))
+        offset, value_offset, means = (torch.zeros_like(x) for x in (offset, value_offset, means))
     rounded = emulated.round_inputs((query, key, value), options.qk, seen, means)
-    rounds = options.repair_tau < 0 and not rows_differ
-    replayed_key = rounded.key if rounds else torch.where(seen, key - mean, 0)
-    replayed_value = torch.where(value_mean == 0, rounded.value, value) if rounds else value
+    replayed_key = rounded.key if rounds else torch.where(seen, key - offset, 0)
+    replayed_value = torch.where(value_offset == 0, rounded.value, value) if rounds else value
     replayed = (x.to(request.dtype).float() for x in (replayed_key, replayed_value))
-    return rounded.query, Keys(*qkv[1:], *rounded[1:], *replayed, mean, rows_differ)
+    return rounded.query, Keys(*qkv[1:], *rounded[1:], *replayed, offset, rows_differ)
 
 
 def _rows_differ(request: Request) -> bool:

@@ -1,10 +1,13 @@
 """cuDNN's fused attention, through torch. It builds a plan for each new shape, which takes about 50 ms."""
 
+from functools import partial
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention_dispatch.backends import native, native_fused
+from attention_dispatch.backends import faults, native, native_fused
 from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.backends.native_fused import Inputs
 from attention_dispatch.request import Request, Result
@@ -14,6 +17,9 @@ from attention_dispatch.tracing import constant
 FEATURES = native_fused.FEATURES - {"bias_grad", "dropout"}
 DTYPES = HALF
 version = native.version
+# torch keeps plans by the bytes of a call's settings. So ours are not shared with its other callers, whose
+# gradients may have any layout.
+_NO_DROPOUT = -0.0
 
 
 def decline(request: Request, options: None) -> str | None:
@@ -29,6 +35,8 @@ def decline(request: Request, options: None) -> str | None:
         return f"the head size is over {limit}; use provider 'auto'"
     if request.k_len == 1:
         return "cuDNN does not take a single key; use provider 'auto'"
+    if effect := faults.first_of((faults.SINGLE_QUERY,), request):
+        return f"cuDNN {effect}; use provider 'auto'"
     if request.needs_grad and torch.are_deterministic_algorithms_enabled():
         return "its backward pass is not deterministic; use provider 'native_flash'"
     return None
@@ -39,9 +47,10 @@ def run(request: Request, options: None) -> Result:
 
 
 def _attend(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-    query, key, value, bias, causal, scale, dropout_p, want_lse = inputs
+    query, key, value, bias, causal, scale, _, want_lse = inputs
     empty = None
-    if bias is None and not causal and native.risks_nan_gradient(query, key.shape[2]):
+    trains = query.requires_grad and torch.is_grad_enabled()
+    if bias is None and not causal and trains and key.shape[2] % faults.CUDNN_TILE_KEYS:
         bias = query.new_zeros(1, 1, 1, key.shape[2])  # Only a bias can hide the keys that fill the tile.
     if bias is not None:
         # cuDNN leaves an empty row non-zero, so the row sees every key and its result is dropped.
@@ -49,17 +58,69 @@ def _attend(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         empty = native_fused.empty_rows(bias)
         floor = max(torch.finfo(query.dtype).min, -(2.0**100))
         bias = torch.where(bias == -torch.inf, bias, bias.clamp_min(floor)).masked_fill(empty, 0)
-        if want_lse and (padding := -key.shape[2] % native.CUDNN_TILE_KEYS):
+        if want_lse and (padding := -key.shape[2] % faults.CUDNN_TILE_KEYS):
             # Or the backward pass lets the unfilled end of the last tile make dQ NaN.
             bias = F.pad(bias.expand(-1, -1, -1, key.shape[2]), (0, padding), value=-torch.inf)
             key, value = (F.pad(x, (0, 0, 0, padding)) for x in (key, value))
         bias = native_fused.aligned_bias(bias, query, key.shape[2])
     # Through `torch.ops`: the plain function returns its sizes as tensors, which Dynamo can't trace.
     results = torch.ops.aten._scaled_dot_product_cudnn_attention(
-        query, key, value, bias, want_lse, dropout_p, causal, scale=scale
+        query, key, value, bias, want_lse, _NO_DROPOUT, causal, scale=scale
     )
-    out = results[0] if empty is None else torch.where(empty, 0, results[0])
+    out = _with_pinned_gradient(results[0])
+    out = out if empty is None else torch.where(empty, 0, out)
     return out, results[1].reshape(query.shape[:3]) if want_lse else None
+
+
+def sdpa_with_pinned_gradient(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: None,
+    dropout_p: float,
+    is_causal: bool,
+    **others: Any,
+) -> Tensor:
+    """SDPA with its own choice of kernel, which may be cuDNN's, in less host time than `run` takes."""
+    return _with_pinned_gradient(
+        native.sdpa(query, key, value, attn_mask, dropout_p or _NO_DROPOUT, is_causal, **others)
+    )
+
+
+def _with_pinned_gradient(out: Tensor) -> Tensor:
+    """Its gradient gets its own strides, since torch keeps one backward plan for all layouts of a shape."""
+    if torch.compiler.is_compiling():
+        return _PinnedGradient.apply(out) if out.requires_grad else out
+    if (node := out.grad_fn) is not None:
+        node.register_prehook(partial(_pin, out.stride()))
+    return out
+
+
+def _pin(strides: tuple[int, ...], grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
+    grad = grads[0]
+    if grad is None or (grad.stride() == strides and grad.storage_offset() % 8 == 0):
+        return None
+    return grad.new_empty_strided(grad.shape, strides).copy_(grad), *grads[1:]
+
+
+class _PinnedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, out: Tensor) -> Tensor:
+        ctx.save_for_backward(out)
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _copy_like(grad, ctx.saved_tensors[0])
+
+
+@torch.library.custom_op("attention_dispatch::copy_like", mutates_args=())
+def _copy_like(source: Tensor, like: Tensor) -> Tensor:
+    """An op, since Inductor lays out a plain copy as it sees fit."""
+    return torch.empty_like(like).copy_(source)
+
+
+_copy_like.register_fake(lambda source, like: torch.empty_like(like))
 
 
 @constant

@@ -3,20 +3,27 @@
 import torch
 from torch import Tensor
 
-from attention_dispatch.backends import native, native_fused
-from attention_dispatch.backends.lowering.tensors import HALF, past_32_bits
+from attention_dispatch.backends import faults, native, native_fused
+from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.backends.native_fused import Inputs
 from attention_dispatch.request import Request, Result
+from attention_dispatch.tracing import is_exporting
 
 FEATURES = native_fused.FEATURES
 DTYPES = (*HALF, torch.float32)
 version = native.version
+_FAULTS = faults.INPUT_OFFSETS, faults.MASK_OFFSETS, faults.DROPOUT_OFFSETS  # `run` works round the others.
 
 
 def decline(request: Request, options: None) -> str | None:
     least = (8, 0) if request.dtype == torch.bfloat16 else (5, 0)
     wrong_gpu = native_fused.wrong_gpu(request, least, "an NVIDIA GPU, Ampere or newer for bfloat16")
-    return wrong_gpu or native_fused.objection(request, FEATURES, DTYPES) or past_32_bits(request.qkv)
+    if reason := wrong_gpu or native_fused.objection(request, FEATURES, DTYPES):
+        return reason
+    effect = (
+        None if is_exporting() else faults.first_of(_FAULTS, request)
+    )  # An export may not branch on sizes.
+    return None if effect is None else f"its kernel {effect}; use provider 'triton'"
 
 
 def run(request: Request, options: None) -> Result:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from attention_dispatch.backends import native
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.request import Request, Result, is_transformed
-from attention_dispatch.tracing import is_exporting
+from attention_dispatch.tracing import constant, is_exporting
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
 DTYPES = native.DTYPES
@@ -28,13 +28,26 @@ def decline(request: Request, options: None) -> None:
 
 def run(request: Request, options: None) -> Result:
     precise = torch.promote_types(request.dtype, torch.float32)
+    if request.dtype == torch.float32 and _rounds_float32(request.device.type):
+        precise = torch.float64
     query, key, value = (x.to(precise) for x in request.qkv)
     chunks = _chunk_count(request)
     if chunks == 1:
         out, lse = _attend(request, slice(None), query, key, value, request.bias)
     else:
         out, lse = _attend_in_chunks(request, chunks, query, key, value)
-    return Result(out.to(request.dtype), lse if request.return_lse else None)
+    return Result(
+        out.to(request.dtype),
+        lse.to(torch.promote_types(request.dtype, torch.float32)) if request.return_lse else None,
+    )
+
+
+@constant
+def _rounds_float32(device_type: str) -> bool:
+    """Whether torch's matmul setting rounds float32 products to TF32 or bfloat16. SDPA's kernels ignore it."""
+    if device_type == "cuda":
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return device_type == "cpu" and torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")  # type: ignore[attr-defined]
 
 
 def _chunk_count(request: Request) -> int:

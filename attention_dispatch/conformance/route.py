@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from attention_dispatch import attention_provider, explain
-from attention_dispatch.backends.auto import DIRECT
 from attention_dispatch.chains import resolve
 from attention_dispatch.conformance.calls import Call
 from attention_dispatch.conformance.outcomes import Wrong
@@ -38,7 +37,7 @@ class Route:
         self._chain = resolve(provider, options)
         self._witness = None
         # Any provider may serve `auto`, and the shortcut calls torch's kernel with no adapter in between.
-        if provider != "auto" and provider not in DIRECT:
+        if provider not in ("auto", "native"):
             (step,) = self._chain.steps
             self._witness = _Witness(step.adapter)
             self._chain = self._chain._replace(steps=(step._replace(adapter=self._witness),))

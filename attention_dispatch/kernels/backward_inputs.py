@@ -11,33 +11,37 @@ import torch
 import triton
 import triton.language as tl
 
+from attention_dispatch.kernels import eight_bit
 from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.layout import empty_like_rows, padded_width
+from attention_dispatch.kernels.online_softmax import INFINITY
+from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, store_rows, view
+from attention_dispatch.kernels.portable.walk import own_block
 from attention_dispatch.kernels.problem import TILE_KEYS, Problem
 from attention_dispatch.kernels.quantise import (
     SOURCE_NUMBERS,
     Source,
     load_keys,
-    magnitudes,
     round_keys,
     round_queries,
     round_values,
     rows_differ,
-    sampled_mean,
+    sample,
     source_arguments,
 )
 from attention_dispatch.kernels.tiles.visible import visible_keys
 
 _KEYS = tl.constexpr(TILE_KEYS)
+_LEAST_OFFSET = tl.constexpr(eight_bit.LEAST_OFFSET)
 _ROWS = 32
 
 
 class Centred(NamedTuple):
-    """`mean` is float32 (batch, kv_heads, head_dim). It was taken off the keys, and its logits off `lse`."""
+    """`means` is float32 (batch, kv_heads, 2, width). The first was taken off the keys, its logits off `lse`."""
 
     problem: Problem
     lse: torch.Tensor
-    mean: torch.Tensor
+    means: torch.Tensor
 
 
 def centred(problem: Problem, lse: torch.Tensor, qk: str, repair_tau: float) -> Centred:
@@ -46,29 +50,68 @@ def centred(problem: Problem, lse: torch.Tensor, qk: str, repair_tau: float) -> 
     rounds = repair_tau < 0 and not rows_differ(problem)
     options = {"WIDTH": width, "ROUND": rounds, "INT8": qk == "int8" or not rounds}
     key, value = problem.key.new_empty(problem.key.shape), problem.value.new_empty(problem.value.shape)
-    mean = lse.new_empty((batch, kv_heads, head_dim))
-    launch(
-        _centre_keys,
-        (2 * batch * kv_heads * -(-k_len // TILE_KEYS),),
-        *(key, value, mean, *source_arguments(problem, visible_keys(problem))),
-        K_DIM=head_dim,
-        V_DIM=value_dim,
-        **options,
-        num_warps=8 if width == 64 else 16,
-        maxnreg=64 if width < 256 else 128,
-    )
+    means = lse.new_empty((batch, kv_heads, 2, width))
+    arguments = key, value, means, *source_arguments(problem, visible_keys(problem))
+    options_of_keys = {"K_DIM": head_dim, "V_DIM": value_dim, **options, "num_warps": 4 if width == 64 else 8}
+    options_of_keys["maxnreg"] = 128 if width < 256 else 255  # Or one program would fill a multiprocessor.
+    for tiles, means_only in ((1, True), (-(-k_len // TILE_KEYS), False)):
+        launch(
+            _centre_keys,
+            (2 * batch * kv_heads * tiles,),
+            *arguments,
+            MEANS_ONLY=means_only,
+            **options_of_keys,
+        )
     new_query, new_lse = empty_like_rows(query, head_dim) if rounds else query, lse.new_empty(lse.shape)
     launch(
         _centre_rows,
         (batch * heads * -(-q_len // _ROWS),),
-        *(query, new_query, lse, new_lse, mean, float(problem.scale)),
-        *(stride // 8 for x in (query, new_query) for stride in x.stride()[:3]),
+        *(*map(view, (query, new_query, lse, new_lse, means)), float(problem.scale)),
         *(heads, heads // kv_heads, q_len),
         DIM=head_dim,
         ROWS=_ROWS,
         **options,
     )
-    return Centred(problem._replace(query=new_query, key=key, value=value), new_lse, mean)
+    return Centred(problem._replace(query=new_query, key=key, value=value), new_lse, means)
+
+
+def add_means(
+    grad_query: torch.Tensor, grad_shift: torch.Tensor, lse: torch.Tensor, means: torch.Tensor, scale: float
+) -> None:
+    """Gives dQ the keys' mean back, where sinks or a used log-sum-exp make a row's scores' gradient sum to more
+    than rounding. That sum is `grad_shift`."""
+    batch, heads, q_len, head_dim = grad_query.shape
+    launch(
+        _add_means,
+        (batch * heads * -(-q_len // _ROWS),),
+        *(view(grad_query), view(grad_shift), view(lse), view(means), float(scale)),
+        *(heads, heads // means.shape[1], q_len),
+        DIM=head_dim,
+        WIDTH=means.shape[3],
+        ROWS=_ROWS,
+    )
+
+
+@triton.jit(do_not_specialize=["heads", "group", "q_len"])
+def _add_means(
+    grad_query: View,
+    grad_shift: View,
+    lse: View,
+    means: View,
+    scale: tl.tensor,
+    heads: tl.int32,
+    group: tl.int32,
+    q_len: tl.int32,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    batch, head, first = own_block(heads, q_len, ROWS, LAST_FIRST=False)
+    rows, grads = first + tl.arange(0, ROWS), matrix(grad_query, batch, head, q_len)
+    has_keys = tl.load(locate(lse, batch, head, rows), rows < q_len, -INFINITY) != -INFINITY
+    shift = tl.load(locate(grad_shift, batch, head, rows), has_keys, 0.0) * scale
+    mean = tl.load(locate(means, batch, head // group, 0) + tl.arange(0, WIDTH))
+    store_rows(grads, first, load_rows(grads, first, ROWS, DIM, WIDTH) + shift[:, None] * mean[None, :], DIM)
 
 
 @triton.jit
@@ -83,6 +126,18 @@ def _store_tile(
     dims = tl.arange(0, tile.shape[1])[None, :]
     at = (flat_head.to(tl.int64) * k_len + keys)[:, None] * DIM + dims
     tl.store(out + at, tile, (keys < k_len)[:, None] & (dims < DIM))
+
+
+@triton.jit
+def _sampled_mean(
+    source: Source, samples: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr, ONLY_OFFSETS: tl.constexpr
+) -> tl.tensor:
+    picked, count = sample(source, samples, DIM, WIDTH)
+    mean = tl.sum(picked, 0) / count
+    if ONLY_OFFSETS:
+        variance = tl.sum(picked * picked, 0) / count - mean * mean
+        mean = tl.where(mean * mean > variance * _LEAST_OFFSET * _LEAST_OFFSET, mean, 0.0)
+    return mean
 
 
 @triton.jit(do_not_specialize=SOURCE_NUMBERS)
@@ -111,53 +166,48 @@ def _centre_keys(
     WIDTH: tl.constexpr,
     ROUND: tl.constexpr,
     INT8: tl.constexpr,
+    MEANS_ONLY: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(k_len, _KEYS)
+    """A first launch finds the means, which would cost each tile's program as much as its own work."""
+    tiles = 1 if MEANS_ONLY else tl.cdiv(k_len, _KEYS)
     tile, flat_head = tl.program_id(0) // 2 % tiles, tl.program_id(0) // 2 // tiles
     batch, head = flat_head // kv_heads, flat_head % kv_heads
     if seen is not None:
         seen += batch * seen_batch + head * seen_head
     keys, dims = tile * _KEYS + tl.arange(0, _KEYS), tl.arange(0, WIDTH)
+    own_mean = means + (flat_head.to(tl.int64) * 2 + tl.program_id(0) % 2) * WIDTH + dims
     if tl.program_id(0) % 2 == 0:
         source = Source(k_ptr + (batch * k_batch + head * k_head) * 8, k_row, seen, first, end)
-        mean = sampled_mean(source, samples, K_DIM, WIDTH)
-        k, live = load_keys(source, keys, K_DIM, WIDTH)
-        k = tl.where(live, k - mean[None, :], 0.0)
-        if ROUND:
-            k8, scale = round_keys(k, INT8)
-            k = k8.to(tl.float32) * scale
-        _store_tile(k_out, k, flat_head, keys, k_len, K_DIM)
-        tl.store(means + flat_head.to(tl.int64) * K_DIM + dims, mean, (dims < K_DIM) & (tile == 0))
+        if MEANS_ONLY:  # Where rows differ, one loud document's noise must not become the others' offset.
+            tl.store(own_mean, _sampled_mean(source, samples, K_DIM, WIDTH, not ROUND))
+        else:
+            k, live = load_keys(source, keys, K_DIM, WIDTH)
+            k = tl.where(live, k - tl.load(own_mean)[None, :], 0.0)
+            if ROUND:
+                k8, scale = round_keys(k, INT8)
+                k = k8.to(tl.float32) * scale
+            _store_tile(k_out, k, flat_head, keys, k_len, K_DIM)
     else:
         source = Source(v_ptr + (batch * v_batch + head * v_head) * 8, v_row, seen, first, end)
-        if ROUND:
-            # An offset adds to a channel's rounding error and nothing to the gradients, which it would drown.
-            offset = sampled_mean(source, samples, V_DIM, WIDTH)[None, :] != 0
-        v = load_keys(source, keys, V_DIM, WIDTH)[0]
-        if ROUND:
-            v8, scale = round_values(v, tl.max(magnitudes(v)))
-            v = tl.where(offset, v, v8.to(tl.float32) * scale)
-        _store_tile(v_out, v, flat_head, keys, k_len, V_DIM)
+        if MEANS_ONLY:
+            tl.store(own_mean, _sampled_mean(source, samples, V_DIM, WIDTH, True))
+        else:
+            v = load_keys(source, keys, V_DIM, WIDTH)[0]
+            if ROUND:
+                v8, scale = round_values(v)
+                # An offset adds to a channel's rounding error and nothing to the gradients, which it would drown.
+                v = tl.where(tl.load(own_mean)[None, :] != 0, v, v8.to(tl.float32) * scale)
+            _store_tile(v_out, v, flat_head, keys, k_len, V_DIM)
 
 
-@triton.jit(
-    do_not_specialize=["heads", "group", "q_len"]
-    + [f"{x}_{dim}" for x in ("q", "out") for dim in ("batch", "head", "row")],
-    do_not_specialize_on_alignment=["lse"],
-)
+@triton.jit(do_not_specialize=["heads", "group", "q_len"])
 def _centre_rows(
-    q_ptr: tl.tensor,
-    q_out: tl.tensor,
-    lse: tl.tensor,
-    lse_out: tl.tensor,
-    means: tl.tensor,
+    query: View,
+    new_query: View,
+    lse: View,
+    new_lse: View,
+    means: View,
     scale: tl.tensor,
-    q_batch: tl.int64,
-    q_head: tl.int64,
-    q_row: tl.int64,
-    out_batch: tl.int64,
-    out_head: tl.int64,
-    out_row: tl.int64,
     heads: tl.int32,
     group: tl.int32,
     q_len: tl.int32,
@@ -167,17 +217,12 @@ def _centre_rows(
     ROUND: tl.constexpr,
     INT8: tl.constexpr,
 ) -> None:
-    blocks = tl.cdiv(q_len, ROWS)
-    flat_head = (tl.program_id(0) // blocks).to(tl.int64)
-    batch, head = tl.program_id(0) // blocks // heads, tl.program_id(0) // blocks % heads
-    rows, dims = tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
-    inside = (rows < q_len)[:, None] & (dims < DIM)
-    at = q_ptr + (batch * q_batch + head * q_head + rows[:, None] * q_row) * 8 + dims
-    q = tl.load(at, inside, 0.0).to(tl.float32)
-    mean = tl.load(means + (tl.program_id(0) // blocks // group).to(tl.int64) * DIM + dims, dims < DIM, 0.0)
-    row_lse = tl.load(lse + flat_head * q_len + rows, rows < q_len)
-    tl.store(lse_out + flat_head * q_len + rows, row_lse - tl.sum(q * mean, 1) * scale, rows < q_len)
+    batch, head, first = own_block(heads, q_len, ROWS, LAST_FIRST=False)
+    rows = first + tl.arange(0, ROWS)
+    q = load_rows(matrix(query, batch, head, q_len), first, ROWS, DIM, WIDTH).to(tl.float32)
+    row_lse = tl.load(locate(lse, batch, head, rows), rows < q_len)
+    mean = tl.load(matrix(means, batch, head // group, 1).start + tl.arange(0, WIDTH))
+    tl.store(locate(new_lse, batch, head, rows), row_lse - tl.sum(q * mean[None, :], 1) * scale, rows < q_len)
     if ROUND:
         q8, q_scale = round_queries(q, INT8)
-        at = q_out + (batch * out_batch + head * out_head + rows[:, None] * out_row) * 8 + dims
-        tl.store(at, q8.to(tl.float32) * q_scale[:, None], inside)
+        store_rows(matrix(new_query, batch, head, q_len), first, q8.to(tl.float32) * q_scale[:, None], DIM)

@@ -51,8 +51,8 @@ def _round_tiles(x: Tensor, kind: str) -> Tensor:
     return _round(_in_tiles(x), (3, 4), kind).flatten(2, 3)[:, :, : x.shape[2]]
 
 
-def sampled_mean(x: Tensor, seen: Tensor, key_range: tuple[int, int]) -> Tensor:
-    """Of evenly spaced keys or values from `key_range`, in the channels where it is more than their noise.
+def sampled_mean(x: Tensor, seen: Tensor, key_range: tuple[int, int], only_offsets: bool) -> Tensor:
+    """Of evenly spaced keys or values from `key_range`. With `only_offsets`, zero where it may be their noise.
 
     `seen`, (batch or 1, kv_heads or 1, k_len, 1), marks the keys that some query sees. `x` is zero elsewhere.
     """
@@ -61,7 +61,8 @@ def sampled_mean(x: Tensor, seen: Tensor, key_range: tuple[int, int]) -> Tensor:
     picks = (first + steps // eight_bit.MEAN_SAMPLES).clamp(0, x.shape[2] - 1)
     count = seen[:, :, picks].sum(2, keepdim=True).clamp_min(1)
     mean, square = (power.sum(2, keepdim=True) / count for power in (x[:, :, picks], x[:, :, picks] ** 2))
-    return torch.where(mean**2 > eight_bit.LEAST_OFFSET**2 * (square - mean**2), mean, 0)
+    is_offset = mean**2 > eight_bit.LEAST_OFFSET**2 * (square - mean**2)
+    return torch.where(is_offset, mean, 0) if only_offsets else mean
 
 
 def tile_means(key: Tensor, dtype: torch.dtype) -> Tensor:

@@ -32,14 +32,14 @@ class Level(NamedTuple):
 
 
 @triton.jit
-def _power_of_two_under(x: tl.tensor) -> tl.tensor:
+def power_of_two_under(x: tl.tensor) -> tl.tensor:
     return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def lowest_score(unit: tl.tensor) -> tl.tensor:
     """Where running maxima start. Its height is finite, so that rows with no key subtract without NaN."""
-    return tl.where(unit > 1, FLOAT32_MIN / 2 / unit, FLOAT32_MIN)
+    return tl.where(unit >= 2, 0.5 / unit, 1.0) * FLOAT32_MIN
 
 
 @triton.jit
@@ -52,15 +52,15 @@ def raise_level(row_max: tl.tensor, excess: tl.tensor, tile_max: tl.tensor, unit
     """
     slope = unit * LOG2_E
     new_max = tl.maximum(row_max, tile_max)
-    slopes = tl.where(tl.abs(new_max * slope) > _FINE_LEVELS, _power_of_two_under(slope), slope)
+    slopes = tl.where(tl.abs(new_max) > (1 / slope) * _FINE_LEVELS, power_of_two_under(unit), slope)
     height = new_max * slopes
     row_scale = tl.exp2(tl.fma(row_max, slopes, -height) - excess)
     return Level(new_max, slopes, height, tl.fma(new_max, slopes, -height)), row_scale
 
 
 @triton.jit
-def weights_at(scores: tl.tensor, level: Level) -> tl.tensor:
-    return tl.exp2(tl.fma(scores, level.slope[:, None], -level.height[:, None]))
+def weights_at(scores: tl.tensor, slope: tl.tensor, height: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.fma(scores, slope[:, None], -height[:, None]))
 
 
 @triton.jit

@@ -9,13 +9,11 @@ import triton.language as tl
 from attention_dispatch.kernels import eight_bit
 from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.layout import padded_width
-from attention_dispatch.kernels.online_softmax import INFINITY
 from attention_dispatch.kernels.problem import TILE_KEYS, Problem
 from attention_dispatch.kernels.tiles.visible import visible_keys
 
 _KEYS = tl.constexpr(TILE_KEYS)
 _SAMPLES = tl.constexpr(eight_bit.MEAN_SAMPLES)
-_LEAST_OFFSET = tl.constexpr(eight_bit.LEAST_OFFSET)
 _TINY = tl.constexpr(eight_bit.TINY)
 _ROUNDER = tl.constexpr(eight_bit.ROUNDER)
 _READ_ONCE = tl.constexpr("evict_first")  # So that the 8-bit forms stay in L2 instead.
@@ -30,11 +28,12 @@ class Quantised(NamedTuple):
     `values` is (batch, kv_heads, tiles * width, TILE_KEYS): each tile transposed. With `interleave`, keys are
     reordered within 16, so that Hopper's score accumulator is already the next product's operand.
     `stats` is float32 (batch, kv_heads, width + 2 * tiles): the key mean, then each tile's two scales. A tile
-    that holds NaN or infinity has a scale of NaN, and values of zero.
+    that holds NaN or infinity has a scale of NaN.
 
     Where `rows_differ`, no key counts as hidden, and the mean in `stats` is zero. Instead there are
     `tile_means`, (batch, kv_heads, tiles, width) in the keys' dtype, and `spoilt`, float32 (batch, kv_heads,
-    tiles * TILE_KEYS): NaN for each value that is not finite, and else 0.
+    tiles * TILE_KEYS): NaN for each value that is not finite, and else 0. That is written only for a tile whose
+    scale is NaN, and whose `values` are then zeros.
     """
 
     keys: torch.Tensor
@@ -60,9 +59,18 @@ def rows_differ(problem: Problem) -> bool:
 
 
 @triton.jit
-def magnitudes(x: tl.tensor) -> tl.tensor:
-    """Infinite for a NaN too, which a maximum would pass over."""
-    return tl.where(x == x, tl.abs(x), INFINITY)
+def larger_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def largest_in_rows(x: tl.tensor) -> tl.tensor:
+    return tl.reduce(tl.abs(x), 1, larger_or_nan)
+
+
+@triton.jit
+def largest(x: tl.tensor) -> tl.tensor:
+    return tl.reduce(tl.abs(x), None, larger_or_nan)
 
 
 @triton.jit
@@ -82,22 +90,23 @@ def _to_8_bits(x: tl.tensor, INT8: tl.constexpr) -> tl.tensor:
 @triton.jit
 def round_queries(q: tl.tensor, INT8: tl.constexpr) -> tl.tuple:
     """Codes, and a scale for each row."""
-    scale = scale_for(tl.max(magnitudes(q), 1), _INT8_MAX if INT8 else _FP8_MAX)
+    scale = scale_for(largest_in_rows(q), _INT8_MAX if INT8 else _FP8_MAX)
     return _to_8_bits(q * (1 / scale)[:, None], INT8), scale
 
 
 @triton.jit
 def round_keys(k: tl.tensor, INT8: tl.constexpr) -> tl.tuple:
-    scale = scale_for(tl.max(magnitudes(k)), _INT8_MAX if INT8 else _FP8_MAX)
+    scale = scale_for(largest(k), _INT8_MAX if INT8 else _FP8_MAX)
     return _to_8_bits(k * (1 / scale), INT8), scale
 
 
 @triton.jit
-def round_values(v: tl.tensor, top: tl.tensor) -> tl.tuple:
+def round_values(v: tl.tensor) -> tl.tuple:
     """The scale is a power of two, so that sums pass from one tile's to the next's with no rounding."""
+    top = largest(v)
     bits = scale_for(top, _FP8_MAX).to(tl.int32, bitcast=True)
     scale = (bits + 0x7FFFFF & 0x7F800000).to(tl.float32, bitcast=True) + (top - top)
-    return _to_8_bits(tl.where(top < INFINITY, v * (1 / scale), 0.0), False), scale
+    return _to_8_bits(v * (1 / scale), False), scale
 
 
 @triton.jit
@@ -118,16 +127,12 @@ def load_keys(
 
 
 @triton.jit
-def sampled_mean(source: Source, samples: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Softmax ignores a vector taken off every key, so a sample's mean does, and saves a whole pass."""
-    picks = tl.arange(0, _SAMPLES)
-    span = (source.end - source.first).to(tl.int64)
-    sample, picked = load_keys(
-        source, tl.where(picks < samples, source.first + picks * span // _SAMPLES, -1), DIM, WIDTH, ""
-    )
-    count = tl.maximum(tl.sum(picked.to(tl.float32)), 1.0)
-    mean, square = tl.sum(sample, 0) / count, tl.sum(sample * sample, 0) / count
-    return tl.where(mean * mean > (square - mean * mean) * _LEAST_OFFSET * _LEAST_OFFSET, mean, 0.0)
+def sample(source: Source, samples: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """Evenly spaced keys, and their count. Softmax ignores a vector taken off every key, so their mean does."""
+    picks, span = tl.arange(0, _SAMPLES), (source.end - source.first).to(tl.int64)
+    keys = tl.where(picks < samples, source.first + picks * span // _SAMPLES, -1)
+    block, picked = load_keys(source, keys, DIM, WIDTH, "")
+    return block, tl.maximum(tl.sum(picked.to(tl.float32)), 1.0)
 
 
 SOURCE_NUMBERS = [
@@ -190,13 +195,17 @@ def _quantise(
     stats += flat_head.to(tl.int64) * (WIDTH + 2 * tiles)
     within, dims = tl.arange(0, _KEYS), tl.arange(0, WIDTH)
     flat_tile = flat_head.to(tl.int64) * tiles + tile
+    if tile_means is not None:
+        first, end = 0, k_len
     if tl.program_id(0) % 2 == 0:
         source = Source(k_ptr + (batch * k_batch + head * k_head) * 8, k_row, seen, first, end)
         if tile_means is None:
-            mean = sampled_mean(source, samples, K_DIM, WIDTH)
+            picked, count = sample(source, samples, K_DIM, WIDTH)
         k, live = load_keys(source, tile * _KEYS + within, K_DIM, WIDTH)
-        if tile_means is not None:
-            mean = tl.sum(k, 0) / tl.maximum(tl.sum(live.to(tl.float32)), 1.0)
+        if tile_means is None:
+            mean = tl.sum(picked, 0) / count
+        else:
+            mean = tl.sum(k, 0) / tl.minimum(k_len - tile * _KEYS, _KEYS)
             mean = tl.where(samples > 0, mean, 0.0).to(tile_means.dtype.element_ty)
             tl.store(tile_means + flat_tile * WIDTH + dims, mean)
         k8, scale = round_keys(tl.where(live, k - mean[None, :], 0.0), k_out.dtype.element_ty == tl.int8)
@@ -210,14 +219,16 @@ def _quantise(
         if INTERLEAVE:
             keys = (keys & ~15) | ((keys & 2) << 2) | ((keys & 12) >> 1) | (keys & 1)
         v = load_keys(source, tile * _KEYS + keys, V_DIM, WIDTH)[0]
-        if spoilt is None:
-            top = tl.max(magnitudes(v))
+        v8, scale = round_values(v)
+        at = v_out + flat_tile * (_KEYS * WIDTH) + dims[None, :] * _KEYS + within[:, None]
+        if spoilt is None or scale == scale:
+            tl.store(at, v8)
         else:
-            tops = tl.max(magnitudes(v), 1)
-            tl.store(spoilt + flat_tile * _KEYS + keys, tops - tops)
-            top = tl.max(tops)
-        v8, scale = round_values(v, top)
-        tl.store(v_out + flat_tile * (_KEYS * WIDTH) + dims[None, :] * _KEYS + within[:, None], v8)
+            tl.store(at.to(tl.pointer_type(tl.int8)), 0)
+            again = load_keys(source, tile * _KEYS + within, V_DIM, WIDTH)[
+                0
+            ]  # Or `v` would keep its registers.
+            tl.store(spoilt + flat_tile * _KEYS + within, tl.sum(again * 0, 1))
         tl.store(stats + WIDTH + 2 * tile + 1, scale)
 
 

@@ -70,8 +70,18 @@ def mended_interpreter():
             return interpreter.TensorHandle(exact, tl.float32)
         return create_dot(a, b, *rest)
 
+    reduce_by_element = interpreter.ReduceOps.generic_reduce
+
+    def reduce_at_once(self, tensors):
+        # It knows only its own reductions by name, and takes seconds over a tile with any other.
+        if self.combine_fn.fn.__name__ != "larger_or_nan":
+            return reduce_by_element(self, tensors)
+        largest = tensors[0].handle.data.max(self.axis, keepdims=self.keep_dims)
+        return [self.to_tensor(largest, tensors[0].dtype)]
+
     # The interpreter works out whether each sum overflows, and then asserts nothing unless it is debugging.
     with (
+        mock.patch.object(interpreter.ReduceOps, "generic_reduce", reduce_at_once),
         mock.patch.object(builder, "create_dot", dot_in_bfloat16_too),
         mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor_for_new_numpy),

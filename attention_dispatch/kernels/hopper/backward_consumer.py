@@ -67,7 +67,8 @@ def _start(steps: Steps, stage: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
     )
     row = steps.starts.index(stage).slice(WHICH * 8, 8).load(LAYOUT).reshape([ROWS])
     row = gl.convert_layout(row, gl.SliceLayout(0, accumulator_layout(ROWS, 16)), assert_trivial=True)
-    return row[None, :].broadcast_to([HALF, ROWS])
+    # Read now: while products run, they take all of shared memory's bandwidth.
+    return (_pinned(row) if WHICH == 0 else row)[None, :].broadcast_to([HALF, ROWS])
 
 
 @gluon.jit
@@ -171,11 +172,10 @@ def consume(
             mbarrier.wait(steps.ready.index(stage), phase)
             note = read_note(steps.notes.index(stage))
 
-            grad_weights = _pinned(_start(steps, stage, 1))
+            start, grad_weights = _start(steps, stage, 0), _pinned(_start(steps, stage, 1))
             # Tensor cores truncate as they add, so only scores that start from zero repeat the forward's.
             scores = _start_product(keys, queries, gl.zeros_like(grad_weights), GROUP, False)
             grad_weights = _start_product(values, grad_out, grad_weights, GROUP, True)
-            start = _start(steps, stage, 0)
             scores = warpgroup_mma_wait(1, deps=[scores])
             weights, slopes = _weights(scores, start, rules, batch, key, note, GROUP, UNIT)
             weights = gl.convert_layout(weights.to(DTYPE), OPERAND, assert_trivial=True)

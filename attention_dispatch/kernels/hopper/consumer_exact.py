@@ -48,10 +48,11 @@ def begin_softmax(rules: Rules) -> gl.tuple:
 @gluon.jit
 def softmax_step(scored: gl.tuple, running: gl.tuple, rules: Rules) -> gl.tuple:
     """The tile's weights, the factor by which the output so far shrinks, and what was `running`, updated."""
-    scores, _, tile_max = scored
+    scores, scale, tile_max = scored
     row_max, excess, sums = running
-    level, shrink = raise_level(row_max, excess, tile_max, unit_of(rules))
-    weights = weights_at(scores, level)
+    BIAS: gl.constexpr = rules.bias.start is not None
+    level, shrink = raise_level(row_max, excess, tile_max * scale if BIAS else tile_max, unit_of(rules))
+    weights = weights_at(scores, level.slope * scale if BIAS else level.slope, level.height)
     sums = sums * gl.convert_layout(shrink, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
     return weights, shrink, (level.row_max, level.excess, sums + _thread_sums(weights))
 

@@ -29,7 +29,13 @@ from attention_dispatch.kernels.hopper.pipeline import (
 )
 from attention_dispatch.kernels.hopper.producer import MEANS
 from attention_dispatch.kernels.hopper.schedule import KEYS, ROWS, Work, list_entry
-from attention_dispatch.kernels.hopper.scores import Rules, accumulator_layout, finish_scores, unit_of
+from attention_dispatch.kernels.hopper.scores import (
+    Rules,
+    accumulator_layout,
+    finish_scores,
+    unit_of,
+    visible_bits,
+)
 from attention_dispatch.kernels.hopper.softmax_8bit import TOP_VALUE, Running, Sums, by_row
 from attention_dispatch.kernels.online_softmax import FLOAT32_MIN
 
@@ -75,12 +81,13 @@ def attend_partial(
         own_spoilt = (
             spoilt + (work.flat_kv_head.to(gl.int64) * gl.cdiv(rules.shape.k_len, KEYS) + entry[0]) * KEYS
         )
+        visible = visible_bits(work, entry, rules, GROUP, SCORES, False)
         sync_warps()
         products = warpgroup_mma_wait(0, deps=[products])
         release(ring, step)
         if v_scale != v_scale:  # The rows that see a spoilt value get its NaN through their scores instead.
             products += gl.load(own_spoilt + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES)))[None, :]
-        scored = finish_scores(products, scale, work, entry, rules, GROUP)
+        scored = finish_scores(products, scale, work, entry, rules, GROUP, visible=visible)
         weights, shrink, running = softmax_step(scored, running, rules)
         p = gl.convert_layout(weights.to(queries.dtype), gl.DotOperandLayout(0, OUT, 2), assert_trivial=True)
         acc = rescale(acc, shrink)

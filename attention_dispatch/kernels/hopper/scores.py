@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from attention_dispatch.kernels import problem
 from attention_dispatch.kernels.hopper.schedule import EMPTY, KEYS, ROWS, Lists, Shape, Work
+from attention_dispatch.kernels.online_softmax import power_of_two_under
 
 MASKED = gl.constexpr(problem.MASKED)
 BIASED = gl.constexpr(problem.BIASED)
@@ -81,10 +82,11 @@ def _own_bits(word: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _hide(
-    scores: gl.tensor, row: gl.tensor, key: gl.tensor, state: gl.tensor, rules: Rules, WHOLE: gl.constexpr
+def visible_bits(
+    work: Work, entry: gl.tuple, rules: Rules, GROUP: gl.constexpr, LAYOUT: gl.constexpr, WHOLE: gl.constexpr
 ) -> gl.tensor:
-    LAYOUT: gl.constexpr = scores.type.layout
+    """For each row, a word with a bit for each key that this thread holds."""
+    row, key, state = work.row + GROUP * ROWS, entry[0] * KEYS, entry[1]
     row, key = _afresh(row), _afresh(key)
     within = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     own = gl.zeros_like(within)
@@ -102,7 +104,12 @@ def _hide(
                 has_bits = (state != EMPTY) & (state & MASKED != 0)
                 word &= gl.load(at + within * (KEYS // 32) + index, has_bits, gl.where(state == EMPTY, 0, -1))
             own |= _own_bits(word, index)
-    columns = gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT))
+    return own
+
+
+@gluon.jit
+def _hide(scores: gl.tensor, own: gl.tensor) -> gl.tensor:
+    columns = gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))
     place = (columns & 25) | (columns >> 5 << 1)
     hidden: gl.constexpr = HIDDEN_INTEGER if scores.dtype == gl.int32 else HIDDEN
     return gl.where(own[:, None] & (1 << place)[None, :] != 0, scores, hidden)
@@ -141,13 +148,15 @@ def _load_bias(scores: gl.tensor, work: Work, row: gl.tensor, key: gl.tensor, ru
 
 @gluon.jit
 def unit_of(rules: Rules) -> gl.tensor:
-    """What turns the scores of `finish_scores` into logits, if its products had only `rules.scale` to come."""
+    """The exact kernels' unit of scores.
+
+    Beside a bias it lies between 1 and 2. No bias then overflows, and a tile that has none is only a power of
+    two away, which takes no pass over its scores and no rounding.
+    """
+    unit = rules.scale if rules.softcap is None else rules.softcap
     if rules.bias.start is not None:
-        return gl.to_tensor(1.0)
-    elif rules.softcap is not None:
-        return rules.softcap
-    else:
-        return rules.scale
+        unit = (unit.to(gl.int32, bitcast=True) & 0x7FFFFF | 0x3F800000).to(gl.float32, bitcast=True)
+    return unit
 
 
 @gluon.jit
@@ -158,22 +167,26 @@ def finish_scores(
     entry: gl.tuple,
     rules: Rules,
     GROUP: gl.constexpr,
-    ONE_UNIT: gl.constexpr = True,
+    EXACT: gl.constexpr = True,
     WHOLE: gl.constexpr = False,
+    visible: gl.tensor = None,
 ) -> gl.tuple:
-    """Returns (scores, unit, maxima): `scores * unit` are the logits, and each row of scores has a maximum.
+    """Returns (scores, scale, maxima): `scores * scale` are the logits, and each row of scores has a maximum.
 
-    `scale` and `unit` are positive, one for each row. The caller folds `unit` into a multiply-add. Without
-    `ONE_UNIT`, it may differ between the tiles that have a bias and those that don't. With `WHOLE`, the
-    rows see all of the tile's keys or none.
+    `scale` is positive, one for each row. It is left to the caller, who folds it into a multiply-add. If
+    `EXACT` and with a bias, it gives logits in `unit_of`. With `WHOLE`, the rows see all of the tile's keys or
+    none. A caller that knows the tile to be partial may have its `visible_bits` ready.
     """
+    LAYOUT: gl.constexpr = products.type.layout
     tile, state = entry
     row, key, shape = work.row + GROUP * ROWS, tile * KEYS, rules.shape
     if rules.softcap is not None:
         ratio = products.to(gl.float32) * (scale * (1 / rules.softcap))[:, None]
         products = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [ratio], gl.float32, True, 1)
         scale = gl.zeros_like(scale) + rules.softcap
-    if WHOLE:
+    if visible is not None:
+        partial: gl.constexpr = True
+    elif WHOLE:
         partial = (state == EMPTY) | (key + KEYS > shape.k_len)
     else:
         # All but the last comparison is the same for every tile, and moves out of the loop.
@@ -184,25 +197,31 @@ def finish_scores(
             partial |= state & MASKED != 0  # Which is so of EMPTY too.
     if rules.bias.start is not None:
         scores = products.to(gl.float32)
+        if EXACT:
+            scale = power_of_two_under(scale)
         if (state != EMPTY) & (state & BIASED != 0):
             bias = _load_bias(scores, work, _afresh(row), _afresh(key), rules)
-            scores = scores * scale[:, None] + bias.to(gl.float32)
-            scale = gl.full_like(scale, 1.0)
-        elif ONE_UNIT:
-            scores *= scale[:, None]
-            scale = gl.full_like(scale, 1.0)
+            bias = bias.to(gl.float32) * (1 / unit_of(rules) if EXACT else 1.0)
+            scores, scale = scores * scale[:, None] + bias, gl.full_like(scale, 1.0)
         if partial:
-            scores = _hide(scores, row, key, state, rules, WHOLE)
+            scores = _hide(
+                scores, visible_bits(work, entry, rules, GROUP, LAYOUT, WHOLE) if visible is None else visible
+            )
         top = row_max(scores)
     elif products.dtype == gl.int32:
         # Maxima and conversions run at half rate. After the branch, the caller's multiply-adds fill the gaps.
         if partial:
-            products = _hide(products, row, key, state, rules, WHOLE)
+            products = _hide(
+                products,
+                visible_bits(work, entry, rules, GROUP, LAYOUT, WHOLE) if visible is None else visible,
+            )
         largest = row_max(products)
         scores = products.to(gl.float32)
         top = gl.where(largest == HIDDEN_INTEGER, HIDDEN, largest.to(gl.float32))
     elif partial:  # With the maxima inside the branch, ptxas can't move the caller's next wait above them.
-        scores = _hide(products, row, key, state, rules, WHOLE)
+        scores = _hide(
+            products, visible_bits(work, entry, rules, GROUP, LAYOUT, WHOLE) if visible is None else visible
+        )
         top = row_max(scores)
     else:
         scores, top = products, row_max(products)

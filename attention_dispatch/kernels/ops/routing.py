@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attention_dispatch.kernels.backward_inputs import centred
+from attention_dispatch.kernels.backward_inputs import add_means, centred
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.problem import Problem
 
@@ -70,7 +70,9 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """The gradients of query, key and value, then of bias and sinks if they are `wanted`."""
     (out, lse, grad_out, grad_lse), (qk, repair_tau), (bias_grad, sinks_grad) = results, rounding, wanted
-    inputs, replayed_lse, mean = (problem, lse, None) if qk is None else centred(problem, lse, qk, repair_tau)
+    inputs, replayed_lse, means = (
+        (problem, lse, None) if qk is None else centred(problem, lse, qk, repair_tau)
+    )
     grad_out = torch.zeros_like(out) if grad_out is None else conform(grad_out)
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
     first, portable = families(problem.query.get_device())
@@ -84,19 +86,15 @@ def backward(
 
     # Raising all of a row's scores alike only raises its log-sum-exp, and takes weight from its sink.
     grad_shift, grad_bias, grad_sinks = grad_lse, grads.bias, None
-    if sinks is not None and (sinks_grad or shifts_rows or mean is not None):
+    if sinks is not None and (sinks_grad or shifts_rows or means is not None):
         from_sink = (torch.exp(sinks[:, None] - lse) * grads.row_terms).masked_fill(lse == -torch.inf, 0)
         grad_shift = from_sink if grad_lse is None else from_sink + grad_lse
         grad_sinks = -from_sink.sum((0, 2)) if sinks_grad else None
-    if grad_shift is not None and (shifts_rows or mean is not None):
-        grad_shift = grad_shift.masked_fill(lse == -torch.inf, 0).unsqueeze(3)
-        if mean is not None:
-            by_head = mean.repeat_interleave(lse.shape[1] // mean.shape[1], 1).unsqueeze(2)
-            grads.query.addcmul_(grad_shift, by_head, value=problem.scale)
+    if grad_shift is not None and means is not None:
+        add_means(grads.query, grad_shift, lse, means, problem.scale)
     if shifts_rows and bias is not None:
-        grad_bias = (
-            bias.new_zeros(bias.shape)
-            if grad_shift is None
-            else grad_shift.sum_to_size(bias.shape).to(bias.dtype)
+        grad_shift = (
+            torch.zeros_like(lse) if grad_shift is None else grad_shift.masked_fill(lse == -torch.inf, 0)
         )
+        grad_bias = grad_shift.unsqueeze(3).sum_to_size(bias.shape).to(bias.dtype)
     return grads.query, grads.key, grads.value, grad_bias, grad_sinks

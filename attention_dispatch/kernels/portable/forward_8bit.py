@@ -115,7 +115,7 @@ def _attend_partial(
     COLUMNS: tl.constexpr,
 ) -> tl.tuple:
     """The tiles that these rows see in part, in 16 bits: the rows' top logits, sums and weighted values."""
-    key, value, spoilt = sources
+    key, value, spoilt, tile_scales = sources
     batch, head, first_row, first_column = where
     keys = matrix(key, batch, head // sizes.group, sizes.k_len)
     values = matrix(value, batch, head // sizes.group, sizes.k_len)
@@ -126,7 +126,8 @@ def _attend_partial(
         stop = key_stop(walk, step, CONFIG)
         own = stop.first + tl.arange(0, CONFIG.keys)
         # A weight of zero would not hide a NaN. The rows that see it get it through their scores instead.
-        nans = tl.load(locate(spoilt, batch, head // sizes.group, own))
+        v_scale = tl.load(tile_scales + 2 * (stop.first // TILE_KEYS) + 1)
+        nans = tl.load(locate(spoilt, batch, head // sizes.group, own), v_scale != v_scale, 0.0)
         sound = ((own < sizes.k_len) & (nans == 0))[:, None] & (columns < CONFIG.value_dim)
         v = tl.load(values.start + own[:, None] * values.row_stride + columns, sound, 0.0)
         k = load_rows(keys, stop.first, CONFIG.keys, CONFIG.head_dim, q.shape[1])
@@ -195,7 +196,7 @@ def _forward_8bit(
         if repairs is None:
             top, total, mixed = _attend_partial(
                 q,
-                (key_16bit, value_16bit, spoilt),
+                (key_16bit, value_16bit, spoilt, tile_scales),
                 Walk(partial * (TILE_KEYS // PARTIAL_CONFIG.keys), walk.origin),
                 (batch, head, first_row, first_column),
                 call,

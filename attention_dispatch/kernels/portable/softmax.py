@@ -18,7 +18,7 @@ def advance(scores: tl.tensor, running: tl.tuple, unit: tl.tensor) -> tl.tuple:
     """The block's weights, the factor by which earlier sums shrink, and what was `running`, updated."""
     row_max, excess, row_sum = running
     level, row_scale = raise_level(row_max, excess, tl.max(scores, 1), unit)
-    weights = weights_at(scores, level)
+    weights = weights_at(scores, level.slope, level.height)
     return weights, row_scale, (level.row_max, level.excess, row_sum * row_scale + tl.sum(weights, 1))
 
 
