@@ -73,7 +73,8 @@ def log_row_sum(row_sum: tl.tensor, excess: tl.tensor) -> tl.tensor:
 def add_sink(top: tl.tensor, log_sum: tl.tensor, sink: tl.tensor) -> tl.tuple:
     """The share of a row's weight that its keys keep beside a sink, and its new `top` and `log_sum`."""
     new_top = tl.maximum(tl.maximum(top, sink), FLOAT32_MIN)
-    keys = tl.exp(top - new_top + log_sum)
+    # A bare difference could be fused with the product that made `top`, and leave that product's rounding.
+    keys = tl.exp(tl.where(top == new_top, 0.0, top - new_top) + log_sum)
     total = keys + tl.exp(sink - new_top)
     return tl.where(total == 0, 0.0, keys / total), new_top, tl.log(total)
 

@@ -1,5 +1,7 @@
 """A warpgroup's share of the 8-bit forward. `kernels/emulated.py` has the same arithmetic in PyTorch."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -8,19 +10,16 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from attention_dispatch.kernels.hopper.partial_tiles import (
-    attend_partial,
-    tile_offset,
-    update_offsets,
-)
+from attention_dispatch.kernels.hopper.partial_tiles import attend_partial, mean_products, tile_offset
 from attention_dispatch.kernels.hopper.pipeline import (
     Ring,
+    matrix,
     release,
     sync_warps,
     tile_of,
     wait_ready,
 )
-from attention_dispatch.kernels.hopper.producer import Tiles
+from attention_dispatch.kernels.hopper.producer import MEANS, Tiles
 from attention_dispatch.kernels.hopper.results import Results, store_block
 from attention_dispatch.kernels.hopper.rounding import Rounding, round_query
 from attention_dispatch.kernels.hopper.schedule import (
@@ -90,113 +89,110 @@ def _needs_repair(
     return repair
 
 
+class Block(NamedTuple):
+    """A group's share of one block of work. `scales` are its tiles', and `row_scale` includes the call's."""
+
+    work: Work
+    q: gl.tensor
+    row_scale: gl.tensor
+    scales: gl.tensor
+
+
 @gluon.jit
 def _attend_overlapped(
-    query: gl.tuple,
-    rings: Tiles,
-    work: Work,
+    block: Block,
     entry: gl.tuple,
     sums: Sums,
     step: gl.tensor,
+    rings: Tiles,
     rules: Rules,
     rounding: Rounding,
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
-    """Each round starts the next tile's scores and this tile's output. All else waits until they run."""
-    q, row_scale, scales, q_16bit = query
+    """Each round starts this tile's scores and the last tile's output. All else waits until they run.
+
+    The first round has weights of zero for that. Code of its own would cost more, in instruction fetches.
+    """
     acc, total, running = sums
-    keys, values = rings.key, rings.value
-    INT8: gl.constexpr = keys.buffers.dtype == gl.int8
-    DIFFER: gl.constexpr = rings.means is not None
-    PRODUCTS: gl.constexpr = rules.bias.start is None and rules.softcap is None
-    wait_ready(keys, step)
-    update_offsets(rounding.offsets, q_16bit, rings.means, step, entry[0], -1, GROUP)
-    products = _start_scores(q, keys, step)
-    scale, v_scale = tile_scales(scales, entry, row_scale, running, INT8, DIFFER)
-    next_entry = list_entry(rules.lists, work, work.begin + 1, GROUP, CONFIG.groups)
-    sync_warps()
-    products = warpgroup_mma_wait(0, deps=[products])
-    release(keys, step)
-    scored = finish_scores(products, scale, work, entry, rules, GROUP, False, DIFFER)
-    offset = tile_offset(rounding.offsets, entry[0], rules, GROUP) if DIFFER else None
-    codes, shrinks, running = softmax_step(scored, offset, v_scale, running, PRODUCTS)
-    total *= by_row(shrinks[0], total)
-    p = pack_codes(codes, CONFIG.width)
-    step += 1
+    work, keys = block.work, rings.key
+    p = gl.zeros([ROWS, KEYS], gl.int32, gl.DotOperandLayout(0, acc.type.layout, 4))
+    acc_shrink = gl.zeros_like(running.top)
     wait_ready(keys, step)
     sync_warps()
-    for position in range(work.begin + 1, work.end):
-        update_offsets(rounding.offsets, q_16bit, rings.means, step, next_entry[0], entry[0], GROUP)
-        entry, acc_shrink = next_entry, shrinks[1]
-        products = _start_scores(q, keys, step)
-        part, part_sums = start_output(p, values, step, rounding.ones)
-        scale, v_scale = tile_scales(scales, entry, row_scale, running, INT8, DIFFER)
+    for position in range(work.begin, gl.maximum(work.end, work.begin + 1)):
+        products = _start_scores(block.q, keys, step)
+        part, part_sums = start_output(p, rings.value, step, rounding.ones)
+        scale, v_scale = tile_scales(block.scales, entry, block.row_scale, running, keys.buffers.dtype, False)
         next_entry = list_entry(rules.lists, work, position + 1, GROUP, CONFIG.groups)
         wait_ready(keys, step + 1)
         sync_warps()  # Triton wants one in each round; here it costs nothing.
         products, part, part_sums = warpgroup_mma_wait(0, deps=[products, part, part_sums])
         release(keys, step)
-        scored = finish_scores(products, scale, work, entry, rules, GROUP, False, DIFFER)
+        scored = finish_scores(products, scale, work, entry, rules, GROUP, False)
         acc = add_in(acc, acc_shrink, part)
-        own_offset = tile_offset(rounding.offsets, entry[0], rules, GROUP) if DIFFER else None
-        codes, shrinks, running = softmax_step(scored, own_offset, v_scale, running, PRODUCTS)
+        codes, shrinks, running = softmax_step(scored, None, v_scale, running, rules)
         total = (total + row_sums(part_sums)) * by_row(shrinks[0], total)
-        p = pack_codes(codes, CONFIG.width)
+        p, acc_shrink, entry = pack_codes(codes, CONFIG.width), shrinks[1], next_entry
         step += 1
-    part, part_sums = start_output(p, values, step, rounding.ones)
+    part, part_sums = start_output(p, rings.value, step, rounding.ones)
     part, part_sums = warpgroup_mma_wait(0, deps=[part, part_sums])
-    acc = add_in(acc, shrinks[1], part)
-    release(values, step)
+    acc = add_in(acc, acc_shrink, part)
+    release(keys, step)
     return Sums(acc, total + row_sums(part_sums), running), step + 1
 
 
 @gluon.jit
 def _attend_in_turn(
-    query: gl.tuple,
-    rings: Tiles,
-    work: Work,
+    block: Block,
+    q_16bit: gl.tensor,
     entry: gl.tuple,
     sums: Sums,
     step: gl.tensor,
+    rings: Tiles,
     rules: Rules,
     rounding: Rounding,
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
-    q, row_scale, scales, q_16bit = query
-    acc, total, running = sums
-    keys, values = rings.key, rings.value
-    INT8: gl.constexpr = keys.buffers.dtype == gl.int8
+    """Where rows differ, the inner loop takes one run of tiles, whose means come from one product."""
     DIFFER: gl.constexpr = rings.means is not None
-    PRODUCTS: gl.constexpr = rules.bias.start is None and rules.softcap is None
-    last_tile, all_total = -1, total
+    acc, total, running = sums
+    work, keys, all_total = block.work, rings.key, total
+    position, end = work.begin, gl.maximum(work.end, work.begin + 1)
     wait_ready(keys, step)
     sync_warps()
-    for position in range(work.begin, gl.maximum(work.end, work.begin + 1)):
-        update_offsets(rounding.offsets, q_16bit, rings.means, step, entry[0], last_tile, GROUP)
-        products = _start_scores(q, keys, step)
-        scale, v_scale = tile_scales(scales, entry, row_scale, running, INT8, DIFFER)
-        next_entry = list_entry(rules.lists, work, position + 1, GROUP, CONFIG.groups)
-        wait_ready(values, step + 1)
-        sync_warps()
-        products = warpgroup_mma_wait(0, deps=[products])
-        release(keys, step)
-        step += 1
-        scored = finish_scores(products, scale, work, entry, rules, GROUP, False, DIFFER)
-        offset = tile_offset(rounding.offsets, entry[0], rules, GROUP) if DIFFER else None
-        codes, shrinks, running = softmax_step(scored, offset, v_scale, running, PRODUCTS)
-        part, part_sums = start_output(pack_codes(codes, CONFIG.width), values, step, rounding.ones)
-        part, part_sums = warpgroup_mma_wait(0, deps=[part, part_sums])
-        tile_sums = row_sums(part_sums)
-        if rounding.tau is not None:
-            all_total = all_total * by_row(shrinks[0], total) + tile_sums
-            if _needs_repair(tile_sums, all_total, work, entry, rules, rounding, GROUP):
-                part, tile_sums = gl.zeros_like(part), gl.zeros_like(tile_sums)
-        acc = add_in(acc, shrinks[1], part)
-        total = total * by_row(shrinks[0], total) + tile_sums
-        last_tile, entry = entry[0], next_entry
-    release(values, step)
+    while position < end:
+        offsets = mean_products(q_16bit, rings.means, step) if DIFFER else None
+        run_end, more = entry[0] | MEANS - 1, True
+        while more:
+            products = _start_scores(block.q, keys, step)
+            scale, v_scale = tile_scales(
+                block.scales, entry, block.row_scale, running, keys.buffers.dtype, DIFFER
+            )
+            next_entry = list_entry(rules.lists, work, position + 1, GROUP, CONFIG.groups)
+            wait_ready(keys, step + 1)
+            offset = tile_offset(offsets, entry, rules) if DIFFER else None
+            sync_warps()
+            products = warpgroup_mma_wait(0, deps=[products])
+            release(keys, step)
+            step += 1
+            scored = finish_scores(products, scale, work, entry, rules, GROUP, False, DIFFER)
+            codes, shrinks, running = softmax_step(scored, offset, v_scale, running, rules)
+            part, part_sums = start_output(pack_codes(codes, CONFIG.width), rings.value, step, rounding.ones)
+            part, part_sums = warpgroup_mma_wait(0, deps=[part, part_sums])
+            tile_sums = row_sums(part_sums)
+            if rounding.tau is not None:
+                all_total = all_total * by_row(shrinks[0], total) + tile_sums
+                if _needs_repair(tile_sums, all_total, work, entry, rules, rounding, GROUP):
+                    part, tile_sums = gl.zeros_like(part), gl.zeros_like(tile_sums)
+            acc = add_in(acc, shrinks[1], part)
+            total = total * by_row(shrinks[0], total) + tile_sums
+            entry, position = next_entry, position + 1
+            more = (position < end) & (entry[0] <= run_end) if DIFFER else position < end
+        if not DIFFER:
+            position = end
+    release(keys, step)
     return Sums(acc, total, running), step + 1
 
 
@@ -214,6 +210,7 @@ def consume_8bit(
     WIDTH: gl.constexpr = CONFIG.width
     DIFFER: gl.constexpr = rings.means is not None
     ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS, 8))
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(KEYS, 16), 2)
 
     shape, want_offset = rules.shape, results.lse | results.sinks != 0
     turn, step = 0, 0
@@ -221,44 +218,30 @@ def consume_8bit(
         work = read_work(queries, turn)
         entry = list_entry(rules.lists, work, work.begin, GROUP, CONFIG.groups)
         stats = rounding.stats + work.flat_kv_head.to(gl.int64) * (WIDTH + 2 * gl.cdiv(shape.k_len, KEYS))
+        q_16bit = matrix(queries.buffers, GROUP).load(OPERAND) if DIFFER else None
         if rings.key_16bit is not None:
             sums, step = attend_partial(
-                queries.buffers,
-                rings.key_16bit,
-                work,
-                step,
-                rules,
-                stats + WIDTH,
-                rounding.spoilt,
-                GROUP,
-                CONFIG,
+                q_16bit, rings.key_16bit, work, step, rules, stats + WIDTH, rounding.spoilt, GROUP, CONFIG
             )
         else:
             lowest = gl.full([ROWS], FLOAT32_MIN, gl.float32, ROW)
             zeros = gl.zeros([ROWS, WIDTH], gl.float32, accumulator_layout(WIDTH, 8))
-            sums = Sums(
-                zeros,
-                gl.zeros([ROWS, 4], gl.float32, quad_layout()),
-                Running(lowest, lowest, gl.to_tensor(1.0)),
-            )
+            running = Running(lowest, lowest, gl.to_tensor(1.0))
+            sums = Sums(zeros, gl.zeros([ROWS, 4], gl.float32, quad_layout()), running)
             if DIFFER:  # The exact pass takes them, so that no row's keys have a vote on another row's tiles.
                 for position in range(work.begin):
                     partial = list_entry(rules.lists, work, position, GROUP, CONFIG.groups)
                     _leave_for_repair(work, partial, rules, rounding, GROUP)
-        keep_in = results.staging if DIFFER else None
         q, row_scale, offset = round_query(
-            queries, rounding, stats, want_offset, keep_in, GROUP, CONFIG.query_in_registers
+            queries, rounding, stats, False if DIFFER else want_offset, GROUP, CONFIG.query_in_registers
         )
-        query = q, row_scale * rules.scale, stats + WIDTH, results.staging
-        if not DIFFER or work.begin < work.end:
-            if CONFIG.overlap:
-                sums, step = _attend_overlapped(
-                    query, rings, work, entry, sums, step, rules, rounding, GROUP, CONFIG
-                )
-            else:
-                sums, step = _attend_in_turn(
-                    query, rings, work, entry, sums, step, rules, rounding, GROUP, CONFIG
-                )
+        block = Block(work, q, row_scale * rules.scale, stats + WIDTH)
+        if CONFIG.overlap:
+            sums, step = _attend_overlapped(block, entry, sums, step, rings, rules, rounding, GROUP, CONFIG)
+        elif not DIFFER or work.begin < work.end:
+            sums, step = _attend_in_turn(
+                block, q_16bit, entry, sums, step, rings, rules, rounding, GROUP, CONFIG
+            )
 
         acc, total, running = sums
         row_total = gl.convert_layout(gl.max(total, 1), ROW, assert_trivial=True)

@@ -28,7 +28,9 @@ def _attend(
     config = CONFIGS[padded_width(problem)]
     if repairs is not None or problem.bias is not None:  # These need the registers that overlapping takes.
         config = config._replace(overlap=False)
-    elif config.width == 128 and problem.unmasked and problem.key.shape[2] >= _LONG_KEYS:
+    elif not problem.unmasked:  # So do a mask's lists, and the 16-bit queries where rows differ.
+        config = config._replace(overlap=False, query_in_registers=True)
+    elif config.width == 128 and problem.key.shape[2] >= _LONG_KEYS:
         config = _LONG_128
     quantised = quantise(problem, qk, interleave=True)
     return run(problem, want_lse, config, quantised, None if repairs is None else float(tau), repairs)

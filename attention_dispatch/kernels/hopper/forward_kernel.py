@@ -9,7 +9,6 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attention_dispatch.kernels.hopper.consumer_8bit import consume_8bit
 from attention_dispatch.kernels.hopper.consumer_exact import consume_exact
-from attention_dispatch.kernels.hopper.partial_tiles import offset_buffers
 from attention_dispatch.kernels.hopper.pipeline import (
     KEYS_FREE,
     VALUES_FREE,
@@ -151,8 +150,7 @@ def attention_forward(
         rounding: gl.constexpr = None
     else:
         rounded_queries, ones = rounding_buffers(k_desc, GROUPS)
-        offsets = None if means_desc is None else offset_buffers(GROUPS)
-        rounding = Rounding(stats, spoilt, rounded_queries, ones, offsets, tau, repairs)
+        rounding = Rounding(stats, spoilt, rounded_queries, ones, tau, repairs)
     staging = queries.buffers if CONFIG.width == 256 else buffers_for(out_desc, GROUPS)
     results = Results(out_desc, piece_desc, staging, lse, piece_lse, sinks)
     fence_async_shared()

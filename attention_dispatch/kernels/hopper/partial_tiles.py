@@ -20,15 +20,13 @@ from attention_dispatch.kernels.hopper.consumer_exact import (
 )
 from attention_dispatch.kernels.hopper.pipeline import (
     Ring,
-    hidden_zero,
-    matrix,
     release,
     sync_warps,
     tile_of,
     wait_ready,
 )
 from attention_dispatch.kernels.hopper.producer import MEANS
-from attention_dispatch.kernels.hopper.schedule import KEYS, ROWS, Work, list_entry
+from attention_dispatch.kernels.hopper.schedule import EMPTY, KEYS, ROWS, Work, list_entry
 from attention_dispatch.kernels.hopper.scores import (
     Rules,
     accumulator_layout,
@@ -36,7 +34,7 @@ from attention_dispatch.kernels.hopper.scores import (
     unit_of,
     visible_bits,
 )
-from attention_dispatch.kernels.hopper.softmax_8bit import TOP_VALUE, Running, Sums, by_row
+from attention_dispatch.kernels.hopper.softmax_8bit import TOP_VALUE, Running, Sums
 from attention_dispatch.kernels.online_softmax import FLOAT32_MIN
 
 _STRIP = gl.constexpr(32)
@@ -57,7 +55,7 @@ def _clear_spoilt(values: gl.shared_memory_descriptor, spoilt: gl.tensor) -> Non
 
 @gluon.jit
 def attend_partial(
-    queries: gl.shared_memory_descriptor,
+    q: gl.tensor,
     ring: Ring,
     work: Work,
     step: gl.tensor,
@@ -76,73 +74,59 @@ def attend_partial(
     for position in range(work.begin):
         entry = list_entry(rules.lists, work, position, GROUP, CONFIG.groups)
         wait_ready(ring, step)
-        products = start_scores(matrix(queries, GROUP + hidden_zero(step)), ring, step)
-        v_scale = gl.load(scales + 2 * entry[0] + 1)
-        own_spoilt = (
-            spoilt + (work.flat_kv_head.to(gl.int64) * gl.cdiv(rules.shape.k_len, KEYS) + entry[0]) * KEYS
-        )
-        visible = visible_bits(work, entry, rules, GROUP, SCORES, False)
-        sync_warps()
-        products = warpgroup_mma_wait(0, deps=[products])
-        release(ring, step)
-        if v_scale != v_scale:  # The rows that see a spoilt value get its NaN through their scores instead.
-            products += gl.load(own_spoilt + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES)))[None, :]
-        scored = finish_scores(products, scale, work, entry, rules, GROUP, visible=visible)
-        weights, shrink, running = softmax_step(scored, running, rules)
-        p = gl.convert_layout(weights.to(queries.dtype), gl.DotOperandLayout(0, OUT, 2), assert_trivial=True)
-        acc = rescale(acc, shrink)
-        wait_ready(ring, step + 1)
-        if v_scale != v_scale:
-            _clear_spoilt(tile_of(ring, step + 1), own_spoilt)
-        acc = warpgroup_mma(p, tile_of(ring, step + 1), acc)
-        release(ring, step + 1)
+        if CONFIG.groups > 2 and entry[1] == EMPTY:  # Three groups always straddle a diagonal's tiles.
+            release(ring, step)
+            wait_ready(ring, step + 1)
+            release(ring, step + 1)
+        else:
+            products = start_scores(q, ring, step)
+            v_scale = gl.load(scales + 2 * entry[0] + 1)
+            own_spoilt = (
+                spoilt + (work.flat_kv_head.to(gl.int64) * gl.cdiv(rules.shape.k_len, KEYS) + entry[0]) * KEYS
+            )
+            visible = visible_bits(work, entry, rules, GROUP, SCORES, False)
+            sync_warps()
+            products = warpgroup_mma_wait(0, deps=[products])
+            release(ring, step)
+            if (
+                v_scale != v_scale
+            ):  # The rows that see a spoilt value get its NaN through their scores instead.
+                products += gl.load(own_spoilt + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES)))[None, :]
+            scored = finish_scores(products, scale, work, entry, rules, GROUP, visible=visible)
+            weights, shrink, running = softmax_step(scored, running, rules)
+            p = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(0, OUT, 2), assert_trivial=True)
+            acc = rescale(acc, shrink)
+            wait_ready(ring, step + 1)
+            if v_scale != v_scale:
+                _clear_spoilt(tile_of(ring, step + 1), own_spoilt)
+            acc = warpgroup_mma(p, tile_of(ring, step + 1), acc)
+            release(ring, step + 1)
         step += 2
 
-    # In the 8-bit sums, a row's top weight is TOP_VALUE.
-    row_max, excess, sums = running
-    row_sum, gain = gl.sum(sums, 1), TOP_VALUE * gl.exp2(-excess)
-    total = (row_sum[:, None] * by_row(gain, sums)).broadcast_to([ROWS, 4])
-    acc = gl.convert_layout(acc * by_row(gain, acc), accumulator_layout(WIDTH, 8), assert_trivial=True)
+    # In the 8-bit sums, a row's top weight is TOP_VALUE. The excess is no more than the top's own rounding.
+    row_max, _, sums = running
+    row_sum = gl.sum(sums, 1)
+    total = (row_sum * TOP_VALUE)[:, None].broadcast_to([ROWS, 4])
+    acc = gl.convert_layout(acc, accumulator_layout(WIDTH, 8), assert_trivial=True)
     no_key = gl.convert_layout(row_sum, row_max.type.layout, assert_trivial=True) == 0
     top = gl.where(no_key, FLOAT32_MIN, row_max * unit_of(rules))
     top = gl.convert_layout(top, gl.SliceLayout(1, accumulator_layout(KEYS, 8)), assert_trivial=True)
-    return Sums(acc, total, Running(top, top, gl.to_tensor(1.0))), step
+    return Sums(acc, total, Running(top, top, gl.to_tensor(TOP_VALUE))), step
 
 
 @gluon.jit
-def offset_buffers(GROUPS: gl.constexpr) -> gl.shared_memory_descriptor:
-    """For each group, its rows' products with the means of a run of `MEANS` tiles. Registers are too scarce."""
-    return gl.allocate_shared_memory(
-        gl.float32, [GROUPS * MEANS, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])
-    )
+def mean_products(q: gl.tensor, means: Ring, step: gl.tensor) -> gl.tensor:
+    """The rows' products with the means of a run of tiles."""
+    THIN: gl.constexpr = accumulator_layout(MEANS, 16)
+    q = gl.convert_layout(q, gl.DotOperandLayout(0, THIN, 2), assert_trivial=True)
+    zeros = gl.zeros([ROWS, MEANS], gl.float32, THIN)
+    return warpgroup_mma(q, tile_of(means, step).permute([1, 0]), zeros, use_acc=False)
 
 
 @gluon.jit
-def update_offsets(
-    offsets: gl.shared_memory_descriptor,
-    queries: gl.shared_memory_descriptor,
-    means: Ring,
-    step: gl.tensor,
-    tile: gl.tensor,
-    last_tile: gl.tensor,
-    GROUP: gl.constexpr,
-) -> None:
-    """Call it while no product is pending, or ptxas makes them all wait for one another."""
-    if means is not None:  # noqa: SIM102 - the first test is made when compiling.
-        if (tile ^ last_tile) & -MEANS != 0:
-            q = matrix(queries, GROUP + hidden_zero(step))
-            zeros = gl.zeros([ROWS, MEANS], gl.float32, accumulator_layout(MEANS, 16))
-            products = warpgroup_mma(q, tile_of(means, step).permute([1, 0]), zeros, use_acc=False)
-            SHAPE: gl.constexpr = [offsets.shape[0] // MEANS, MEANS, ROWS]
-            runs = offsets._reinterpret(gl.float32, SHAPE, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-            runs.index(GROUP + hidden_zero(step)).store(products.permute([1, 0]))
-            sync_warps()
-
-
-@gluon.jit
-def tile_offset(
-    offsets: gl.shared_memory_descriptor, tile: gl.tensor, rules: Rules, GROUP: gl.constexpr
-) -> gl.tensor:
-    """The logits of a tile's mean."""
-    own = offsets.index(GROUP * MEANS + (tile & MEANS - 1))
-    return own.load(gl.SliceLayout(1, accumulator_layout(KEYS, 8))) * rules.scale
+def tile_offset(products: gl.tensor, entry: gl.tuple, rules: Rules) -> gl.tensor:
+    """The logits of a tile's mean, which may be NaN in a tile that is here for another group's sake."""
+    column = gl.where(entry[1] == EMPTY, -1, entry[0] & MEANS - 1)
+    own = gl.arange(0, MEANS, gl.SliceLayout(0, products.type.layout))[None, :] == column
+    offset = gl.sum(gl.where(own, products, 0.0), 1) * rules.scale
+    return gl.convert_layout(offset, gl.SliceLayout(1, accumulator_layout(KEYS, 8)), assert_trivial=True)

@@ -79,7 +79,7 @@ def beside(ring: Ring, desc: tma.tensor_descriptor) -> Ring:
 
 @gluon.jit
 def within(ring: Ring, desc: tma.tensor_descriptor, HALF: gl.constexpr) -> Ring:
-    """A ring in half of the buffers of another, whose tiles are twice as large."""
+    """A ring in half of each buffer of another, whose tiles are twice as large."""
     SHAPE: gl.constexpr = [2 * ring.ready.shape[0], 1, 1, desc.block_shape[2], desc.block_shape[3]]
     buffers = ring.buffers._reinterpret(desc.dtype, SHAPE, desc.layout)
     return Ring(buffers, ring.ready, ring.free, ring.threads, HALF)

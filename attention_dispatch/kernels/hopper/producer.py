@@ -19,7 +19,7 @@ from attention_dispatch.kernels.hopper.schedule import (
     write_note,
 )
 
-MEANS = gl.constexpr(8)  # Tile means come this many at a time, the fewest that a product takes.
+MEANS = gl.constexpr(16)  # Each tile of keys comes with the means of its run of this many tiles.
 
 
 class Tiles(NamedTuple):
@@ -123,12 +123,14 @@ def _load_8bit(
 ) -> gl.tensor:
     """In 8 bits a barrier costs a twentieth of a tile. So a step holds keys and the values before them."""
     WIDTH: gl.constexpr = descs.value.block_shape[2]
-    _fill_8bit(work, kv_head, tile, step, descs, rings, None)
+    values = Copy(rings.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0))
+    # The overlapped loop's first round multiplies zeros by that step's values, which must be numbers.
+    _fill_8bit(work, kv_head, tile, step, descs, rings, values if descs.means is None else None)
     for position in range(work.begin + 1, work.end):
-        values = Copy(rings.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0))
+        last_values = Copy(rings.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0))
         tile = list_entry(lists, work, position, 0, GROUPS)[0]
         step += 1
-        _fill_8bit(work, kv_head, tile, step, descs, rings, values)
+        _fill_8bit(work, kv_head, tile, step, descs, rings, last_values)
     fill(step + 1, Copy(rings.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0)))
     return step + 2
 

@@ -32,14 +32,13 @@ ROUNDER = gl.constexpr(eight_bit.ROUNDER)
 class Rounding(NamedTuple):
     """What the 8-bit forward needs beyond the exact one. `tau` and `repairs` are None without repair.
 
-    `spoilt`, that of `Quantised`, and `offsets` are None unless rows differ.
+    `spoilt` is that of `Quantised`.
     """
 
     stats: gl.tensor
     spoilt: gl.tensor
     queries: gl.shared_memory_descriptor
     ones: gl.shared_memory_descriptor
-    offsets: gl.shared_memory_descriptor
     tau: gl.tensor
     repairs: gl.tensor
 
@@ -70,20 +69,15 @@ def round_query(
     rounding: Rounding,
     stats: gl.tensor,
     want_offset: gl.tensor,
-    keep_in: gl.shared_memory_descriptor,
     GROUP: gl.constexpr,
     IN_REGISTERS: gl.constexpr,
 ) -> gl.tuple:
-    """This group's rows in 8 bits, their scales, and their products with the key mean.
-
-    With `keep_in`, the output's staging buffers, the rows are left there in 16 bits for the tiles' own means.
-    """
+    """This group's rows in 8 bits, their scales, and their products with the key mean."""
     WIDTH: gl.constexpr = rounding.queries.shape[2]
     INT8: gl.constexpr = rounding.queries.dtype == gl.int8
     LAYOUT: gl.constexpr = _query_layout(WIDTH, 4 if IN_REGISTERS else 8)
     SCORES: gl.constexpr = accumulator_layout(KEYS, 8)
-    q_16bit = matrix(queries.buffers, GROUP).load(LAYOUT)
-    q = q_16bit.to(gl.float32)
+    q = matrix(queries.buffers, GROUP).load(LAYOUT).to(gl.float32)
     mbarrier.arrive(queries.free.index(0))
     # As integers, NaN is above every number.
     top = row_max(q.to(gl.int32, bitcast=True) & 0x7FFFFFFF).to(gl.float32, bitcast=True)
@@ -92,21 +86,16 @@ def round_query(
         codes = (q * (1 / scale)[:, None] + ROUNDER).to(gl.int32, bitcast=True).to(gl.int8)
     else:
         codes = (q * (1 / scale)[:, None]).to(gl.float8e4nv)
-    if keep_in is not None:
-        tma.store_wait(0)
-        sync_warps()
-        matrix(keep_in, GROUP).store(q_16bit)
     if IN_REGISTERS:
         operand = gl.convert_layout(codes, gl.DotOperandLayout(0, SCORES, 4), assert_trivial=True)
     else:
         operand = rounding.queries.index(GROUP)
         operand.store(codes)
-    if keep_in is not None or not IN_REGISTERS:
         fence_async_shared()
         sync_warps()
-    offset = gl.zeros_like(scale)
-    if keep_in is None and want_offset:
-        mean = gl.load(stats + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT)))[None, :]
-        offset = gl.sum(q * mean, 1)
     scale = gl.convert_layout(scale, gl.SliceLayout(1, SCORES), assert_trivial=True)
-    return operand, scale, gl.convert_layout(offset, gl.SliceLayout(1, SCORES), assert_trivial=True)
+    offset = gl.zeros_like(scale)
+    if want_offset:
+        mean = gl.load(stats + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT)))[None, :]
+        offset = gl.convert_layout(gl.sum(q * mean, 1), scale.type.layout, assert_trivial=True)
+    return operand, scale, offset

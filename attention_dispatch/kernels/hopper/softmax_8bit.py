@@ -20,11 +20,11 @@ from attention_dispatch.kernels.hopper.schedule import (
     ROWS,
 )
 from attention_dispatch.kernels.hopper.scores import (
-    HIDDEN,
+    Rules,
     accumulator_layout,
     quad_layout,
 )
-from attention_dispatch.kernels.online_softmax import LOG2_E
+from attention_dispatch.kernels.online_softmax import FLOAT32_MIN, LOG2_E
 
 TOP_NATS = gl.constexpr(eight_bit.TOP_CODE / eight_bit.CODES_PER_NAT)
 TOP_VALUE = gl.constexpr(eight_bit.TOP_VALUE)
@@ -63,7 +63,7 @@ def tile_scales(
     entry: gl.tuple,
     row_scale: gl.tensor,
     running: Running,
-    INT8: gl.constexpr,
+    DTYPE: gl.constexpr,
     ROWS_DIFFER: gl.constexpr,
 ) -> gl.tuple:
     tile, state = entry
@@ -74,27 +74,30 @@ def tile_scales(
             gl.where(state == EMPTY, running.v_scale, v_scale),
         )
     # Never zero, or a hidden score of -inf would become NaN.
-    return gl.maximum(row_scale * k_scale, _LEAST_INTEGER_SCALE if INT8 else _TINY, _KEEP_NAN), v_scale
+    return gl.maximum(
+        row_scale * k_scale, _LEAST_INTEGER_SCALE if gl.int8 == DTYPE else _TINY, _KEEP_NAN
+    ), v_scale
 
 
 @gluon.jit
 def softmax_step(
-    scored: gl.tuple, offset: gl.tensor, v_scale: gl.tensor, running: Running, PRODUCTS: gl.constexpr
+    scored: gl.tuple, offset: gl.tensor, v_scale: gl.tensor, running: Running, rules: Rules
 ) -> gl.tuple:
     """Returns the tile's codes, the factors for the sums and for the output so far, and the new state.
 
-    `offset`, if any, is added to all of a row's logits. With `PRODUCTS`, the scores have no bias or soft cap.
+    `offset`, if any, is added to all of a row's logits.
     """
+    PRODUCTS: gl.constexpr = rules.bias.start is None and rules.softcap is None
     scores, unit, maxima = scored
-    hidden = maxima == HIDDEN
-    maxima = gl.where(hidden, 0.0, maxima)
-    tile_top = gl.where(hidden, HIDDEN, maxima * unit if offset is None else maxima * unit + offset)
-    top = gl.maximum(running.top, tile_top)
-    anchor = gl.maximum(tile_top, top - ANCHOR_SLACK, _KEEP_NAN)
+    # An explicit multiply-add, so that the compiler fuses its product with nothing else and ties stay ties.
+    tile_top = gl.fma(maxima, unit, gl.zeros_like(unit) if offset is None else offset)
+    anchor = gl.maximum(tile_top, running.top - ANCHOR_SLACK, _KEEP_NAN)
+    maxima = gl.maximum(maxima, FLOAT32_MIN)
     # Huge logits are flattened, but only so far that 8 bits could not have told them apart.
-    slope = gl.minimum(unit, _FINE_PRODUCT_SCALE if PRODUCTS else _FINE_LOGITS / gl.abs(maxima))
-    start = (TOP_NATS - maxima * slope) - (anchor - tile_top)
-    codes = scores * (slope * CODE_UNIT)[:, None] + (start * CODE_UNIT)[:, None]
+    slope = gl.minimum(unit, _FINE_PRODUCT_SCALE if PRODUCTS else _FINE_LOGITS / gl.abs(maxima)) * CODE_UNIT
+    start = (tile_top - anchor) * CODE_UNIT + (-maxima * slope + TOP_NATS * CODE_UNIT)
+    codes = scores * slope[:, None] + start[:, None]
+    top = gl.maximum(running.top, tile_top)
     shrink = gl.exp2((running.anchor - anchor) * LOG2_E)
     inverse = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [v_scale], gl.float32, True, 1)
     return codes, (shrink, shrink * (running.v_scale * inverse)), Running(top, anchor, v_scale)
