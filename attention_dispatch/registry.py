@@ -3,6 +3,7 @@
 import functools
 import pkgutil
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from attention_dispatch.errors import InvalidArguments, UnknownProvider
@@ -34,6 +35,8 @@ _loaded: dict[str, Provider] = {}
 
 # Caches of loaded providers, held by the layers above, that `forget` empties.
 dependent_caches: list[dict[Any, Any]] = []
+# Called after a registration, for those who hold a loaded provider outside any cache.
+reloaders: list[Callable[[], None]] = []
 
 
 def register_provider(name: str, adapter: Any, *, replace: bool = False) -> None:
@@ -54,6 +57,8 @@ def register_provider(name: str, adapter: Any, *, replace: bool = False) -> None
         _check_adapter(adapter)
     _registered[name] = adapter
     forget(name)
+    for reload in reloaders:
+        reload()
 
 
 def available_providers() -> list[AttentionProvider | str]:

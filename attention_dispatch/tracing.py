@@ -68,7 +68,7 @@ _traced_remainder = [0]
 
 
 def offset_remainder(tensor: torch.Tensor, step: int) -> int:
-    """`tensor.storage_offset() % step`, which Dynamo can't trace, though its stand-in for the tensor knows."""
+    """`tensor.storage_offset() % step`, which Dynamo can't trace, though its fake tensor knows it."""
     if not torch.compiler.is_dynamo_compiling():
         return tensor.storage_offset() % step  # type: ignore[return-value]
     torch._dynamo.comptime.comptime(_note_remainder)

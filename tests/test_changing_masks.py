@@ -6,6 +6,7 @@ import torch
 from attention_dispatch import attention_dispatch
 from attention_dispatch.backends import native_math
 from attention_dispatch.masks import trace
+from tests import reference
 from tests.adapters.checks import check, inputs
 from tests.changing_masks import CHANGES, LENGTH, changing, keep_within
 
@@ -37,3 +38,15 @@ def test_a_recompute_in_the_backward_sees_the_forwards_values(change, monkeypatc
 def test_a_simple_function_is_traced_once(change):
     mask_mod, cpu = changing(change, "cpu")[0].mask_mod, torch.device("cpu")
     assert trace.trace(mask_mod, cpu) is trace.trace(mask_mod, cpu) is not None
+
+
+def test_a_recompute_in_the_backward_sees_what_the_forwards_score_mod_did(monkeypatch):
+    monkeypatch.setattr(native_math, "CPU_CHUNK_SCORES", 64)
+    qkv = [torch.randn(1, 2, 24, 8, requires_grad=True) for _ in range(3)]
+    slopes = first_slopes = torch.tensor([0.1, 0.3], requires_grad=True)
+    out = attention_dispatch(*qkv, score_mod=lambda score, b, h, i, j: score + slopes[h] * (j - i))
+    slopes = torch.tensor([-1.0, 2.0], requires_grad=True)
+    distances = torch.arange(24) - torch.arange(24)[:, None]
+    wanted = reference.attention(*qkv, bias=first_slopes[:, None, None] * distances)[0]
+    found, wanted = (torch.autograd.grad(x.square().sum(), [*qkv, first_slopes]) for x in (out, wanted))
+    assert max(reference.relative_error(*pair) for pair in zip(found, wanted, strict=True)) < 1e-5

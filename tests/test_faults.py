@@ -1,4 +1,4 @@
-"""`auto` on calls that torch's CUDA kernels get wrong. It reads no values, so fake tensors stand in for a GPU's."""
+"""`auto` on calls that torch's CUDA kernels get wrong. It reads no values, so fake tensors will do."""
 
 import random
 from unittest import mock

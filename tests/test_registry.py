@@ -10,6 +10,7 @@ from attention_dispatch import (
     explain,
     register_provider,
     registry,
+    set_default_provider,
 )
 from attention_dispatch.request import Result
 from tests.probes import Picky, Times, qkv, run_python
@@ -79,3 +80,12 @@ def test_entry_points_and_a_broken_one(tmp_path):
     """
     printed = run_python(code, path=[str(tmp_path)], ATTN_PROVIDER="bad,my_plug")
     assert printed.startswith("2.0") and "OSError: undefined symbol" in printed
+
+
+def test_the_default_follows_a_replaced_provider():
+    register_provider("my_kernel", Times(2))
+    set_default_provider("my_kernel")
+    inputs = qkv()
+    before = attention_dispatch(*inputs)
+    register_provider("my_kernel", Times(4), replace=True)
+    assert attention_dispatch(*inputs).equal(2 * before)

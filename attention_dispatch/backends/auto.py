@@ -65,7 +65,7 @@ def shortcut(
 
 
 def candidates(request: Request) -> Sequence[str]:
-    """Provider names, best first. The first that accepts with no known fault gets the call, or `native_math`."""
+    """Provider names, best first. The first that accepts with no known fault runs, or `native_math`."""
     if request.scale <= 0:
         return ("native_math",)
     structured = request.structure is not None or request.band not in (OPEN, CAUSAL)

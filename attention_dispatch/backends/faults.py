@@ -80,7 +80,7 @@ GRADIENT_LAYOUT = Fault(
 )
 SHARED_KEYS = Fault(
     ("efficient",),
-    "drops the causal mask and repeats dropout in a last block of one row, if keys are expanded over the heads",
+    "loses the causal mask and dropout's offsets in a block of one row, on keys expanded over the heads",
     _shares_keys,
 )
 INPUT_OFFSETS = Fault(

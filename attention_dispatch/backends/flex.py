@@ -90,7 +90,7 @@ def _prepared(x: Tensor, fused: bool) -> Tensor:
 def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Any, scale: float, lse: bool) -> Any:
     grouped = bool(q.shape[1] != k.shape[1])
     # Or it would follow torch's matmul setting to TF32, which SDPA does not.
-    options = {"FLOAT32_PRECISION": "'ieee'"} if q.is_cuda and q.dtype == torch.float32 else None
+    options: Any = {"FLOAT32_PRECISION": "'ieee'"} if q.is_cuda and q.dtype == torch.float32 else None
     out, aux = flex_attention(
         q, k, v, score_mod, block_mask, scale, grouped, kernel_options=options, return_aux=AuxRequest(lse=lse)
     )

@@ -70,8 +70,17 @@ def _prepared(
     rounded = emulated.round_inputs((query, key, value), options.qk, seen, means)
     replayed_key = rounded.key if rounds else torch.where(seen, key - offset, 0)
     replayed_value = torch.where(value_offset == 0, rounded.value, value) if rounds else value
-    replayed = (x.to(request.dtype).float() for x in (replayed_key, replayed_value))
-    return rounded.query, Keys(*qkv[1:], *rounded[1:], *replayed, offset, rows_differ)
+    return rounded.query, Keys(
+        key=qkv[1],
+        value=qkv[2],
+        key_8bit=rounded.key,
+        value_8bit=rounded.value,
+        means=means,
+        replayed_key=replayed_key.to(request.dtype).float(),
+        replayed_value=replayed_value.to(request.dtype).float(),
+        mean=offset,
+        rows_differ=rows_differ,
+    )
 
 
 def _rows_differ(request: Request) -> bool:

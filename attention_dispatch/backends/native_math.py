@@ -4,12 +4,14 @@ Query rows are taken a chunk at a time, and recomputed in the backward pass, so 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from attention_dispatch.backends import native
 from attention_dispatch.masks.dense import visible
+from attention_dispatch.masks.trace import as_of_now
 from attention_dispatch.request import Request, Result, is_transformed
 from attention_dispatch.tracing import constant, is_exporting
 
@@ -44,7 +46,7 @@ def run(request: Request, options: None) -> Result:
 
 @constant
 def _rounds_float32(device_type: str) -> bool:
-    """Whether torch's matmul setting rounds float32 products to TF32 or bfloat16. SDPA's kernels ignore it."""
+    """Whether torch's matmul setting rounds float32 products. SDPA's fused kernels ignore it."""
     if device_type == "cuda":
         return torch.backends.cuda.matmul.fp32_precision == "tf32"
     return device_type == "cpu" and torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")  # type: ignore[attr-defined]
@@ -68,6 +70,8 @@ def _attend_in_chunks(
     # A score_mod may hold parameters that `needs_grad` can't see.
     trains = request.needs_grad or (request.score_mod is not None and torch.is_grad_enabled())
     recompute = trains and not is_transformed(request)
+    if recompute and request.score_mod is not None and not torch.compiler.is_compiling():
+        request = replace(request, score_mod=as_of_now(request.score_mod, request.device))
     edges = [request.q_len * chunk // chunks for chunk in range(chunks + 1)]
     lengths = [edges[chunk + 1] - edges[chunk] for chunk in range(chunks)]
     # Split, not sliced: each slice's gradient would be as large as the whole.

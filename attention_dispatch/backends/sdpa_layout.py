@@ -11,11 +11,11 @@ from attention_dispatch.tracing import constant, hint
 
 # Batch, heads and length, from the outermost.
 _BHL, _BLH, _LBH = (0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)
-_MATH, _EFFICIENT = int(SDPBackend.MATH), int(SDPBackend.EFFICIENT_ATTENTION)
+_MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 
 
 def laid_out(out: Tensor, request: Request) -> Tensor:
-    """`out`, or a copy. The math kernel's is contiguous, the efficient one's BLHD, and the others' the query's."""
+    """`out`, or a copy. The math kernel gives BHLD, the efficient one BLHD, and the others the query's."""
     query = request.query
     batch_stride, head_stride, row_stride, _ = query.stride()
     order = _BHL if head_stride >= row_stride else _LBH if 0 < batch_stride < row_stride else _BLH

@@ -37,7 +37,7 @@ _ROWS = 32
 
 
 class Centred(NamedTuple):
-    """`means` is float32 (batch, kv_heads, 2, width). The first was taken off the keys, its logits off `lse`."""
+    """`means` is float32 (batch, kv_heads, 2, width): what the keys have lost, and the values' offsets."""
 
     problem: Problem
     lse: torch.Tensor
@@ -78,8 +78,10 @@ def centred(problem: Problem, lse: torch.Tensor, qk: str, repair_tau: float) -> 
 def add_means(
     grad_query: torch.Tensor, grad_shift: torch.Tensor, lse: torch.Tensor, means: torch.Tensor, scale: float
 ) -> None:
-    """Gives dQ the keys' mean back, where sinks or a used log-sum-exp make a row's scores' gradient sum to more
-    than rounding. That sum is `grad_shift`."""
+    """Gives dQ the keys' mean back, times `grad_shift`: what a row's score gradients truly sum to.
+
+    That is not zero with sinks, or where the log-sum-exp has a gradient.
+    """
     batch, heads, q_len, head_dim = grad_query.shape
     launch(
         _add_means,
@@ -195,7 +197,7 @@ def _centre_keys(
             v = load_keys(source, keys, V_DIM, WIDTH)[0]
             if ROUND:
                 v8, scale = round_values(v)
-                # An offset adds to a channel's rounding error and nothing to the gradients, which it would drown.
+                # An offset adds to a channel's rounding error, and nothing to the gradients.
                 v = tl.where(tl.load(own_mean)[None, :] != 0, v, v8.to(tl.float32) * scale)
             _store_tile(v_out, v, flat_head, keys, k_len, V_DIM)
 

@@ -13,7 +13,7 @@ INT8_MAX = 127.0
 FP8_MAX = 448.0
 TINY = 2.0**-100  # The least magnitude that sets a scale; its inverse must stay finite.
 MEAN_SAMPLES = 32
-# For the backward, a channel has an offset once its mean is this many deviations from zero, and not just noise.
+# For the backward, a channel has an offset once its sample's mean is this many deviations from zero.
 LEAST_OFFSET = 0.5
 # Adding this leaves the nearest integer in a float's low bits, at a fraction of a conversion's cost.
 ROUNDER = 1.5 * 2**23

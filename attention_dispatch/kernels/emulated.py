@@ -52,7 +52,7 @@ def _round_tiles(x: Tensor, kind: str) -> Tensor:
 
 
 def sampled_mean(x: Tensor, seen: Tensor, key_range: tuple[int, int], only_offsets: bool) -> Tensor:
-    """Of evenly spaced keys or values from `key_range`. With `only_offsets`, zero where it may be their noise.
+    """Of evenly spaced keys or values from `key_range`. With `only_offsets`, zero where it may be noise.
 
     `seen`, (batch or 1, kv_heads or 1, k_len, 1), marks the keys that some query sees. `x` is zero elsewhere.
     """
@@ -78,7 +78,7 @@ def round_inputs(qkv: tuple[Tensor, ...], qk: str, seen: Tensor, means: Tensor) 
 
 
 def in_partial_tiles(keep: Tensor, bias: Tensor | None) -> Tensor:
-    """Which scores lie in a tile that its rows see only in part. Rows are counted from the start of a tile."""
+    """Which scores lie in a tile that its rows see only in part. The first row starts a tile."""
     if bias is None:
         return _any_in_tile(~keep)
     faint = (bias.float() <= FAINT_BIAS).expand(-1, -1, *keep.shape[2:])

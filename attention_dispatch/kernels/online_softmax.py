@@ -23,7 +23,7 @@ _FINE_LSE = tl.constexpr(2.0**20)
 
 
 class Level(NamedTuple):
-    """A row's weights are `exp2(score * slope - height)`. That of its top score, `row_max`, is `2**excess`."""
+    """A row's weights are `exp2(score * slope - height)`. That of `row_max`, its top, is `2**excess`."""
 
     row_max: Any
     slope: Any

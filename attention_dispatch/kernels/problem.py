@@ -17,7 +17,7 @@ MASKED = 1  # `bits[slot]` says which of its scores count.
 BIASED = 2  # The bias is not all zero on the scores that count.
 SLOT_SHIFT = 2
 
-# A bias this low is a mask in all but name. A tile that has it beside higher ones is MASKED, with its bits set.
+# A bias this low is a mask in all but name. A tile with it and higher ones is MASKED, with its bits set.
 FAINT_BIAS = -9e3
 
 
@@ -43,8 +43,8 @@ class TileLists(NamedTuple):
     those row tiles (some may be EMPTY). By key, a block is one key tile, `group` is 1, and an entry is a row
     tile's index and its state.
 
-    With `partial_counts`, shaped as `counts`, a list by query rises twice: through that many tiles which a row
-    tile sees in part, then through those which one sees whole. Each run has EMPTY for the other's row tiles.
+    With `partial_counts`, shaped as `counts`, a list by query rises twice: through that many tiles which a
+    row tile sees in part, then through those which one sees whole. Each run has EMPTY for the other kind.
     """
 
     counts: torch.Tensor

@@ -31,9 +31,9 @@ class Quantised(NamedTuple):
     that holds NaN or infinity has a scale of NaN.
 
     Where `rows_differ`, no key counts as hidden, and the mean in `stats` is zero. Instead there are
-    `tile_means`, (batch, kv_heads, tiles, width) in the keys' dtype, and `spoilt`, float32 (batch, kv_heads,
-    tiles * TILE_KEYS): NaN for each value that is not finite, and else 0. That is written only for a tile whose
-    scale is NaN, and whose `values` are then zeros.
+    `tile_means`, (batch, kv_heads, tiles, width) in the keys' dtype. A tile whose values' scale is NaN then
+    has `values` of zero, and an entry in `spoilt`, float32 (batch, kv_heads, tiles * TILE_KEYS): NaN for each
+    value that is not finite, and else 0.
     """
 
     keys: torch.Tensor
@@ -44,7 +44,7 @@ class Quantised(NamedTuple):
 
 
 class Source(NamedTuple):
-    """One head of keys or values, whose stride counts 8 elements. Those from `first` to `end` may be `seen`."""
+    """One head of keys or values. Those from `first` to `end` may be `seen`. The stride counts eights."""
 
     start: Any
     stride: Any
@@ -128,7 +128,7 @@ def load_keys(
 
 @triton.jit
 def sample(source: Source, samples: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """Evenly spaced keys, and their count. Softmax ignores a vector taken off every key, so their mean does."""
+    """Evenly spaced keys, and their count. Softmax ignores any shift of all keys, so their mean will do."""
     picks, span = tl.arange(0, _SAMPLES), (source.end - source.first).to(tl.int64)
     keys = tl.where(picks < samples, source.first + picks * span // _SAMPLES, -1)
     block, picked = load_keys(source, keys, DIM, WIDTH, "")

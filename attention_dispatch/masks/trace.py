@@ -56,13 +56,13 @@ class Trace(NamedTuple):
 _last: "weakref.WeakKeyDictionary[Any, tuple[Any, ...]]" = weakref.WeakKeyDictionary()
 
 
-def trace(mask_mod: Callable[..., Tensor], device: torch.device) -> Trace | None:
+def trace(mask_mod: Callable[..., Tensor], device: torch.device, arguments: int = 4) -> Trace | None:
     """None if it needs its arguments' values or sizes, or gives torch an object that may change."""
     bound = bindings(mask_mod)
     last = None if bound is None else _last.get(mask_mod)
     if last and bound and last[:2] == (device, len(bound)) and all(map(operator.is_, last[2], bound)):
         return last[3]
-    tracer = _Tracer(device)
+    tracer = _Tracer(device, arguments)
     try:
         with tracer:
             result = mask_mod(*tracer.values)
@@ -77,17 +77,33 @@ def trace(mask_mod: Callable[..., Tensor], device: torch.device) -> Trace | None
     return traced
 
 
+def as_of_now(score_mod: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
+    """`score_mod`, for a recompute that may come after what it reads has been rebound."""
+    then = trace(score_mod, device, 5)
+    if then is None:
+        return score_mod
+
+    def repeated(*arguments: Tensor) -> Tensor:
+        now = trace(score_mod, device, 5)
+        is_same = (
+            now is not None and now[:2] == then[:2] and all(map(operator.is_, now.tensors, then.tensors))
+        )
+        return score_mod(*arguments) if is_same else then.run(*arguments)
+
+    return repeated
+
+
 class _Tracer(TorchFunctionMode):
     """Whatever depends on the arguments is not run: an empty tensor stands for its result."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, arguments: int) -> None:
         self.device = device
         self.told: torch.device | None = None
         self.complete = True
         self.read_tensor = False  # Into Python, as `item` and `shape` do.
         self.steps: list[Step] = []
         self.tensors: list[Tensor] = []
-        self.values: list[Any] = [_stand_in() for _ in range(4)]  # Held, so that no id is used twice.
+        self.values: list[Any] = [_stand_in() for _ in range(arguments)]  # Held, so that no id is used twice.
         self.numbers = {id(value): number for number, value in enumerate(self.values)}
         self.met_tensor = self.met_stand_in = False
 

@@ -12,8 +12,8 @@ from attention_dispatch.request import Request
 from attention_dispatch.selection import by_rules, objection_for_auto
 
 _INPUTS = ("query", "key", "value", "bias", "sinks")
-# A row whose every bias is -1e4 or less has no specified result. Its log-sum-exp gives it away.
-_UNSPECIFIED_LSE = -5e3
+# Where a row's every bias is -1e4 or less, providers round its scores differently. Its LSE gives it away.
+_SWAMPED_LSE = -5e3
 
 
 class Sample:
@@ -51,8 +51,8 @@ class Sample:
     def error(self, step: Step) -> float:
         """The largest relative error, over output and gradients, against the exact provider of `auto`."""
         found, exact = self.run(step), list(self._exact)
-        if self._specified is not None:
-            found[0], exact[0] = (torch.where(self._specified, x, 0) for x in (found[0], exact[0]))
+        if self._resolved is not None:
+            found[0], exact[0] = (torch.where(self._resolved, x, 0) for x in (found[0], exact[0]))
         return max(_relative_error(*pair) for pair in zip(found, exact, strict=True))
 
     @cached_property
@@ -60,21 +60,21 @@ class Sample:
         return self.run(self.untuned())
 
     @cached_property
-    def _specified(self) -> torch.Tensor | None:
+    def _resolved(self) -> torch.Tensor | None:
         if self.request.bias is None:
             return None
         request = replace(self.request, dropout_p=0.0, return_lse=True)
         with torch.no_grad():
             lse = run_step(by_rules(request), request)[1]
         assert lse is not None
-        return lse[..., None] > _UNSPECIFIED_LSE
+        return lse[..., None] > _SWAMPED_LSE
 
     @cached_property
     def _grad_out(self) -> torch.Tensor:
         query = self.request.query
         shape, generator = (*query.shape[:3], self.request.value_dim), torch.Generator(query.device)
         grad = torch.randn(shape, generator=generator.manual_seed(0), device=query.device, dtype=query.dtype)
-        return grad if self._specified is None else grad * self._specified
+        return grad if self._resolved is None else grad * self._resolved
 
 
 def _relative_error(found: torch.Tensor, exact: torch.Tensor) -> float:

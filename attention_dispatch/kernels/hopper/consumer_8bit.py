@@ -206,7 +206,7 @@ def consume_8bit(
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    """Partial tiles come first, if rows differ. Then a step holds a tile's keys and the values before them."""
+    """Partial tiles come first, if rows differ. Then a step holds keys and the values before them."""
     WIDTH: gl.constexpr = CONFIG.width
     DIFFER: gl.constexpr = rings.means is not None
     ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS, 8))

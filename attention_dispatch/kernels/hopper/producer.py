@@ -23,7 +23,7 @@ MEANS = gl.constexpr(16)  # Each tile of keys comes with the means of its run of
 
 
 class Tiles(NamedTuple):
-    """A descriptor or a ring for each thing that is loaded. Only 8 bits, where rows differ, have the last three.
+    """A descriptor or a ring for each thing loaded. The last three are for 8 bits where rows differ.
 
     Without the 16-bit keys and values, partial tiles are passed over.
     """

@@ -174,7 +174,7 @@ def finish_scores(
     """Returns (scores, scale, maxima): `scores * scale` are the logits, and each row of scores has a maximum.
 
     `scale` is positive, one for each row. It is left to the caller, who folds it into a multiply-add. If
-    `EXACT` and with a bias, it gives logits in `unit_of`. With `WHOLE`, the rows see all of the tile's keys or
+    `EXACT` and with a bias, it gives logits in `unit_of`. With `WHOLE`, the rows see all of its keys or
     none. A caller that knows the tile to be partial may have its `visible_bits` ready.
     """
     LAYOUT: gl.constexpr = products.type.layout

@@ -35,7 +35,7 @@ _TINY = gl.constexpr(eight_bit.TINY)
 # At this scale or more a hidden integer is 15 octaves under any product, where a probability's code is zero.
 # Under it no product reaches 1/64.
 _LEAST_INTEGER_SCALE = gl.constexpr(2.0**-27)
-# One multiply-add takes a row's maximum off and puts the top code on. Past this, it would round the code away.
+# One multiply-add takes a row's maximum off and puts the top code on. Past this, it rounds the code away.
 _FINE_LOGITS = gl.constexpr(2.0**20)
 _FINE_PRODUCT_SCALE = gl.constexpr(2.0**-4)  # Keeps every product of 8-bit rows near that, or under it.
 _KEEP_NAN = gl.constexpr(tl.PropagateNan.ALL)

@@ -1,4 +1,4 @@
-"""The backward of a call, whichever way autograd asks for it: once, batched, or to be differentiated again."""
+"""The backward of a call, where autograd batches it or will differentiate it again."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +13,8 @@ from attention_dispatch.kernels.problem import Problem
 NO_SECOND_DERIVATIVE = (
     "the fp8 provider has no second derivative; run the forward pass under attention_provider('native_math')"
 )
+
+_INPUTS = "query", "key", "value", "bias", "sinks"
 
 Grads = Sequence[Tensor | None]
 
@@ -38,10 +40,8 @@ class _Gradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, first: Callable[[], Grads], problem: Problem, lossy: bool, *tensors: Any) -> Grads:
         ctx.save_for_backward(*tensors)
-        ctx.problem, ctx.lossy = (
-            problem._replace(query=None, key=None, value=None, bias=None, sinks=None),
-            lossy,
-        )  # type: ignore[arg-type]
+        ctx.settings = {name: value for name, value in problem._asdict().items() if name not in _INPUTS}
+        ctx.lossy = lossy
         ctx.set_materialize_grads(False)
         return tuple(first())
 
@@ -51,11 +51,11 @@ class _Gradients(torch.autograd.Function):
             raise RuntimeError(NO_SECOND_DERIVATIVE)
         thrice = torch.is_grad_enabled()
         with torch.enable_grad():
-            tensors = [x if x is None else _as_input(x) for x in ctx.saved_tensors]
+            tensors: list[Any] = [x if x is None else _as_input(x) for x in ctx.saved_tensors]
             query, key, value, bias, sinks, grad_out, grad_lse = tensors
-            problem = ctx.problem._replace(query=query, key=key, value=value, bias=bias, sinks=sinks)
+            problem = Problem(query, key, value, bias=bias, sinks=sinks, **ctx.settings)
             grads = plain.gradients(problem, grad_out, grad_lse, [weight is not None for weight in weights])
-            pairs = [pair for pair in zip(grads, weights, strict=True) if pair[0] is not None]
+            pairs: Any = [pair for pair in zip(grads, weights, strict=True) if pair[0] is not None]
             inputs = [x for x in tensors if x is not None]
             found = iter(
                 torch.autograd.grad(

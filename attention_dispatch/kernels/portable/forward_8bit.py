@@ -1,5 +1,7 @@
 """The 8-bit forward for sm89 and later: INT8 or FP8 scores, FP8 values. `emulated.py` is its plain twin."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -19,7 +21,6 @@ from attention_dispatch.kernels.portable.views import View, load_rows, locate, m
 from attention_dispatch.kernels.portable.walk import (
     TILE_KEYS,
     TILE_ROWS,
-    Lists,
     Walk,
     key_lists,
     key_stop,
@@ -165,7 +166,7 @@ def _forward_8bit(
     repairs: View | None,
     tau: tl.tensor,
     call: Call,
-    lists: Lists | None,
+    lists: Any,  # `Lists`, `SplitLists` where rows differ, or None.
     CONFIG: tl.constexpr,
     PARTIAL_CONFIG: tl.constexpr,
     WIDTH: tl.constexpr,

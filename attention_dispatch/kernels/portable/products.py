@@ -6,7 +6,7 @@ import triton.language as tl
 from attention_dispatch.kernels.portable.split import in_three
 from attention_dispatch.kernels.portable.views import Matrix, load_rows
 
-# Three TF32 products have the accuracy of one in float32. Like SDPA's kernels, ours ignore the matmul setting.
+# Three TF32 products have the accuracy of one in float32. Like SDPA, we ignore the matmul setting.
 _PRECISION = tl.constexpr("tf32x3")
 
 

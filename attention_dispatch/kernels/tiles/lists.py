@@ -90,7 +90,7 @@ def live_states(
     lower: tl.tensor,
     upper: tl.tensor,
 ) -> tl.tensor:
-    """These tiles' states in one plane of `states`, or FULL without one; EMPTY outside the lengths and the band."""
+    """These tiles' states in a plane of `states`, or FULL without; EMPTY outside the lengths and band."""
     row, key = row_tiles * ROWS, key_tiles * KEYS
     last_row, last_key = tl.minimum(row + ROWS, q_len) - 1, tl.minimum(key + KEYS, k_len) - 1
     in_band = tl.maximum(key - last_row, lower) <= tl.minimum(last_key - row, upper)

@@ -52,7 +52,7 @@ def empty_bits(slots: int, device: torch.device) -> torch.Tensor:
 
 
 def empty_flat(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-    """A dense mask's bits and then states. A graph would be specialised on whether any count of tiles is 1."""
+    """A dense mask's bits and then states. A graph would be specialised on each count of tiles being 1."""
     return like.new_empty(math.prod(shape) * (SLOT_BYTES // 4 + 1), dtype=torch.int32)
 
 
