@@ -76,7 +76,7 @@ def _run_in_layout(step: Step, request: Request, leading: Leading | None, chain:
     if chain.first != "auto" or step.name == "native":
         return result
     # SDPA's fused kernels take only four dimensions that need no broadcasting.
-    out = sdpa_layout.laid_out(result[0], request) if leading is None else result[0].contiguous()
+    out = sdpa_layout.laid_out(result[0], request) if leading is None else sdpa_layout.as_math(result[0])
     return result if out is result[0] else Result(out, result[1])
 
 

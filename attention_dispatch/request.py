@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
-from attention_dispatch.tracing import constant
+from attention_dispatch.tracing import constant, in_torch_func
 
 if TYPE_CHECKING:
     from attention_dispatch.masks.base import Mask
@@ -97,6 +97,7 @@ class Request:
             or self.value.requires_grad
             or (self.bias is not None and self.bias.requires_grad)
             or (self.sinks is not None and self.sinks.requires_grad)
+            or in_torch_func()  # A tensor under vmap doesn't say.
         )
 
     @property
@@ -151,17 +152,12 @@ def make_request(fields: dict[str, Any]) -> Request:
 
 def is_transformed(request: Request) -> bool:
     """Whether the call is under torch.func or forward-mode differentiation, which need plain torch ops."""
-    if _in_torch_func():
+    if in_torch_func():
         return True
     if forward_ad._current_level < 0:
         return False
     inputs = (*request.qkv, request.bias, request.sinks)
     return any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in inputs)
-
-
-@constant
-def _in_torch_func() -> bool:
-    return torch._C._are_functorch_transforms_active()
 
 
 _generations: dict[int, int] = {}

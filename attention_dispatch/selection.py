@@ -47,7 +47,7 @@ def shortcut(
     if first == "native":
         return native.sdpa
     if scale is not None and isinstance(scale, Tensor):
-        return None
+        return native.sdpa if is_jit_tracing() else None  # A trace makes a tensor of each size.
     direct = auto.shortcut(query, key, value, attn_mask, dropout_p, is_causal, scale)
     if direct is None:
         return None
@@ -91,14 +91,15 @@ def objection(step: Step, request: Request, transformed: bool = False) -> str | 
 
 
 def _choose_for_auto(request: Request, transformed: bool) -> Step:
-    only_sdpa = transformed or is_jit_tracing()
-    if only_sdpa or faults.sdpa_is_restricted():
+    traced = is_jit_tracing()
+    if traced or transformed or faults.sdpa_is_restricted():
         sdpa = default_step("native")
         if objection(sdpa, request) is not None:
             return default_step("native_math")
-        if only_sdpa:
+        if traced:
             return sdpa
-        return _first_without_fault(("native", "triton", "native_flash", "native_efficient"), request)
+        ours = () if transformed else ("triton",)
+        return _first_without_fault(("native", *ours, "native_flash", "native_efficient"), request)
     tuning = state.tuning
     tuned = None if tuning is None else tuning.lookup(request)
     if tuned is not None and objection_for_auto(tuned.steps[0], request) is None:

@@ -59,27 +59,37 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+@constant
+def in_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_jit_tracing() -> bool:
     """Under `torch.jit.trace`, and the ONNX exporter that is built on it."""
     return not torch.compiler.is_dynamo_compiling() and torch._C._is_tracing()
 
 
-_traced_remainder = [0]
+_traced_alignment = [True]
 
 
-def offset_remainder(tensor: torch.Tensor, step: int) -> int:
-    """`tensor.storage_offset() % step`, which Dynamo can't trace, though its fake tensor knows it."""
+def starts_aligned(tensor: torch.Tensor, step: int) -> bool:
+    """Whether `step` divides the storage offset. Dynamo can't trace that, though its fake tensor knows it.
+
+    False where it depends on a tensor's values.
+    """
     if not torch.compiler.is_dynamo_compiling():
-        return tensor.storage_offset() % step  # type: ignore[return-value]
-    torch._dynamo.comptime.comptime(_note_remainder)
-    return _noted_remainder()
+        return tensor.storage_offset() % step == 0
+    torch._dynamo.comptime.comptime(_note_alignment)
+    return _noted_alignment()
 
 
-def _note_remainder(frame: Any) -> None:
+def _note_alignment(frame: Any) -> None:
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Late: it imports sympy.
+
     offset = frame.get_local("tensor").as_fake().storage_offset()
-    _traced_remainder[0] = int(offset % frame.get_local("step").as_python_constant())
+    _traced_alignment[0] = guard_or_false(offset % frame.get_local("step").as_python_constant() == 0)
 
 
 @constant
-def _noted_remainder() -> int:
-    return _traced_remainder[0]
+def _noted_alignment() -> bool:
+    return _traced_alignment[0]

@@ -13,7 +13,7 @@ from attention_dispatch.backends import auto, faults, native
 from attention_dispatch.chains import resolve
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.normalise import normalise
-from attention_dispatch.tracing import offset_remainder
+from attention_dispatch.tracing import starts_aligned
 
 pytest.importorskip("triton")
 BF16 = torch.bfloat16
@@ -53,6 +53,20 @@ def test_an_ordinary_call_stays_on_sdpa(hopper):
 def test_no_backward_is_left_to_sdpas_cudnn(hopper, q_len, dim):
     q, k = strided((1, 4, q_len, dim)), strided((1, 4, 128, dim), grad=True)
     assert choice(q, k) in ("triton", "native_flash", "native_cudnn")
+
+
+@pytest.mark.parametrize("q_len, k_len", [(128, 128), (1, 128), (100, 100)])
+def test_nor_is_one_that_autocast_will_make_16_bit(hopper, q_len, k_len):
+    q, k = (strided((1, 4, length, 64), dtype=torch.float32, grad=True) for length in (q_len, k_len))
+    assert auto.shortcut(q, k, k, None, 0.0, False, None) is native.sdpa
+    with mock.patch("torch.is_autocast_enabled", return_value=True):  # It can't be switched on with no GPU.
+        assert auto.shortcut(q, k, k, None, 0.0, False, None) is not native.sdpa
+
+
+def test_nor_is_one_under_torch_func(hopper):
+    q = strided((1, 4, 100, 64), grad=True)
+    with mock.patch.object(request, "in_torch_func", return_value=True):
+        assert choice(q, q) == "native_flash"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
@@ -102,12 +116,31 @@ def test_the_shortcut_passes_only_calls_that_the_list_does(hopper):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_trace_sees_where_a_view_starts(dynamic):
-    def remainders(x):
-        return x.new_tensor([offset_remainder(x[:, 1:65], 8), offset_remainder(x[1:], 8)])
+    def alignments(x):
+        return x.new_tensor([starts_aligned(x[:, 1:65], 8), starts_aligned(x[1:], 8)])
 
     torch.compiler.reset()
-    compiled = torch.compile(remainders, backend="eager", fullgraph=True, dynamic=dynamic)
-    assert [compiled(torch.zeros(3, width)).tolist() for width in (72, 74)] == [[1, 0], [1, 2]]
+    compiled = torch.compile(alignments, backend="eager", fullgraph=True, dynamic=dynamic)
+    assert [compiled(torch.zeros(3, width)).tolist() for width in (72, 74)] == [[0, 1], [0, 0]]
+
+
+def test_a_start_that_depends_on_values_counts_as_unaligned():
+    def aligned(x, lengths):
+        return x + starts_aligned(x.split(lengths.tolist())[1], 8)
+
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled = torch.compile(aligned, backend="eager", fullgraph=True)
+        assert not compiled(torch.zeros(9, 3), torch.tensor([4, 5])).any()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_of_one_token_stays_causal_with_a_scale_from_the_shape():
+    def attend(x):
+        return attention_dispatch(x, x, x, is_causal=True, scale=x.shape[-1] ** -0.5)
+
+    x = torch.randn(1, 2, 5, 8)
+    torch.testing.assert_close(torch.jit.trace(attend, x[:, :, :1])(x), attend(x))
 
 
 @pytest.mark.parametrize("provider", ["auto", "native_math"])
@@ -116,6 +149,12 @@ def test_a_parameter_that_would_get_no_gradient_is_refused(provider, name):
     q = torch.randn(1, 1, 4, 8)
     with pytest.raises(InvalidArguments, match=f"{name} is a tensor that needs a gradient"):
         attention_dispatch(q, q, q, provider=provider, **{name: torch.nn.Parameter(torch.tensor(0.5))})
+
+
+def test_auto_may_leave_sdpa_under_vmap():
+    q = torch.randn(3, 2, 4, 9, 8)
+    found = torch.vmap(lambda q: attention_dispatch(q, q, q, scale=-1.0))(q)
+    torch.testing.assert_close(found, (-q @ q.mT).softmax(-1) @ q)
 
 
 def test_auto_keeps_sdpas_layout_where_it_leaves_sdpa():

@@ -14,7 +14,7 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)
 
 from attention_dispatch import masks
-from attention_dispatch.kernels import backward_inputs, merge_kernel, quantise
+from attention_dispatch.kernels import backward_inputs, merge_kernel, quantise, uneven_offsets
 from attention_dispatch.kernels.merge import Part
 from attention_dispatch.kernels.ops import routing
 from attention_dispatch.kernels.portable import tiling
@@ -201,8 +201,19 @@ def test_quantiser():
         for sizes in SIZES:
             problem = problem_of(64, sizes)
             backward_inputs.centred(problem, torch.empty(problem.query.shape[:3]), "fp8", -1.0)
-    assert_no_recompile(binaries)
+    assert_no_recompile([binary for binary in binaries if binary is not binaries[0]])  # Less the means.
     assert all("E4M3" in binary.sass and not binary.stack_bytes for binary in binaries)
+
+
+def test_running_uneven_heads_again():
+    with compiling(89) as binaries:
+        for sizes in SIZES:
+            problem = problem_of(64, sizes)._replace(band=CAUSAL)
+            inputs, lse, _, uneven = backward_inputs.centred(
+                problem, torch.empty(problem.query.shape[:3]), "int8", -1.0
+            )
+            uneven_offsets.redo(inputs, uneven, problem.query, lse, problem.query, None)
+    assert_no_recompile([binary for binary in binaries if binary is not binaries[0]])  # Less the means.
 
 
 def test_tile_analysis():

@@ -11,7 +11,7 @@ from attention_dispatch.backends import faults, native, native_cudnn
 from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.request import Request, capability_of
-from attention_dispatch.tracing import is_dynamic, is_exporting, is_jit_tracing
+from attention_dispatch.tracing import in_torch_func, is_dynamic, is_exporting, is_jit_tracing
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
 DTYPES = native.DTYPES
@@ -52,10 +52,10 @@ def shortcut(
         return native.sdpa
     if attn_mask is not None or query.is_nested or key.is_nested or value.is_nested:
         return None
-    if torch.compiler.is_compiling() or not faults.are_harmless(query, key, value, dropout_p):
-        return (
-            None if query.dim() == key.dim() == value.dim() == 4 else native.sdpa
-        )  # Which takes its math kernel.
+    traced = torch.compiler.is_compiling() or in_torch_func()
+    if traced or not faults.are_harmless(query, key, value, dropout_p):
+        # SDPA runs other ranks on its math kernel.
+        return None if query.dim() == key.dim() == value.dim() == 4 else native.sdpa
     wants_grad = query.requires_grad or key.requires_grad or value.requires_grad
     trains = dropout_p > 0 or (wants_grad and torch.is_grad_enabled())
     ahead = _ahead_of_sdpa(query, key, value, trains)
@@ -96,7 +96,7 @@ def _ahead_of_sdpa(query: Tensor, key: Tensor, value: Tensor, trains: bool) -> t
     capability = capability_of(query.get_device())
     if (
         capability[0] not in faults.CUDNN_GENERATIONS
-        or query.dtype not in HALF
+        or not (query.dtype in HALF or torch.is_autocast_enabled("cuda"))  # The shortcut is before the cast.
         or head_dim > faults.CUDNN_WIDEST
     ):
         return ()

@@ -12,7 +12,7 @@ from torch import Tensor
 from attention_dispatch.backends.lowering.tensors import HALF, past_32_bits
 from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.request import Request
-from attention_dispatch.tracing import constant, offset_remainder
+from attention_dispatch.tracing import constant, starts_aligned
 
 CUDNN_TILE_KEYS = 128
 CUDNN_WIDEST = 256
@@ -44,9 +44,9 @@ def _misaligned(request: Request) -> bool:
     if request.query.is_cpu:
         return False
     for x in request.qkv:
-        if offset_remainder(x, 8) or x.stride(0) % 8 or x.stride(1) % 8 or x.stride(2) % 8:
+        if not starts_aligned(x, 8) or x.stride(0) % 8 or x.stride(1) % 8 or x.stride(2) % 8:
             return True
-    return request.bias is not None and offset_remainder(request.bias, 8) != 0
+    return request.bias is not None and not starts_aligned(request.bias, 8)
 
 
 def _shares_keys(request: Request) -> bool:

@@ -67,6 +67,8 @@ def _prepared(
     means = emulated.tile_means(key, request.dtype) if rows_differ else mean.expand(-1, -1, k_tiles, -1)
     if request.softcap is not None:  # A soft cap does see a shift of the keys.
         offset, value_offset, means = (torch.zeros_like(x) for x in (offset, value_offset, means))
+    uneven = emulated.is_uneven(key, seen, offset) if rows_differ else None
+    offset = offset if uneven is None else offset.masked_fill(uneven, 0)
     rounded = emulated.round_inputs((query, key, value), options.qk, seen, means)
     replayed_key = rounded.key if rounds else torch.where(seen, key - offset, 0)
     replayed_value = torch.where(value_offset == 0, rounded.value, value) if rounds else value
@@ -80,6 +82,7 @@ def _prepared(
         replayed_value=replayed_value.to(request.dtype).float(),
         mean=offset,
         rows_differ=rows_differ,
+        uneven=uneven,
     )
 
 
@@ -88,7 +91,7 @@ def _rows_differ(request: Request) -> bool:
     if structure is not None:
         return True
     shape = None if keep is None and bias is None else tile_shape(keep, bias, q_len, request.k_len)
-    return eight_bit.rows_differ(request.band, shape, q_len, request.kv_heads)
+    return eight_bit.rows_differ(request.band, shape, bias is not None, q_len, request.kv_heads)
 
 
 def _row_spans(request: Request) -> list[slice]:

@@ -39,6 +39,7 @@ class Keys(NamedTuple):
     replayed_value: Tensor
     mean: Tensor
     rows_differ: bool
+    uneven: Tensor | None
 
 
 def kept_in(request: Request, rows: slice, bias: Tensor | None) -> Tensor:
@@ -89,14 +90,21 @@ def attend(request: Request, chunk: Chunk, keys: Keys, repair_tau: float) -> tup
     key, value = keys.replayed_key + _gradient_of(keys.key), keys.replayed_value + _gradient_of(keys.value)
     scores = _scores(request, _multiply(query, key.mT), chunk.bias, keep)
     offset = _multiply(chunk.query, keys.mean.mT) * request.scale
-    level = lse.masked_fill(lse == -math.inf, 0)
+    replayed_out, level = out, lse
+    if keys.uneven is not None:
+        with torch.no_grad():
+            redone = keys.uneven.repeat_interleave(request.heads // request.kv_heads, 1)
+            weights, exact_lse = _softmax(scores, chunk.sinks)
+            exact_out = _multiply(weights if factors is None else weights * factors, value)
+            replayed_out, level = torch.where(redone, exact_out, out), torch.where(redone, exact_lse, lse)
+    level = level.masked_fill(lse == -math.inf, 0)
     weights = ((scores - (level - offset)).detach().clamp_max(0) + _gradient_of(scores)).exp()
     total, key_share = weights.sum(3, keepdim=True), (lse > -math.inf).float()
     if chunk.sinks is not None:
         sink_weights = (chunk.sinks.float()[:, None, None] - level).exp()
         total, key_share = total + sink_weights, key_share * (1 - sink_weights.detach())
     mixed = _multiply(weights if factors is None else weights * factors, value)
-    mixed = mixed - out * total + out * (1 - key_share) * offset
+    mixed = mixed - replayed_out * total + replayed_out * (1 - key_share) * offset
     return out + _gradient_of(mixed), (lse + _gradient_of(total + key_share * offset))[..., 0]
 
 

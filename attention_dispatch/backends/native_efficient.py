@@ -20,9 +20,8 @@ def decline(request: Request, options: None) -> str | None:
     wrong_gpu = native_fused.wrong_gpu(request, least, "an NVIDIA GPU, Ampere or newer for bfloat16")
     if reason := wrong_gpu or native_fused.objection(request, FEATURES, DTYPES):
         return reason
-    effect = (
-        None if is_exporting() else faults.first_of(_FAULTS, request)
-    )  # An export may not branch on sizes.
+    # An export may not branch on sizes.
+    effect = None if is_exporting() else faults.first_of(_FAULTS, request)
     return None if effect is None else f"its kernel {effect}; use provider 'triton'"
 
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.request import Request
-from attention_dispatch.tracing import constant, hint
+from attention_dispatch.tracing import constant, hint, in_torch_func
 
 # Batch, heads and length, from the outermost.
 _BHL, _BLH, _LBH = (0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)
@@ -20,20 +20,27 @@ def laid_out(out: Tensor, request: Request) -> Tensor:
     batch_stride, head_stride, row_stride, _ = query.stride()
     order = _BHL if head_stride >= row_stride else _LBH if 0 < batch_stride < row_stride else _BLH
     _, heads, q_len, head_dim = query.shape
-    if q_len == 1:
+    if q_len == 1 and not out.requires_grad:
         return out
     # As models lay it out, every fused kernel agrees, and one of them takes the call.
     if order != _BLH or heads != request.kv_heads or head_dim % 8 or not query.is_cuda:
-        if not _is_sdpa_call(request):
+        if not _is_sdpa_call(request) or in_torch_func():  # vmap can't ask for the kernel.
             return out
         kernel = _kernel_of(request)
-        order = _BHL if kernel == _MATH else _BLH if kernel == _EFFICIENT else order
+        if kernel == _MATH:
+            return as_math(out)
+        order = _BLH if kernel == _EFFICIENT else order
     elif not torch.compiler.is_compiling() and out.stride(1) < out.stride(2):
         return out
     ordered = out.permute(order)
     return (
         out if ordered.is_contiguous() else ordered.contiguous().permute([order.index(i) for i in range(4)])
     )
+
+
+def as_math(out: Tensor) -> Tensor:
+    """The math kernel's output is contiguous. Its backward doesn't read it, so it may change in place."""
+    return out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
 
 
 def _is_sdpa_call(request: Request) -> bool:

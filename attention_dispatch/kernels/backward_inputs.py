@@ -30,6 +30,7 @@ from attention_dispatch.kernels.quantise import (
     source_arguments,
 )
 from attention_dispatch.kernels.tiles.visible import visible_keys
+from attention_dispatch.kernels.uneven_offsets import is_uneven
 
 _KEYS = tl.constexpr(TILE_KEYS)
 _LEAST_OFFSET = tl.constexpr(eight_bit.LEAST_OFFSET)
@@ -37,11 +38,15 @@ _ROWS = 32
 
 
 class Centred(NamedTuple):
-    """`means` is float32 (batch, kv_heads, 2, width): what the keys have lost, and the values' offsets."""
+    """`means` is float32 (batch, kv_heads, 2, width): what the keys have lost, and the values' offsets.
+
+    Where rows differ, `uneven` is int32 (batch, kv_heads): 1 where no mean suits all keys, so none was taken.
+    """
 
     problem: Problem
     lse: torch.Tensor
     means: torch.Tensor
+    uneven: torch.Tensor | None
 
 
 def centred(problem: Problem, lse: torch.Tensor, qk: str, repair_tau: float) -> Centred:
@@ -51,7 +56,8 @@ def centred(problem: Problem, lse: torch.Tensor, qk: str, repair_tau: float) -> 
     options = {"WIDTH": width, "ROUND": rounds, "INT8": qk == "int8" or not rounds}
     key, value = problem.key.new_empty(problem.key.shape), problem.value.new_empty(problem.value.shape)
     means = lse.new_empty((batch, kv_heads, 2, width))
-    arguments = key, value, means, *source_arguments(problem, visible_keys(problem))
+    uneven = lse.new_empty((batch, kv_heads), dtype=torch.int32) if rows_differ(problem) else None
+    arguments = key, value, means, uneven, *source_arguments(problem, visible_keys(problem))
     options_of_keys = {"K_DIM": head_dim, "V_DIM": value_dim, **options, "num_warps": 4 if width == 64 else 8}
     options_of_keys["maxnreg"] = 128 if width < 256 else 255  # Or one program would fill a multiprocessor.
     for tiles, means_only in ((1, True), (-(-k_len // TILE_KEYS), False)):
@@ -72,7 +78,7 @@ def centred(problem: Problem, lse: torch.Tensor, qk: str, repair_tau: float) -> 
         ROWS=_ROWS,
         **options,
     )
-    return Centred(problem._replace(query=new_query, key=key, value=value), new_lse, means)
+    return Centred(problem._replace(query=new_query, key=key, value=value), new_lse, means, uneven)
 
 
 def add_means(
@@ -147,6 +153,7 @@ def _centre_keys(
     k_out: tl.tensor,
     v_out: tl.tensor,
     means: tl.tensor,
+    uneven: tl.tensor | None,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     seen: tl.tensor,
@@ -181,7 +188,12 @@ def _centre_keys(
     if tl.program_id(0) % 2 == 0:
         source = Source(k_ptr + (batch * k_batch + head * k_head) * 8, k_row, seen, first, end)
         if MEANS_ONLY:  # Where rows differ, one loud document's noise must not become the others' offset.
-            tl.store(own_mean, _sampled_mean(source, samples, K_DIM, WIDTH, not ROUND))
+            mean = _sampled_mean(source, samples, K_DIM, WIDTH, not ROUND)
+            if uneven is not None:
+                found = is_uneven(source, mean, K_DIM, WIDTH)
+                tl.store(uneven + flat_head, found)
+                mean = tl.where(found == 0, mean, 0.0)
+            tl.store(own_mean, mean)
         else:
             k, live = load_keys(source, keys, K_DIM, WIDTH)
             k = tl.where(live, k - tl.load(own_mean)[None, :], 0.0)

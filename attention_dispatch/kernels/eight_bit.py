@@ -15,6 +15,10 @@ TINY = 2.0**-100  # The least magnitude that sets a scale; its inverse must stay
 MEAN_SAMPLES = 32
 # For the backward, a channel has an offset once its sample's mean is this many deviations from zero.
 LEAST_OFFSET = 0.5
+# Offsets are uneven once a sample of a tile's keys lies this many of its deviations from the head's mean.
+# Each deviation adds about 0.025 to dQ's error.
+TILE_SAMPLES = 8
+MOST_DRIFT = 2.0
 # Adding this leaves the nearest integer in a float's low bits, at a fraction of a conversion's cost.
 ROUNDER = 1.5 * 2**23
 
@@ -30,13 +34,15 @@ CODES_PER_NAT = 8 / math.log(2)
 ANCHOR_SLACK = 24 * math.log(2)
 
 
-def rows_differ(band: Band, tile_shape: Sequence[int] | None, q_len: int, kv_heads: int) -> bool:
-    """Whether the rows that share a key head may see different keys.
+def rows_differ(
+    band: Band, tile_shape: Sequence[int] | None, biased: bool, q_len: int, kv_heads: int
+) -> bool:
+    """Whether the rows that share a key head may see different keys. A bias may hide any from any row.
 
     Then no row's result may pass through a mean or a scale that other keys had a part in. Each tile of keys
     is centred on its own mean, and is used in 8 bits only by a tile of rows that sees all of it.
     """
-    if band != OPEN:
+    if band != OPEN or biased:
         return True
     return tile_shape is not None and (tile_shape[2] > 1 or q_len <= TILE_ROWS or tile_shape[1] > kv_heads)
 

@@ -65,6 +65,14 @@ def sampled_mean(x: Tensor, seen: Tensor, key_range: tuple[int, int], only_offse
     return torch.where(is_offset, mean, 0) if only_offsets else mean
 
 
+def is_uneven(key: Tensor, seen: Tensor, mean: Tensor) -> Tensor:
+    """For each head, as (batch, kv_heads, 1, 1): see `kernels/uneven_offsets.py`."""
+    picks, live = (_in_tiles(x)[:, :, :, :: TILE_KEYS // eight_bit.TILE_SAMPLES] for x in (key - mean, seen))
+    drift = picks.mean(3).square().sum(3, keepdim=True)
+    variance = picks.square().mean(3).sum(3, keepdim=True) - drift
+    return (live.all(3) & (drift > variance * eight_bit.MOST_DRIFT**2)).any(2, keepdim=True)
+
+
 def tile_means(key: Tensor, dtype: torch.dtype) -> Tensor:
     counts = _in_tiles(torch.ones_like(key[:1, :1, :, :1])).sum(3)
     return (_in_tiles(key).sum(3) / counts).to(dtype).float()

@@ -18,7 +18,7 @@ BIASED = 2  # The bias is not all zero on the scores that count.
 SLOT_SHIFT = 2
 
 # A bias this low is a mask in all but name. A tile with it and higher ones is MASKED, with its bits set.
-FAINT_BIAS = -9e3
+FAINT_BIAS = -100.0
 
 
 class TileMask(NamedTuple):

@@ -55,7 +55,8 @@ class Source(NamedTuple):
 
 def rows_differ(problem: Problem) -> bool:
     shape = None if problem.tiles is None else problem.tiles.states.shape
-    return eight_bit.rows_differ(problem.band, shape, problem.query.shape[2], problem.key.shape[1])
+    sizes = problem.query.shape[2], problem.key.shape[1]
+    return eight_bit.rows_differ(problem.band, shape, problem.bias is not None, *sizes)
 
 
 @triton.jit
@@ -225,9 +226,8 @@ def _quantise(
             tl.store(at, v8)
         else:
             tl.store(at.to(tl.pointer_type(tl.int8)), 0)
-            again = load_keys(source, tile * _KEYS + within, V_DIM, WIDTH)[
-                0
-            ]  # Or `v` would keep its registers.
+            # Loaded again, or `v` would keep its registers.
+            again = load_keys(source, tile * _KEYS + within, V_DIM, WIDTH)[0]
             tl.store(spoilt + flat_tile * _KEYS + within, tl.sum(again * 0, 1))
         tl.store(stats + WIDTH + 2 * tile + 1, scale)
 

@@ -11,7 +11,7 @@ from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.base import Mask
 from attention_dispatch.masks.kinds import BlockSparse, Documents, KeyPadding, Packed, PrefixLM, Window
 from attention_dispatch.masks.tensors import MAX_LENGTH, as_4d, unexpanded
-from attention_dispatch.tracing import constant
+from attention_dispatch.tracing import in_torch_func
 
 _WIDEST = 1 << 40  # Wider than any sequence, and safe to add to an int64 index.
 
@@ -109,7 +109,7 @@ def _readable(tensor: Tensor) -> bool:
     """Whether the values can be read without waiting for a GPU or breaking a trace."""
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or not tensor.is_cpu:
         return False
-    return not (torch._C._len_torch_dispatch_stack() or _in_torch_func())
+    return not (torch._C._len_torch_dispatch_stack() or in_torch_func())
 
 
 def _require(valid: Tensor, values: Tensor, fault: str, fix: str) -> None:
@@ -121,14 +121,9 @@ def _require(valid: Tensor, values: Tensor, fault: str, fix: str) -> None:
         # vmap has no rule for the assertion, so it is made on the whole batch, which a trace can't reach.
         if not torch.compiler.is_compiling():
             valid = torch.func.debug_unwrap(valid)
-        elif _in_torch_func():
+        elif in_torch_func():
             return
         torch._assert_async(valid.all(), f"attention_dispatch.masks: {fault}; {fix}")
-
-
-@constant
-def _in_torch_func() -> bool:
-    return torch._C._are_functorch_transforms_active()
 
 
 def _require_flags(name: str, flags: Tensor, fix: str) -> None:

@@ -141,6 +141,45 @@ def test_flops_and_batched_gradients_are_sdpas(dtype, masked):
     assert relative_error(found[0][1], found[1][1]) < max(2 * torch.finfo(dtype).eps, 1e-5)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("transform", ["grad", "vmap of grad", "grad of vmap", "backward of vmap"])
+def test_gradients_under_torch_func(transform, masked):
+    x = torch.randn(3, 2, 4, 100, 64, device="cuda").to(BF16)
+    mask = key_mask(100) if masked else None
+
+    def loss(x):
+        return attend(x, x.flip(-2), x, mask).float().square().sum()
+
+    if transform == "grad":
+        found = torch.stack([torch.func.grad(loss)(one) for one in x])
+    elif transform == "vmap of grad":
+        found = torch.vmap(torch.func.grad(loss))(x)
+    elif transform == "grad of vmap":
+        found = torch.func.grad(lambda x: torch.vmap(loss)(x).sum())(x)
+    else:
+        (found,) = torch.autograd.grad(torch.vmap(loss)(x.requires_grad_()).sum(), x)
+    wide = x.detach().double().flatten(0, 1).requires_grad_()
+    out = reference.attention(wide, wide.flip(-2), wide, keep=mask)[0]
+    assert relative_error(found.flatten(0, 1), torch.autograd.grad(out.square().sum(), wide)[0]) < 0.02
+
+
+@pytest.mark.parametrize("q_len, k_len", [(1, 128), (100, 100)])
+def test_very_low_scores_under_autocast(q_len, k_len):
+    q, k, v = (torch.randn(1, 2, length, 64, device="cuda") for length in (q_len, k_len, k_len))
+    leaves = [x.requires_grad_() for x in (0.1 * q + 4, 0.1 * k - 4, v)]
+    with torch.autocast("cuda", BF16):
+        out = attend(*leaves)
+    assert all(x.isfinite().all() for x in torch.autograd.grad(out, leaves, torch.randn_like(out)))
+
+
+@pytest.mark.parametrize("shapes", [[(2, 40, 64)] * 2, [(2, 4, 40, 64), (2, 2, 40, 64)]], ids=["3-D", "GQA"])
+def test_an_output_of_the_math_kernel_may_change_in_place(shapes):
+    q, k = (torch.randn(shape, device="cuda", requires_grad=True) for shape in shapes)
+    outs = (f(q, k, k, key_mask(40)[0, 0], enable_gqa=q.dim() == 4) for f in (attend, sdpa))
+    found, wanted = (torch.autograd.grad(out.mul_(2).square().sum(), q)[0] for out in outs)
+    assert relative_error(found, wanted) < 1e-4
+
+
 def test_a_second_derivative_where_sdpa_has_one():
     qkv, found = inputs(1, 4, 64, 64, 64, FLOAT, "cuda", kv_heads=2), []
     for function in (attend, lambda *call, **_: reference.attention(*call[:3], keep=call[3])[0]):

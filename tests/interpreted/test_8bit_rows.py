@@ -7,6 +7,9 @@ import pytest
 import torch
 
 from attention_dispatch import masks
+from attention_dispatch.kernels.backward_inputs import centred
+from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.masks.band import CAUSAL
 from tests import reference
 from tests.provider_checks import errors, expected, inputs, results, run
 from tests.reference import relative_error
@@ -38,12 +41,23 @@ def mask_of(form, device):
     if form == "by head":
         keep = torch.stack([index < 330, index > 20])[:, None]
         return keep, keep.expand(2, LENGTH, -1)
-    keep = index[:, None] >= index
-    mask = keep if form == "matrix" else torch.where(keep, 0, float(form)).to(BF16)
-    return mask, keep.expand(2, -1, -1)
+    keep = index[None] < 300 if form.startswith("padding") else index[:, None] >= index
+    mask = keep if form == "matrix" else torch.where(keep, 0, float(form.split()[-1])).to(BF16)
+    return mask, keep.expand(2, LENGTH, -1)
 
 
-FORMS = ["causal", "window", "documents", "blocks", "by head", "matrix", "-inf", "-1e9"]
+FORMS = [
+    "causal",
+    "window",
+    "documents",
+    "blocks",
+    "by head",
+    "matrix",
+    "-inf",
+    "-1e9",
+    "-1000",
+    "padding -1e4",
+]
 
 
 def assert_hidden_keys_change_no_bit(provider, form, dim, device, changes, options=None):
@@ -64,7 +78,7 @@ def assert_hidden_keys_change_no_bit(provider, form, dim, device, changes, optio
         assert torch.equal(after[0][blind], before[0][blind]) and torch.equal(
             new_lse[0][blind], lse[0][blind]
         )
-        assert not torch.equal(after, before)
+        assert blind.all() or not torch.equal(after, before)
 
 
 def loud(x):
@@ -74,7 +88,7 @@ def loud(x):
 @kernel_and_twin
 @pytest.mark.parametrize("form", FORMS)
 def test_keys_that_a_row_cannot_see_change_none_of_its_bits(device, provider, form):
-    junk = [] if form == "-1e9" else [lambda x: x * math.nan]  # A finite bias hides no NaN, for SDPA either.
+    junk = [] if "-1" in form else [lambda x: x * math.nan]  # A finite bias hides no NaN, for SDPA either.
     assert_hidden_keys_change_no_bit(
         provider, form, 64 if FORMS.index(form) % 2 else 128, device, [loud, *junk]
     )
@@ -95,6 +109,36 @@ def test_a_loud_document_spoils_no_gradient_of_its_neighbour(device):
     wanted = expected(q, k, v, keep=mask.to_dense(LENGTH, LENGTH))
     quiet = errors(*({name: x[:, :, :300] for name, x in each.items()} for each in (found, wanted)))
     assert max(quiet.values()) < 0.05, quiet
+
+
+@kernel_and_twin
+@pytest.mark.parametrize("form", ["loud", "channels", "each", "causal"])
+def test_nor_does_an_offset_that_changes_along_the_keys(device, provider, form):
+    q, k, v = inputs(2, 4, 384, 384, 64, BF16, device, kv_heads=2, grad=False)
+    uneven, offsets = k[1, 0], torch.randn(2, 64).to(k)
+    if form == "loud":
+        uneven += 3 * offsets[0]
+        uneven[192:] *= 30
+    elif form == "channels":
+        uneven[192:, :4] += 200
+    else:
+        uneven[:192] += 10 * offsets[0] * (form == "each")
+        uneven[192:] += 10 * offsets[1]
+    mask = masks.causal() if form == "causal" else masks.packed(torch.tensor([0, 192, 384], device=device))
+    leaves = {name: x.requires_grad_() for name, x in zip("qkv", (q, k, v), strict=True)}
+    found = results(*run(provider, q, k, v, mask, return_lse=True), leaves)
+    wanted = expected(q, k, v, keep=mask.to_dense(384, 384), lse=True)
+    for heads in (slice(2), slice(2, 4)):
+        quiet = relative_error(*(each["dq"][1, heads, :192] for each in (found, wanted)))
+        assert quiet < 0.05, heads
+
+
+def test_only_heads_with_uneven_offsets_are_run_again(device):
+    q, k, v = inputs(2, 2, 1200, 1200, 64, BF16, device, grad=False)
+    k += 10 * torch.randn(64).to(k)
+    k[1, 0, 1024:1152] += 4 * torch.randn(64).to(k)
+    lse = torch.zeros(q.shape[:3], device=device)
+    assert centred(Problem(q, k, v, 0.125, CAUSAL), lse, "int8", -1.0).uneven.tolist() == [[0, 0], [1, 0]]
 
 
 def offset_channels(q, k, v):

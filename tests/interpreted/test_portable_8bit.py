@@ -116,7 +116,7 @@ def test_exact_backward_on_centred_inputs_agrees(device, band):
     problem = problem_of(*inputs(device), band=band)
     out, lse = forward_8bit.forward(problem, True, "int8", -1.0)
     grad_out = torch.randn_like(out)
-    replayed, replayed_lse, _ = centred(problem, lse, "int8", -1.0)
+    replayed, replayed_lse, *_ = centred(problem, lse, "int8", -1.0)
     grads = backward.backward(replayed, out, replayed_lse, grad_out, None)
     leaves = [x.double().requires_grad_() for x in problem[:3]]
     expected = torch.autograd.grad(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.backends.lowering.call import Answer, Call
-from attention_dispatch.tracing import is_exporting, offset_remainder
+from attention_dispatch.tracing import is_exporting, starts_aligned
 
 HALF = (torch.float16, torch.bfloat16)
 MAX_GRID = 65535  # CUDA's limit on a grid's second and third sizes, where kernels put batch and heads.
@@ -47,7 +47,7 @@ def aligned(x: Tensor) -> Tensor:
     step = ALIGNMENT // x.element_size()
     *outer, last = x.stride()
     readable = last == 1 and all(stride != 0 and stride % step == 0 for stride in outer)
-    if readable and offset_remainder(x, step) == 0:
+    if readable and starts_aligned(x, step):
         return x
     return x.clone(memory_format=torch.contiguous_format)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from attention_dispatch.kernels.backward_inputs import add_means, centred
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.uneven_offsets import redo
 
 
 class Family(NamedTuple):
@@ -70,18 +71,19 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """The gradients of query, key and value, then of bias and sinks if they are `wanted`."""
     (out, lse, grad_out, grad_lse), (qk, repair_tau), (bias_grad, sinks_grad) = results, rounding, wanted
-    inputs, replayed_lse, means = (
-        (problem, lse, None) if qk is None else centred(problem, lse, qk, repair_tau)
+    inputs, replayed_lse, means, uneven = (
+        (problem, lse, None, None) if qk is None else centred(problem, lse, qk, repair_tau)
     )
     grad_out = torch.zeros_like(out) if grad_out is None else conform(grad_out)
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
+    corrected = grad_lse if uneven is None else redo(inputs, uneven, out, replayed_lse, grad_out, grad_lse)
     first, portable = families(problem.query.get_device())
     bias, sinks = problem.bias, problem.sinks
     shifts_rows = bias_grad and bias is not None and bias.shape[3] == 1
     by_score = bias_grad and not shifts_rows
     serves = first.backward.serves(inputs, bias_grad=by_score, deterministic=deterministic)
     grads = (first if serves else portable).backward.backward(
-        inputs, out, replayed_lse, grad_out, grad_lse, bias_grad=by_score, deterministic=deterministic
+        inputs, out, replayed_lse, grad_out, corrected, bias_grad=by_score, deterministic=deterministic
     )
 
     # Raising all of a row's scores alike only raises its log-sum-exp, and takes weight from its sink.

@@ -41,6 +41,13 @@ def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tenso
     batch, heads, q_len, _ = query.shape
     out = empty_like_rows(query, problem.value.shape[3])
     lse = query.new_empty(batch, heads, q_len, dtype=torch.float32)  # Always: one compile serves both.
+    fill(problem, out, lse)
+    return out, lse if want_lse else None
+
+
+def fill(problem: Problem, out: torch.Tensor, lse: torch.Tensor, only: torch.Tensor | None = None) -> None:
+    """`only`, contiguous (batch, kv_heads), is zero for the heads to leave as they are."""
+    batch, heads, q_len, _ = problem.query.shape
     tiles = tiling.choose(problem).forward
     qkv = split(*problem[:3]) if tiling.splits(problem) else problem[:3]
     launch(
@@ -48,12 +55,12 @@ def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tenso
         (batch * heads * blocks_in(q_len, tiles.rows),),
         *map(view, (*qkv, out, lse)),
         problem.sinks,
+        only,
         call_of(problem),
         key_lists(problem, tiles),
         CONFIG=config_of(problem, tiles),
         **tiles.options,
     )
-    return out, lse if want_lse else None
 
 
 @triton.jit
@@ -64,12 +71,16 @@ def _forward(
     out: View,
     lse: View,
     sinks: tl.tensor | None,
+    only: tl.tensor | None,
     call: Call,
     lists: Lists | None,
     CONFIG: tl.constexpr,
 ) -> None:
     sizes = sizes_of(call)
     batch, head, first_row = own_block(sizes.heads, sizes.q_len, CONFIG.rows, LAST_FIRST=True)
+    if only is not None:  # noqa: SIM102
+        if tl.load(only + (batch * sizes.heads + head) // sizes.group) == 0:
+            return
     queries = matrix(query, batch, head, sizes.q_len)
     keys = matrix(key, batch, head // sizes.group, sizes.k_len)
     values = matrix(value, batch, head // sizes.group, sizes.k_len)
