@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_UNKNOWN_SIZE = 8192  # For one that depends on a tensor's values, as Inductor guesses.
 
 
 def constant(function: Function) -> Function:
@@ -43,7 +44,7 @@ def hint(size: int) -> int:
 
     if hasattr(symbolic_shapes, "optimization_hint"):  # torch 2.11 calls it size_hint.
         return symbolic_shapes.optimization_hint(size)
-    return symbolic_shapes.size_hint(size)  # type: ignore[attr-defined,unused-ignore]
+    return symbolic_shapes.size_hint(size, _UNKNOWN_SIZE)  # type: ignore[attr-defined,unused-ignore]
 
 
 def is_dynamic(size: int) -> bool:

@@ -134,6 +134,23 @@ def test_a_start_that_depends_on_values_counts_as_unaligned():
         assert not compiled(torch.zeros(9, 3), torch.tensor([4, 5])).any()
 
 
+def test_auto_may_leave_sdpa_on_lengths_that_depend_on_values():
+    def attend(x, lengths):
+        part = x.split(lengths.tolist(), 2)[1]
+        torch._check(part.shape[2] > 1)
+        return attention_dispatch(part, part, part)
+
+    x, lengths = torch.randn(1, 2, 9, 8), torch.tensor([4, 5])
+    torch.compiler.reset()
+    with (
+        torch._dynamo.config.patch(capture_scalar_outputs=True),
+        mock.patch.object(auto, "shortcut", lambda *arguments: None),
+        mock.patch.object(auto, "candidates", lambda request: ("native_flash",)),
+    ):
+        found = torch.compile(attend, backend="eager", fullgraph=True)(x, lengths)
+    torch.testing.assert_close(found, attend(x, lengths))
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_of_one_token_stays_causal_with_a_scale_from_the_shape():
     def attend(x):

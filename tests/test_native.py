@@ -89,7 +89,12 @@ def check(target, q, k, v, *, means=None, slack=1, **arguments):
 @pytest.mark.parametrize("lengths", [(2, 5), (5, 2), (63, 63), (130, 257), (1, 9)])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_lengths_and_top_left_alignment(target, lengths, is_causal):
-    check(target, *tensors(target, (2, 4, lengths[0], 32), (2, 4, lengths[1], 32)), is_causal=is_causal)
+    q, k, v = tensors(target, (2, 4, lengths[0], 32), (2, 4, lengths[1], 32))
+    if target[0] == "native_cudnn" and lengths[0] == 1:
+        declined = explain(q.requires_grad_(), k, v, is_causal=is_causal, provider=target[0]).declined
+        assert "single query" in declined["native_cudnn"]
+    else:
+        check(target, q, k, v, is_causal=is_causal)
 
 
 @every_target

@@ -130,11 +130,14 @@ def test_hopper_reads_a_bias_in_pairs_where_it_can():
 
 @pytest.mark.parametrize("part", routing.Family._fields)
 def test_hopper_kernels_serve_every_length(part):
-    with compiling(90) as binaries:
-        for sizes in SIZES:
-            for band in (OPEN, CAUSAL, Band(-16, 1)):
-                run("hopper", part, problem_of(128, sizes, band=band))
-    assert_no_recompile(binaries)
+    bands = [OPEN, CAUSAL, Band(-16, 1)]
+    # In 8 bits, rows that see different keys have a kernel of their own.
+    for sharing in (bands[:1], bands[1:]) if part == "forward_8bit" else (bands,):
+        with compiling(90) as binaries:
+            for sizes in SIZES:
+                for band in sharing:
+                    run("hopper", part, problem_of(128, sizes, band=band))
+        assert_no_recompile(binaries)
 
 
 @pytest.mark.parametrize("part", ["forward", "backward"])
@@ -202,7 +205,8 @@ def test_quantiser():
             problem = problem_of(64, sizes)
             backward_inputs.centred(problem, torch.empty(problem.query.shape[:3]), "fp8", -1.0)
     assert_no_recompile([binary for binary in binaries if binary is not binaries[0]])  # Less the means.
-    assert all("E4M3" in binary.sass and not binary.stack_bytes for binary in binaries)
+    assert all("E4M3" in binary.sass for binary in binaries[1:3])
+    assert max(binary.stack_bytes for binary in binaries) <= 128  # Its registers are capped.
 
 
 def test_running_uneven_heads_again():

@@ -7,7 +7,7 @@ from attention_dispatch.backends import faults, native, native_fused
 from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.backends.native_fused import Inputs
 from attention_dispatch.request import Request, Result
-from attention_dispatch.tracing import is_exporting
+from attention_dispatch.tracing import in_torch_func, is_exporting
 
 FEATURES = native_fused.FEATURES
 DTYPES = (*HALF, torch.float32)
@@ -20,6 +20,8 @@ def decline(request: Request, options: None) -> str | None:
     wrong_gpu = native_fused.wrong_gpu(request, least, "an NVIDIA GPU, Ampere or newer for bfloat16")
     if reason := wrong_gpu or native_fused.objection(request, FEATURES, DTYPES):
         return reason
+    if in_torch_func() and faults.is_masked(request) and request.k_len % 8:
+        return "vmap would copy the mask to rows that its kernel can't read; use provider 'native_math'"
     # An export may not branch on sizes.
     effect = None if is_exporting() else faults.first_of(_FAULTS, request)
     return None if effect is None else f"its kernel {effect}; use provider 'triton'"

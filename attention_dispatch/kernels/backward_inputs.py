@@ -59,13 +59,13 @@ def centred(problem: Problem, lse: torch.Tensor, qk: str, repair_tau: float) -> 
     uneven = lse.new_empty((batch, kv_heads), dtype=torch.int32) if rows_differ(problem) else None
     arguments = key, value, means, uneven, *source_arguments(problem, visible_keys(problem))
     options_of_keys = {"K_DIM": head_dim, "V_DIM": value_dim, **options, "num_warps": 4 if width == 64 else 8}
-    options_of_keys["maxnreg"] = 128 if width < 256 else 255  # Or one program would fill a multiprocessor.
     for tiles, means_only in ((1, True), (-(-k_len // TILE_KEYS), False)):
         launch(
             _centre_keys,
             (2 * batch * kv_heads * tiles,),
             *arguments,
             MEANS_ONLY=means_only,
+            maxnreg=255 if means_only or width == 256 else 128,  # Or one program would fill a multiprocessor.
             **options_of_keys,
         )
     new_query, new_lse = empty_like_rows(query, head_dim) if rounds else query, lse.new_empty(lse.shape)

@@ -141,11 +141,11 @@ def test_flops_and_batched_gradients_are_sdpas(dtype, masked):
     assert relative_error(found[0][1], found[1][1]) < max(2 * torch.finfo(dtype).eps, 1e-5)
 
 
-@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("length, masked", [(100, False), (100, True), (104, True)])
 @pytest.mark.parametrize("transform", ["grad", "vmap of grad", "grad of vmap", "backward of vmap"])
-def test_gradients_under_torch_func(transform, masked):
-    x = torch.randn(3, 2, 4, 100, 64, device="cuda").to(BF16)
-    mask = key_mask(100) if masked else None
+def test_gradients_under_torch_func(transform, length, masked):
+    x = torch.randn(3, 2, 4, length, 64, device="cuda").to(BF16)
+    mask = key_mask(length) if masked else None
 
     def loss(x):
         return attend(x, x.flip(-2), x, mask).float().square().sum()

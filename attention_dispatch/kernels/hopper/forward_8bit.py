@@ -13,6 +13,11 @@ CONFIGS = {
     64: Config(64, 3, 4, 4, min_saving=16, overlap=False, query_in_registers=True),
     128: Config(128, 2, 4, 4, min_saving=14, overlap=True),
 }
+# A mask's lists take registers, and so do the 16-bit queries where rows differ.
+_MASKED = {
+    64: Config(64, 3, 4, 4, min_saving=16, overlap=False, query_in_registers=True),  # PICK
+    128: Config(128, 2, 4, 4, min_saving=14, overlap=False, query_in_registers=True),
+}
 # A third warpgroup gains 2% on very long rows, and loses up to 13% on short or masked ones.
 _LONG_128 = Config(128, 3, 3, 3, min_saving=14, overlap=False)
 _LONG_KEYS = 16384
@@ -28,8 +33,8 @@ def _attend(
     config = CONFIGS[padded_width(problem)]
     if repairs is not None or problem.bias is not None:  # These need the registers that overlapping takes.
         config = config._replace(overlap=False)
-    elif not problem.unmasked:  # So do a mask's lists, and the 16-bit queries where rows differ.
-        config = config._replace(overlap=False, query_in_registers=True)
+    elif not problem.unmasked:
+        config = _MASKED[config.width]
     elif config.width == 128 and problem.key.shape[2] >= _LONG_KEYS:
         config = _LONG_128
     quantised = quantise(problem, qk, interleave=True)

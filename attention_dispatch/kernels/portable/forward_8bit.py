@@ -1,7 +1,5 @@
 """The 8-bit forward for sm89 and later: INT8 or FP8 scores, FP8 values. `emulated.py` is its plain twin."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -166,7 +164,7 @@ def _forward_8bit(
     repairs: View | None,
     tau: tl.tensor,
     call: Call,
-    lists: Any,  # `Lists`, `SplitLists` where rows differ, or None.
+    lists: tl.tuple | None,  # `Lists`, or `SplitLists` where rows differ.
     CONFIG: tl.constexpr,
     PARTIAL_CONFIG: tl.constexpr,
     WIDTH: tl.constexpr,
