@@ -211,6 +211,7 @@ def consume_8bit(
     DIFFER: gl.constexpr = rings.means is not None
     ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS, 8))
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(KEYS, 16), 2)
+    gl.static_assert(not (DIFFER and CONFIG.overlap), "that loop would wait for tiles that never come")
 
     shape, want_offset = rules.shape, results.lse | results.sinks != 0
     turn, step = 0, 0

@@ -15,7 +15,7 @@ CONFIGS = {
 }
 # A mask's lists take registers, and so do the 16-bit queries where rows differ.
 _MASKED = {
-    64: Config(64, 3, 4, 4, min_saving=16, overlap=False, query_in_registers=True),  # PICK
+    64: Config(64, 3, 4, 4, min_saving=16, overlap=False, query_in_registers=True),
     128: Config(128, 2, 4, 4, min_saving=14, overlap=False, query_in_registers=True),
 }
 # A third warpgroup gains 2% on very long rows, and loses up to 13% on short or masked ones.
