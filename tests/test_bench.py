@@ -90,8 +90,7 @@ def test_an_interrupted_run_keeps_what_it_measured(tmp_path):
         return planted.exact(request)
 
     register_provider("interrupted", planted.Planted(interrupt_backward))
-    with pytest.raises(KeyboardInterrupt):
-        bench(tmp_path, "--providers", "interrupted")
+    assert main([*TINY, "--json", str(tmp_path / "results.json"), "--providers", "interrupted"]) == 130
     saved = read_versioned(tmp_path / "results.json", Results)
     assert [one.passes for one in saved.measurements] == ["forward", "forward"]
 
