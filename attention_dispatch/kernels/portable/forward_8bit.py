@@ -164,7 +164,7 @@ def _forward_8bit(
     repairs: View | None,
     tau: tl.tensor,
     call: Call,
-    lists: tl.tuple | None,  # `Lists`, or `SplitLists` where rows differ.
+    lists: tl.tuple,  # `Lists`, `SplitLists` where rows differ, or None.
     CONFIG: tl.constexpr,
     PARTIAL_CONFIG: tl.constexpr,
     WIDTH: tl.constexpr,
