@@ -69,7 +69,7 @@ def candidates(request: Request) -> Sequence[str]:
     if request.scale <= 0:
         return ("native_math",)
     structured = request.structure is not None or request.band not in (OPEN, CAUSAL)
-    masked = structured or request.keep is not None or request.bias is not None
+    masked = faults.is_masked(request)
     made_dense = structured or (masked and request.band == CAUSAL)
     too_large = made_dense and request.q_len * request.k_len > DENSE_MASK_SCORES
     if request.capability == (0, 0):  # The CPU, or any other device that is not NVIDIA's.

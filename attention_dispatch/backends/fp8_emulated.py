@@ -81,7 +81,6 @@ def _prepared(
         replayed_key=replayed_key.to(request.dtype).float(),
         replayed_value=replayed_value.to(request.dtype).float(),
         mean=offset,
-        rows_differ=rows_differ,
         uneven=uneven,
     )
 

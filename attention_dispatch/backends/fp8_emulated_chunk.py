@@ -38,8 +38,11 @@ class Keys(NamedTuple):
     replayed_key: Tensor
     replayed_value: Tensor
     mean: Tensor
-    rows_differ: bool
-    uneven: Tensor | None
+    uneven: Tensor | None  # Only where rows differ.
+
+    @property
+    def rows_differ(self) -> bool:
+        return self.uneven is not None
 
 
 def kept_in(request: Request, rows: slice, bias: Tensor | None) -> Tensor:

@@ -23,6 +23,13 @@ def device():
     return "cpu" if INTERPRETED else "cuda"
 
 
+@pytest.fixture
+def seeded_on_8bit_cores(device):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 tensor cores")
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def mended_interpreter():
     if not INTERPRETED:

@@ -14,17 +14,13 @@ from tests import reference
 from tests.provider_checks import errors, expected, inputs, results, run
 from tests.reference import relative_error
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on infinities that are meant.
+pytestmark = [
+    pytest.mark.usefixtures("seeded_on_8bit_cores"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy's, on infinities that are meant.
+]
 kernel_and_twin = pytest.mark.parametrize("provider", ["fp8", "fp8_emulated"])
 BF16 = torch.bfloat16
 LENGTH = 400
-
-
-@pytest.fixture(autouse=True)
-def seeded_on_8bit_cores(device):
-    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs FP8 tensor cores")
-    torch.manual_seed(0)
 
 
 def mask_of(form, device):

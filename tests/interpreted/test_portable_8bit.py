@@ -14,20 +14,16 @@ from tests import reference
 from tests.interpreted.test_portable import expected_of, inputs, patchy, problem_of
 from tests.reference import relative_error
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on infinities that are meant.
+pytestmark = [
+    pytest.mark.usefixtures("seeded_on_8bit_cores"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy's, on infinities that are meant.
+]
 
 # Each e4m3 rounding costs about 0.027 on normal inputs. INT8 scores leave two of them, FP8 scores four.
 TOLERANCE = {"int8": 0.05, "fp8": 0.07}
 TWIN_TOLERANCE = 0.005  # A few roundings fall the other way.
 # FP8 tensor cores truncate as they sum a score, and the twin does not. An H100 gives up to 0.0054.
 TRUNCATED_TWIN_TOLERANCE = 0.006
-
-
-@pytest.fixture(autouse=True)
-def seeded_on_8bit_cores(device):
-    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs FP8 tensor cores")
-    torch.manual_seed(0)
 
 
 def request_of(problem, keep):
