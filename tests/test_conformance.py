@@ -206,7 +206,8 @@ def test_results_of_the_first_release_open():
 
 
 def living_in_group(group):
-    listing = subprocess.check_output(["ps", "-A", "-o", "pgid=,stat=,args="], text=True)
+    # Without -ww, ps cuts each command at $COLUMNS, which readline sets.
+    listing = subprocess.check_output(["ps", "-A", "-ww", "-o", "pgid=,stat=,args="], text=True)
     rows = (line.split(None, 2) for line in listing.splitlines())
     return [args for pgid, stat, args in rows if int(pgid) == group and not stat.startswith("Z")]
 
