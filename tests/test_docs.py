@@ -1,9 +1,5 @@
-"""The README and the docs: their code runs, their links lead somewhere, and their figures are current.
+"""The README and the docs: their code runs, their links lead somewhere, and their figures are current."""
 
-A comment such as `<!-- needs: a GPU -->` above a block says why it can't run here. It is still checked.
-"""
-
-import ast
 import os
 import re
 import runpy
@@ -11,29 +7,15 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 
 from attention_dispatch import cli, uninstall
+from tests.doc_blocks import FENCE, blocks, run_python
+from tests.paths import RELEASED, ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FENCE = re.compile(r"^(?:<!-- needs: ([^\n]+) -->\n)?```(\w*)\n(.*?)^```$", re.M | re.S)
 FOLDERS = ("examples", "benchmarks", "scripts")
-
-
-class Block(NamedTuple):
-    needs: str
-    language: str
-    code: str
-    line: int
-
-
-def blocks(page, language=None):
-    text = page.read_text(encoding="utf-8")
-    found = [Block(*x.groups(""), text.count("\n", 0, x.start(3))) for x in FENCE.finditer(text)]
-    return [block for block in found if language in (None, block.language)]
 
 
 def pages_with(language):
@@ -53,12 +35,12 @@ def scratch_checkout(tmp_path, monkeypatch):
 
 @pages_with("python")
 def test_python_blocks_run(page, scratch_checkout):
-    namespace = {"__name__": "__main__"}
-    for block in blocks(page, "python"):
-        tree = ast.parse("\n" * block.line + block.code, page)
-        if block.needs:
-            tree.body = [x for x in tree.body if re.match(r"from attention_dispatch\b", ast.unparse(x))]
-        exec(compile(tree, page, "exec"), namespace)
+    run_python(page)
+
+
+@pytest.mark.parametrize("page", sorted(RELEASED.glob("docs/*.md")), ids=lambda page: page.name)
+def test_the_python_blocks_of_the_release_still_run(page, scratch_checkout):
+    run_python(page)
 
 
 @pages_with("bash")

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from attention_dispatch import cli
 from attention_dispatch.bench.results import Results
 from attention_dispatch.files import read_versioned
+from tests.doc_blocks import blocks
 from tests.parallel.models import MODEL_ROUNDING
 from tests.parallel.worlds import LOOPBACK, world
-from tests.test_docs import blocks
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "parallel"
