@@ -3,8 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
-from attention_dispatch import integrations, masks, patching, plotting
-from attention_dispatch.dispatch import attention_dispatch, explain
+from attention_dispatch import masks, plotting
+from attention_dispatch.compat import pickles as _pickles
+from attention_dispatch.dispatch.entry import attention_dispatch, explain
 from attention_dispatch.errors import (
     AttentionError,
     FallbackWarning,
@@ -13,13 +14,12 @@ from attention_dispatch.errors import (
     UnknownProvider,
     UnsupportedCall,
 )
+from attention_dispatch.integrations.patching import install, uninstall
 from attention_dispatch.linear.dispatch import linear_attention
-from attention_dispatch.modules import apply_provider
-from attention_dispatch.patching import install, uninstall
-from attention_dispatch.providers import AttentionProvider
-from attention_dispatch.recording import record
-from attention_dispatch.registry import available_providers, register_provider
-from attention_dispatch.scope import attention_provider, bind, set_default_provider
+from attention_dispatch.registry import AttentionProvider, available_providers, register_provider
+from attention_dispatch.scope.blocks import attention_provider, bind, set_default_provider
+from attention_dispatch.scope.modules import apply_provider
+from attention_dispatch.scope.recording import record
 
 if _typing.TYPE_CHECKING:
     from attention_dispatch import parallel
@@ -52,7 +52,7 @@ __all__ = [
 ]
 
 masks.base.painters.append(plotting.paint)
-patching.hooks.append(integrations.register)
+_pickles.restore_moved_names()
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -1,4 +1,4 @@
-"""One attention call in the form that every adapter receives."""
+"""One attention call, as the user made it and as every adapter receives it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,11 +8,28 @@ import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from attention_dispatch.compat.tracing import constant, in_torch_func
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
-from attention_dispatch.tracing import constant, in_torch_func
 
 if TYPE_CHECKING:
     from attention_dispatch.masks.base import Mask
+
+
+class Arguments(NamedTuple):
+    """The arguments of `attention_dispatch` that say what to compute, unchecked and unchanged."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    attn_mask: Any = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+    softcap: float | None = None
+    sinks: torch.Tensor | None = None
+    score_mod: Callable[..., torch.Tensor] | None = None
+    return_lse: bool = False
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from attention_dispatch import attention_dispatch, attention_provider, registry
-from attention_dispatch.bench.timing import time_alternately
 from attention_dispatch.bench.workloads import WORKLOADS, named
-from attention_dispatch.environment import describe
-from attention_dispatch.files import write_atomically
+from attention_dispatch.utils.environment import describe
+from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.utils.timing import time_alternately
 
 
 def direct_call(provider: str, qkv: list[torch.Tensor]) -> Callable[[], Any]:

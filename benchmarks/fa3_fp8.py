@@ -17,10 +17,10 @@ from attention_dispatch import attention_provider, registry
 from attention_dispatch.bench import runner, softmax, workloads
 from attention_dispatch.bench.measure import Contender, Trial
 from attention_dispatch.bench.results import Results
-from attention_dispatch.chains import resolve
 from attention_dispatch.cli.arguments import output_file, seconds
 from attention_dispatch.conformance import entrants
-from attention_dispatch.environment import choose_device, describe
+from attention_dispatch.scope.chains import resolve
+from attention_dispatch.utils.environment import choose_device, describe
 
 E4M3 = torch.float8_e4m3fn
 

@@ -19,7 +19,7 @@ from attention_dispatch.bench.results import Results
 from attention_dispatch.bench.workloads import WORKLOADS, Workload
 from attention_dispatch.cli.arguments import output_file
 from attention_dispatch.conformance import entrants
-from attention_dispatch.environment import choose_device, describe
+from attention_dispatch.utils.environment import choose_device, describe
 
 PROVIDERS = ["fp8", "fp8:qk=fp8", "fp8:repair_tau=0.1", "fp8:repair_tau=0.01"]
 

@@ -17,7 +17,7 @@ from attention_dispatch.bench.results import Results
 from attention_dispatch.bench.workloads import Workload
 from attention_dispatch.cli.arguments import output_file
 from attention_dispatch.conformance import entrants
-from attention_dispatch.environment import choose_device, describe
+from attention_dispatch.utils.environment import choose_device, describe
 
 WORKLOADS = [
     Workload(f"{mask}-{length}", (1, 8, length, 128), mask=mask, structured=True)

@@ -14,9 +14,9 @@ from contextlib import nullcontext
 import torch
 
 from attention_dispatch import attention_dispatch, attention_provider, explain, register_provider
-from attention_dispatch.environment import choose_device, describe
-from attention_dispatch.files import write_atomically
 from attention_dispatch.request import Result
+from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.files import write_atomically
 
 IMPORT = (
     "import time, torch; t = time.perf_counter(); import attention_dispatch; print(time.perf_counter() - t)"

@@ -21,7 +21,7 @@ from attention_dispatch.bench.measure import Contender, Trial
 from attention_dispatch.bench.results import Results
 from attention_dispatch.cli.arguments import output_file, seconds
 from attention_dispatch.conformance.reference import relative_error
-from attention_dispatch.environment import choose_device, describe
+from attention_dispatch.utils.environment import choose_device, describe
 
 
 class Case(NamedTuple):

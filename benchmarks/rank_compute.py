@@ -23,15 +23,15 @@ from attention_dispatch import attention_dispatch, attention_provider
 from attention_dispatch.bench import softmax, workloads
 from attention_dispatch.bench.measure import Trial
 from attention_dispatch.bench.results import Pass
-from attention_dispatch.bench.timing import time_alternately
 from attention_dispatch.cli.arguments import at_least, output_file, seconds
-from attention_dispatch.environment import Environment, choose_device, describe
-from attention_dispatch.files import write_atomically
-from attention_dispatch.parallel.context import ContextParallel
-from attention_dispatch.parallel.layout import even_lengths, positions, spans_of
-from attention_dispatch.parallel.line import Line
-from attention_dispatch.parallel.ranks import Ranks
-from attention_dispatch.tables import table
+from attention_dispatch.parallel.attention.context import ContextParallel
+from attention_dispatch.parallel.comm.group import Line
+from attention_dispatch.parallel.comm.layout import even_lengths, positions, spans_of
+from attention_dispatch.parallel.comm.ranks import Ranks
+from attention_dispatch.utils.environment import Environment, choose_device, describe
+from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.utils.text import table
+from attention_dispatch.utils.timing import time_alternately
 
 
 class Share(BaseModel):

@@ -31,8 +31,8 @@ from attention_dispatch.bench import plot
 from attention_dispatch.bench.results import Measurement, Results
 from attention_dispatch.cli.bench import stored_results
 from attention_dispatch.conformance import Report
-from attention_dispatch.environment import Environment
-from attention_dispatch.files import read_versioned, write_atomically
+from attention_dispatch.utils.environment import Environment
+from attention_dispatch.utils.files import read_versioned, write_atomically
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"

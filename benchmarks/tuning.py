@@ -15,11 +15,11 @@ import torch
 from attention_dispatch import tune
 from attention_dispatch.bench import softmax, workloads
 from attention_dispatch.bench.measure import first_calls
-from attention_dispatch.bench.timing import time_alternately
 from attention_dispatch.conformance import entrants
-from attention_dispatch.environment import choose_device, describe
-from attention_dispatch.files import write_atomically
-from attention_dispatch.tables import table
+from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.utils.text import table
+from attention_dispatch.utils.timing import time_alternately
 
 PASSES = ("forward", "forward+backward")
 PROVIDERS = ["native", "native_cudnn", "native_flash", "native_efficient", "triton"]

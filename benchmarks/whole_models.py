@@ -20,10 +20,10 @@ from typing import Any
 import torch
 
 from attention_dispatch import attention_provider, install, record, uninstall
-from attention_dispatch.bench.timing import time_alternately
-from attention_dispatch.environment import choose_device, describe
-from attention_dispatch.files import write_atomically
-from attention_dispatch.tables import table
+from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.utils.text import table
+from attention_dispatch.utils.timing import time_alternately
 
 BASELINE = "SDPA"
 NAMED = 'attn_implementation="attention_dispatch"'

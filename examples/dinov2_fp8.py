@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from transformers import AutoModel
 
 from attention_dispatch import attention_provider, install, record
-from attention_dispatch.bench.timing import time_alternately
-from attention_dispatch.environment import choose_device, describe
-from attention_dispatch.files import write_atomically
+from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.utils.timing import time_alternately
 
 # The colour photos that scikit-image ships. Its `skimage.data` documentation credits each one.
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "hubble_deep_field", "immunohistochemistry", "retina")

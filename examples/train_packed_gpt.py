@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from attention_dispatch import attention_provider, install, record
-from attention_dispatch.files import write_atomically
+from attention_dispatch.utils.files import write_atomically
 
 
 class Size(NamedTuple):

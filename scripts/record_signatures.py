@@ -1,4 +1,4 @@
-"""Reads a library's signatures from its source, for the stand-ins in tests/adapters/ to be called through.
+"""Reads a library's signatures from its source, for the stand-ins in tests/backends/ to be called through.
 
     python scripts/record_signatures.py KEY 'ORIGIN' SOURCE.py FUNCTION [Class.method ...]
 
@@ -10,9 +10,9 @@ import ast
 import json
 from pathlib import Path
 
-from attention_dispatch.files import write_atomically
+from attention_dispatch.utils.files import write_atomically
 
-RECORD = Path(__file__).resolve().parents[1] / "tests/adapters/stand_ins/signatures.json"
+RECORD = Path(__file__).resolve().parents[1] / "tests/backends/stand_ins/signatures.json"
 
 
 def parameters(source: str, name: str) -> str:

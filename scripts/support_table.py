@@ -16,10 +16,10 @@ import torch
 
 from attention_dispatch import masks
 from attention_dispatch.conformance import Report
-from attention_dispatch.files import write_atomically
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
-from attention_dispatch.providers import ADAPTER_PATHS
+from attention_dispatch.registry import ADAPTER_PATHS
 from attention_dispatch.request import Request
+from attention_dispatch.utils.files import write_atomically
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, RESULTS = ROOT / "docs/providers.md", ROOT / "benchmarks/results"

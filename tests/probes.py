@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 from typing import Literal
 
 import torch
@@ -13,8 +12,9 @@ import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict
 
 from attention_dispatch.backends import native_math
-from attention_dispatch.bench.timing import Timing
 from attention_dispatch.request import Result
+from attention_dispatch.utils.timing import Timing
+from tests.paths import ROOT
 
 
 class Times:
@@ -121,7 +121,7 @@ def gradients(model):
 
 def run_python(code, **variables):
     """Runs `code` in a fresh interpreter, and returns what it printed."""
-    root = str(Path(__file__).parent.parent)
+    root = str(ROOT)
     path = os.pathsep.join([*variables.pop("path", []), root, os.environ.get("PYTHONPATH", "")])
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],

@@ -1,43 +1,59 @@
 """Imports point down only, late ones included."""
 
 import ast
-from pathlib import Path
+import graphlib
 
-import attention_dispatch
+import pytest
 
-PACKAGE = Path(attention_dispatch.__file__).parent
-# From the top. A module or folder may import from the lines below its own.
-LAYERS = """
-    __main__
-    cli
-    tuning
-    bench
-    conformance
-    __init__
-    integrations
-    patching
-    fast_path
-    modules
-    dispatch parallel linear
-    execution
-    selection scope
-    decorating normalise checks fallback recording checkpointing
-    switches
-    state
-    tuned
-    chains tuning_file
-    registry settings environment files
-    backends plotting
-    kernels
-    request
-    masks
-    arguments errors import_hooks paths providers replacing tables tracing
-"""
-LEVELS = {name: -level for level, line in enumerate(LAYERS.splitlines()) for name in line.split()}
+from tests.paths import ROOT
+
+# For each folder, from the top. A module or folder may import from the lines below its own.
+LAYERS = {
+    "attention_dispatch": """
+        __main__
+        cli
+        tuning
+        bench
+        conformance
+        __init__
+        integrations
+        parallel linear
+        dispatch
+        auto
+        scope
+        backends plotting
+        registry kernels
+        request
+        masks
+        compat
+        utils
+        errors
+    """,
+    "attention_dispatch.kernels": """
+        ops
+        hopper
+        portable
+        fp8
+        merge
+        merge_kernel
+        tiles online_softmax layout views
+        problem runtime
+    """,
+    "attention_dispatch.parallel": """
+        __init__
+        plans
+        attention
+        comm
+    """,
+}
+PATHS = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+    for path in (ROOT / "attention_dispatch").rglob("*.py")
+}
 
 
 def imported(source):
-    """The top-level parts of the package that this source imports when it runs."""
+    """The package's modules that this source imports when it runs."""
     nodes = [ast.parse(source)]
     while nodes:
         node = nodes.pop()
@@ -46,12 +62,15 @@ def imported(source):
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             assert not getattr(node, "level", 0), "imports are absolute"
             for alias in node.names:
-                package, _, rest = ".".join(
-                    filter(None, [getattr(node, "module", ""), alias.name])
-                ).partition(".")
-                if package == "attention_dispatch":
-                    part = rest.partition(".")[0]
-                    yield part if part in LEVELS else "__init__"
+                name = ".".join(filter(None, [getattr(node, "module", ""), alias.name]))
+                owner = name.rpartition(".")[0]
+                found = [x for x in (name, f"{name}.__init__", owner, f"{owner}.__init__") if x in PATHS]
+                yield from found[:1]
+
+
+@pytest.fixture(scope="module")
+def imports():
+    return {module: set(imported(path.read_text(encoding="utf-8"))) for module, path in PATHS.items()}
 
 
 def test_every_form_of_import_is_seen():
@@ -61,16 +80,27 @@ from attention_dispatch import scope, explain
 def late():
     from attention_dispatch.masks.base import Mask
 """
-    assert set(imported(source)) == {"cli", "scope", "__init__", "masks"}
+    names = "cli.run", "scope.__init__", "__init__", "masks.base"
+    assert set(imported(source)) == {f"attention_dispatch.{name}" for name in names}
 
 
-def test_imports_point_down():
+@pytest.mark.parametrize("folder", LAYERS)
+def test_imports_point_down(folder, imports):
+    depths = {name: depth for depth, line in enumerate(LAYERS[folder].splitlines()) for name in line.split()}
+
+    def part_of(module):
+        return (
+            module.removeprefix(f"{folder}.").partition(".")[0] if module.startswith(f"{folder}.") else None
+        )
+
     upward = []
-    for path in PACKAGE.rglob("*.py"):
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        assert own in LEVELS, f"give {own} a place in LAYERS"
-        parts = set(imported(path.read_text(encoding="utf-8"))) - {own}
-        upward += [
-            f"{path.relative_to(PACKAGE)} imports {part}" for part in parts if LEVELS[part] >= LEVELS[own]
-        ]
+    for module, others in imports.items():
+        own = part_of(module)
+        for other in others:
+            if own and part_of(other) not in (None, own) and depths[part_of(other)] <= depths[own]:
+                upward.append(f"{module} imports {other}")
     assert not upward
+
+
+def test_no_modules_import_each_other(imports):
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == set(PATHS)  # A circle raises.

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import attention_dispatch
-from attention_dispatch import AttentionProvider, conformance, masks, parallel, plotting, settings
+from attention_dispatch import AttentionProvider, conformance, masks, parallel, plotting
 from attention_dispatch.cli import COMMANDS
 from attention_dispatch.request import Request, Result
+from attention_dispatch.scope import settings
 
 CALL = (
     "(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False, "

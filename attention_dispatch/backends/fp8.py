@@ -2,7 +2,7 @@
 
 import torch
 
-from attention_dispatch.backends import fp8_options, own_kernels
+from attention_dispatch.backends.lowering import fp8_options, own_kernels
 from attention_dispatch.request import Request, Result
 
 FEATURES = own_kernels.FEATURES

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from attention_dispatch.backends import fp8_options, native_math, own_kernels
-from attention_dispatch.backends.fp8_emulated_chunk import Chunk, Keys, attend, kept_in
-from attention_dispatch.kernels import eight_bit, emulated
+from attention_dispatch.backends import native_math
+from attention_dispatch.backends.lowering import fp8_options, own_kernels
+from attention_dispatch.kernels.fp8 import constants, emulated
+from attention_dispatch.kernels.fp8.emulated_chunk import Chunk, Keys, attend, kept_in
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS
 from attention_dispatch.kernels.tiles.storage import tile_shape
 from attention_dispatch.request import Request, Result
@@ -57,10 +58,10 @@ def run(request: Request, options: Options) -> Result:
 def _prepared(
     request: Request, options: Options, qkv: tuple[Tensor, ...], seen: Tensor
 ) -> tuple[Tensor, Keys]:
-    """As `kernels/quantise.py` and `kernels/backward_inputs.py` prepare them."""
+    """As `kernels/fp8/quantise.py` and `kernels/portable/backward_8bit_inputs.py` prepare them."""
     query, key, value = (x.detach() for x in qkv)
     rows_differ, k_tiles = _rows_differ(request), (request.k_len + TILE_KEYS - 1) // TILE_KEYS
-    key_range = eight_bit.keys_in_band(request.band, request.q_len, request.k_len)
+    key_range = constants.keys_in_band(request.band, request.q_len, request.k_len)
     rounds = options.repair_tau < 0 and not rows_differ
     mean, offset = (emulated.sampled_mean(key, seen, key_range, only) for only in (False, not rounds))
     value_offset = emulated.sampled_mean(value, seen, key_range, only_offsets=True)
@@ -90,7 +91,7 @@ def _rows_differ(request: Request) -> bool:
     if structure is not None:
         return True
     shape = None if keep is None and bias is None else tile_shape(keep, bias, q_len, request.k_len)
-    return eight_bit.rows_differ(request.band, shape, bias is not None, q_len, request.kv_heads)
+    return constants.rows_differ(request.band, shape, bias is not None, q_len, request.kv_heads)
 
 
 def _row_spans(request: Request) -> list[slice]:

@@ -11,8 +11,8 @@ from attention_dispatch.backends.flash import Flash2
 from attention_dispatch.backends.flash_3 import Flash3
 from attention_dispatch.backends.lowering.library import Library, installed_version
 from attention_dispatch.backends.sage import Sage
+from attention_dispatch.compat.tracing import constant
 from attention_dispatch.request import Request
-from attention_dispatch.tracing import constant
 
 # A repository, its version or revision, and a local folder that is loaded instead.
 Source = tuple[str, int | None, str | None, str | None]

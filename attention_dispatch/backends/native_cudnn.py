@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention_dispatch.backends import faults, native, native_fused
+from attention_dispatch.backends import native
+from attention_dispatch.backends.lowering import faults, fused
+from attention_dispatch.backends.lowering.fused import Inputs
 from attention_dispatch.backends.lowering.tensors import HALF
-from attention_dispatch.backends.native_fused import Inputs
+from attention_dispatch.compat.tracing import constant
 from attention_dispatch.request import Request, Result
-from attention_dispatch.tracing import constant
 
 # cuDNN rounds dropout_p to sixteenths, and its draws are correlated: counts of them spread twice as far.
-FEATURES = native_fused.FEATURES - {"bias_grad", "dropout"}
+FEATURES = fused.FEATURES - {"bias_grad", "dropout"}
 DTYPES = HALF
 version = native.version
 # torch keeps plans by the bytes of a call's settings. So ours are not shared with its other callers, whose
@@ -23,9 +24,9 @@ _NO_DROPOUT = -0.0
 
 
 def decline(request: Request, options: None) -> str | None:
-    if reason := native_fused.wrong_gpu(request, (8, 0), "an Ampere or newer NVIDIA GPU"):
+    if reason := fused.wrong_gpu(request, (8, 0), "an Ampere or newer NVIDIA GPU"):
         return reason
-    if reason := native_fused.objection(request, FEATURES, DTYPES):
+    if reason := fused.objection(request, FEATURES, DTYPES):
         return reason
     if _cudnn_version() < 90000:
         return "this torch has no cuDNN 9; use provider 'native_flash'"
@@ -43,7 +44,7 @@ def decline(request: Request, options: None) -> str | None:
 
 
 def run(request: Request, options: None) -> Result:
-    return native_fused.run(request, _attend)
+    return fused.run(request, _attend)
 
 
 def _attend(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
@@ -55,14 +56,14 @@ def _attend(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     if bias is not None:
         # cuDNN leaves an empty row non-zero, so the row sees every key and its result is dropped.
         # The floor keeps the dtype's minimum from overflowing inside the kernel.
-        empty = native_fused.empty_rows(bias)
+        empty = fused.empty_rows(bias)
         floor = max(torch.finfo(query.dtype).min, -(2.0**100))
         bias = torch.where(bias == -torch.inf, bias, bias.clamp_min(floor)).masked_fill(empty, 0)
         if want_lse and (padding := -key.shape[2] % faults.CUDNN_TILE_KEYS):
             # Or the backward pass lets the unfilled end of the last tile make dQ NaN.
             bias = F.pad(bias.expand(-1, -1, -1, key.shape[2]), (0, padding), value=-torch.inf)
             key, value = (F.pad(x, (0, 0, 0, padding)) for x in (key, value))
-        bias = native_fused.aligned_bias(bias, query, key.shape[2])
+        bias = fused.aligned_bias(bias, query, key.shape[2])
     # Through `torch.ops`: the plain function returns its sizes as tensors, which Dynamo can't trace.
     results = torch.ops.aten._scaled_dot_product_cudnn_attention(
         query, key, value, bias, want_lse, _NO_DROPOUT, causal, scale=scale

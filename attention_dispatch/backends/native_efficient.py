@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from attention_dispatch.backends import faults, native, native_fused
+from attention_dispatch.backends import native
+from attention_dispatch.backends.lowering import faults, fused
+from attention_dispatch.backends.lowering.fused import Inputs
 from attention_dispatch.backends.lowering.tensors import HALF
-from attention_dispatch.backends.native_fused import Inputs
+from attention_dispatch.compat.tracing import in_torch_func, is_exporting
 from attention_dispatch.request import Request, Result
-from attention_dispatch.tracing import in_torch_func, is_exporting
 
-FEATURES = native_fused.FEATURES
+FEATURES = fused.FEATURES
 DTYPES = (*HALF, torch.float32)
 version = native.version
 _FAULTS = faults.INPUT_OFFSETS, faults.MASK_OFFSETS, faults.DROPOUT_OFFSETS  # `run` works round the others.
@@ -17,8 +18,8 @@ _FAULTS = faults.INPUT_OFFSETS, faults.MASK_OFFSETS, faults.DROPOUT_OFFSETS  # `
 
 def decline(request: Request, options: None) -> str | None:
     least = (8, 0) if request.dtype == torch.bfloat16 else (5, 0)
-    wrong_gpu = native_fused.wrong_gpu(request, least, "an NVIDIA GPU, Ampere or newer for bfloat16")
-    if reason := wrong_gpu or native_fused.objection(request, FEATURES, DTYPES):
+    wrong_gpu = fused.wrong_gpu(request, least, "an NVIDIA GPU, Ampere or newer for bfloat16")
+    if reason := wrong_gpu or fused.objection(request, FEATURES, DTYPES):
         return reason
     if in_torch_func() and faults.is_masked(request) and request.k_len % 8:
         return "vmap would copy the mask to rows that its kernel can't read; use provider 'native_math'"
@@ -28,7 +29,7 @@ def decline(request: Request, options: None) -> str | None:
 
 
 def run(request: Request, options: None) -> Result:
-    return native_fused.run(request, _attend)
+    return fused.run(request, _attend)
 
 
 def _attend(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
@@ -37,7 +38,7 @@ def _attend(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     if key.shape[1] != heads:
         key, value = (x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
     if bias is not None:
-        bias = native_fused.aligned_bias(bias, query, key.shape[2]).expand(batch, heads, -1, -1)
+        bias = fused.aligned_bias(bias, query, key.shape[2]).expand(batch, heads, -1, -1)
     out, lse, _, _ = torch._scaled_dot_product_efficient_attention(
         query, key, value, bias, want_lse, dropout_p, causal, scale=scale
     )

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from attention_dispatch.backends import native, native_fused
+from attention_dispatch.backends import native
+from attention_dispatch.backends.lowering import fused
+from attention_dispatch.backends.lowering.fused import Inputs
 from attention_dispatch.backends.lowering.tensors import HALF
-from attention_dispatch.backends.native_fused import Inputs
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
 from attention_dispatch.request import Request, Result
 
-_CPU_FEATURES = native_fused.FEATURES - {"dropout", "bias_grad"}
-_CUDA_FEATURES = native_fused.FEATURES - {"structure", "keep", "bias", "bias_grad"}
+_CPU_FEATURES = fused.FEATURES - {"dropout", "bias_grad"}
+_CUDA_FEATURES = fused.FEATURES - {"structure", "keep", "bias", "bias_grad"}
 FEATURES = _CPU_FEATURES | _CUDA_FEATURES
 DTYPES = native.DTYPES
 version = native.version
@@ -20,10 +21,10 @@ _SMALL_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))
 
 def decline(request: Request, options: None) -> str | None:
     if request.query.is_cpu:
-        return native_fused.objection(request, _CPU_FEATURES, DTYPES)
-    if reason := native_fused.wrong_gpu(request, (8, 0), "the CPU, or an Ampere or newer GPU"):
+        return fused.objection(request, _CPU_FEATURES, DTYPES)
+    if reason := fused.wrong_gpu(request, (8, 0), "the CPU, or an Ampere or newer GPU"):
         return reason
-    if reason := native_fused.objection(request, _CUDA_FEATURES, HALF):
+    if reason := fused.objection(request, _CUDA_FEATURES, HALF):
         return reason
     limit = 192 if request.capability in _SMALL_SHARED_MEMORY and request.needs_grad else 256
     if request.head_dim > limit or request.value_dim > limit:
@@ -35,9 +36,9 @@ def decline(request: Request, options: None) -> str | None:
 
 def run(request: Request, options: None) -> Result:
     if request.query.is_cpu:
-        return native_fused.run(request, _on_cpu, one_head_size=True)
+        return fused.run(request, _on_cpu, one_head_size=True)
     kernel = _top_left if request.band == CAUSAL else _bottom_right
-    return native_fused.run(request, kernel, causal=request.band != OPEN, one_head_size=True)
+    return fused.run(request, kernel, causal=request.band != OPEN, one_head_size=True)
 
 
 def _is_bottom_right(request: Request) -> bool:

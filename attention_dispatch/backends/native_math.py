@@ -10,10 +10,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from attention_dispatch.backends import native
+from attention_dispatch.compat.tracing import constant, is_exporting
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.masks.trace import as_of_now
 from attention_dispatch.request import Request, Result, is_transformed
-from attention_dispatch.tracing import constant, is_exporting
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
 DTYPES = native.DTYPES

@@ -7,8 +7,8 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from attention_dispatch.backends import sage_guards
 from attention_dispatch.backends.flash import as_sequences
+from attention_dispatch.backends.lowering import sage_guards
 from attention_dispatch.backends.lowering.call import Answer, Call
 from attention_dispatch.backends.lowering.library import Library, installed_version, wrong_gpu
 from attention_dispatch.backends.lowering.tensors import HALF, smallest_fit

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from attention_dispatch.backends import own_kernels
+from attention_dispatch.backends.lowering import own_kernels
 from attention_dispatch.request import Request, Result
 
 FEATURES = own_kernels.FEATURES

@@ -7,13 +7,13 @@ import torch
 
 from attention_dispatch.bench.measure import Contender, Trial
 from attention_dispatch.bench.runner import Trials
-from attention_dispatch.chains import default_step, resolve
 from attention_dispatch.conformance.linear import VARIANTS, Tensors, make_inputs, token_loop
 from attention_dispatch.conformance.reference import relative_error
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.linear.dispatch import ADAPTERS, linear_attention
-from attention_dispatch.providers import suggest
-from attention_dispatch.state import state
+from attention_dispatch.scope.chains import default_step, resolve
+from attention_dispatch.scope.state import state
+from attention_dispatch.utils.text import suggest
 
 Shape = tuple[int, int, int, int]
 

@@ -11,8 +11,8 @@ import torch
 
 from attention_dispatch import record
 from attention_dispatch.bench.results import Measurement, Pass
-from attention_dispatch.bench.timing import time_alternately
 from attention_dispatch.errors import ProviderUnavailable, UnsupportedCall
+from attention_dispatch.utils.timing import time_alternately
 
 
 @dataclass(frozen=True)

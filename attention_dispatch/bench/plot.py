@@ -15,7 +15,7 @@ from matplotlib.ticker import NullLocator
 
 from attention_dispatch.bench.results import Measurement, Results
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.files import write_atomically
+from attention_dispatch.utils.files import write_atomically
 
 # Okabe and Ito's colours, which colour-blind readers tell apart, then some of Paul Tol's.
 _OWN_COLOURS = {"sdpa": "#555555", "triton": "#0072B2", "fp8": "#D55E00", "auto": "#009E73"}

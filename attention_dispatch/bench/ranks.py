@@ -17,10 +17,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from attention_dispatch.bench.measure import FLOPS_FACTOR, Contender, Trial, first_calls, with_peak_bytes
 from attention_dispatch.bench.results import Measurement, Pass, Results
 from attention_dispatch.bench.runner import Trials
-from attention_dispatch.bench.timing import time_alternately
 from attention_dispatch.errors import AttentionError, InvalidArguments
-from attention_dispatch.files import write_atomically
-from attention_dispatch.parallel.context import ContextParallel, context_parallel
+from attention_dispatch.parallel.attention.context import ContextParallel, context_parallel
+from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.utils.timing import time_alternately
 
 # A round's calls. Every rank must make as many, so they can't be fitted to a time budget.
 _CALLS = 5

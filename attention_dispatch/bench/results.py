@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, model_validator
 
-from attention_dispatch.environment import Environment
-from attention_dispatch.tables import table
+from attention_dispatch.utils.environment import Environment
+from attention_dispatch.utils.text import table
 
 Pass = Literal["forward", "forward+backward"]
 

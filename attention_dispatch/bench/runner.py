@@ -7,7 +7,7 @@ from pathlib import Path
 
 from attention_dispatch.bench.measure import Trial, first_calls, measure
 from attention_dispatch.bench.results import Pass, Results
-from attention_dispatch.files import write_atomically
+from attention_dispatch.utils.files import write_atomically
 
 # Each trial is made when its turn comes, so that one workload's tensors are held at a time.
 Trials = Mapping[str, Callable[[], Trial]]

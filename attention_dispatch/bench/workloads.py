@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.providers import suggest
+from attention_dispatch.utils.text import suggest
 
 
 @dataclass(frozen=True)

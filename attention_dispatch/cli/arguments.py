@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from attention_dispatch.paths import typed_path
+from attention_dispatch.utils.paths import typed_path
 
 
 def word(text: str) -> str:

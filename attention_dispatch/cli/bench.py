@@ -13,13 +13,13 @@ from attention_dispatch import attention_provider, available_providers
 from attention_dispatch.bench import linear, runner, softmax, workloads
 from attention_dispatch.bench.patterns import PATTERNS
 from attention_dispatch.bench.results import Pass, Results
-from attention_dispatch.bench.timing import ROUNDS
-from attention_dispatch.chains import resolve
 from attention_dispatch.cli.arguments import at_least, output_file, seconds, split_commas, word
 from attention_dispatch.conformance import entrants
-from attention_dispatch.environment import choose_device, describe
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.files import read_versioned
+from attention_dispatch.scope.chains import resolve
+from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.files import read_versioned
+from attention_dispatch.utils.timing import ROUNDS
 
 _PASSES: dict[str, list[Pass]] = {
     "forward": ["forward"],

@@ -6,8 +6,8 @@ import torch
 
 from attention_dispatch import explain, registry
 from attention_dispatch.conformance.entrants import downloads
-from attention_dispatch.environment import choose_device, describe
-from attention_dispatch.tables import table
+from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.text import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

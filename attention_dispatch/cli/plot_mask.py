@@ -4,11 +4,11 @@ import argparse
 
 from attention_dispatch.cli.arguments import output_file
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.files import write_atomically
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS
 from attention_dispatch.plotting.census import DEFAULT_LENGTH, EMPTY, FULL, PARTIAL, lengths, take_census
 from attention_dispatch.plotting.expression import EXAMPLE, read_mask
 from attention_dispatch.plotting.figure import draw, encode
+from attention_dispatch.utils.files import write_atomically
 
 _FORMATS = ("png", "svg", "pdf")
 

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from attention_dispatch import install
-from attention_dispatch.paths import typed_path
-from attention_dispatch.recording import Call, observing, summary
+from attention_dispatch.scope.recording import Call, observing, summary
+from attention_dispatch.utils.paths import typed_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ import shlex
 from attention_dispatch import install
 from attention_dispatch.cli import run
 from attention_dispatch.cli.arguments import at_least, output_file
-from attention_dispatch.recording import observing
+from attention_dispatch.scope.recording import observing
 from attention_dispatch.tuning.tuner import DEFAULT_PATH, tune
 
 

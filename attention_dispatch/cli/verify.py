@@ -8,7 +8,7 @@ import torch
 
 from attention_dispatch.cli.arguments import at_least, output_file, seconds, split_commas
 from attention_dispatch.conformance import Report, verify
-from attention_dispatch.files import write_atomically
+from attention_dispatch.utils.files import write_atomically
 
 # Each worker holds a CUDA context and a compiler, about 2 GiB together.
 _MOST_DEFAULT_JOBS = 4

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from attention_dispatch import registry
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.providers import provider_name
-from attention_dispatch.settings import parse_options
+from attention_dispatch.registry import provider_name
+from attention_dispatch.scope.settings import parse_options
 
 PLAIN_PYTORCH = ("native_math", "fp8_emulated")
 

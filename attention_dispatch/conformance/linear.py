@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from attention_dispatch.chains import resolve
 from attention_dispatch.conformance.outcomes import Wrong
 from attention_dispatch.conformance.reference import relative_error
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.linear.dispatch import ADAPTERS, linear_attention, select
 from attention_dispatch.linear.recurrent import decay_per_token, token_by_token
 from attention_dispatch.linear.request import build_request
-from attention_dispatch.recording import record
+from attention_dispatch.scope.chains import resolve
+from attention_dispatch.scope.recording import record
 
 PROVIDERS = tuple(f"linear:{name}" for name in ADAPTERS)
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from attention_dispatch.environment import Environment
-from attention_dispatch.tables import table
+from attention_dispatch.utils.environment import Environment
+from attention_dispatch.utils.text import table
 
 Status = Literal["right", "declined", "wrong", "torch_fault", "skipped", "unavailable"]
 _SERVED = ("right", "wrong", "torch_fault")

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from attention_dispatch import attention_provider, explain
-from attention_dispatch.chains import resolve
 from attention_dispatch.conformance.calls import Call
 from attention_dispatch.conformance.outcomes import Wrong
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.request import Request
-from attention_dispatch.scope import current
-from attention_dispatch.state import state
+from attention_dispatch.scope.blocks import current
+from attention_dispatch.scope.chains import resolve
+from attention_dispatch.scope.state import state
 
 
 class _Witness:

@@ -8,11 +8,11 @@ from contextlib import closing
 import torch
 
 from attention_dispatch import registry
-from attention_dispatch.chains import resolve
 from attention_dispatch.conformance import entrants, suites, workers
 from attention_dispatch.conformance.outcomes import Outcome, Report, served_nothing
-from attention_dispatch.environment import choose_device, describe
 from attention_dispatch.errors import InvalidArguments, ProviderUnavailable
+from attention_dispatch.scope.chains import resolve
+from attention_dispatch.utils.environment import choose_device, describe
 
 
 def verify(

@@ -11,7 +11,7 @@ from attention_dispatch.conformance.outcomes import Skipped
 from attention_dispatch.conformance.procedures import PROCEDURES
 from attention_dispatch.conformance.route import Route
 from attention_dispatch.errors import ProviderUnavailable
-from attention_dispatch.providers import OWN_KERNELS
+from attention_dispatch.registry import OWN_KERNELS
 
 # Plain PyTorch would spend minutes on the 5e11 scores of the largest case.
 _MOST_PLAIN_SCORES = 2**33

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from attention_dispatch.dispatch import attention_dispatch
+from attention_dispatch.dispatch.entry import attention_dispatch
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.integrations.entries import NAME, add
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from attention_dispatch import masks
 from attention_dispatch.integrations.layer_mask import LayerMask
 from attention_dispatch.masks.kinds import Window
-from attention_dispatch.replacing import replace
+from attention_dispatch.utils.replacing import replace
 
 _FACTORIES = (
     "and_masks",

@@ -4,20 +4,13 @@ import importlib.util
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
 
 import torch
 
+from attention_dispatch.kernels.problem import Part
+
 # For one pass: eight ranks and the sinks. More would hold more memory; fewer, write more float32 sums.
 MOST_PARTS = 9
-
-
-class Part(NamedTuple):
-    """Attention of the rows from `start` on over some keys. `lse` is -inf where a row saw none of them."""
-
-    out: torch.Tensor
-    lse: torch.Tensor
-    start: int = 0
 
 
 def merge(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:

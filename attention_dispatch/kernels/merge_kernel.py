@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.launch import launch
-from attention_dispatch.kernels.merge import Part
-from attention_dispatch.kernels.portable.views import pack, unpack
+from attention_dispatch.kernels.problem import Part
+from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.views import pack, unpack
 
 _TILE_ELEMENTS = 2048  # 16 a thread: enough loads in flight to fill the memory bus.
 

@@ -88,3 +88,11 @@ class Gradients(NamedTuple):
     value: torch.Tensor
     row_terms: torch.Tensor
     bias: torch.Tensor | None = None
+
+
+class Part(NamedTuple):
+    """Attention of the rows from `start` on over some keys. `lse` is -inf where a row saw none of them."""
+
+    out: torch.Tensor
+    lse: torch.Tensor
+    start: int = 0

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from attention_dispatch import recording
-from attention_dispatch.chains import default_step, resolve
+from attention_dispatch.dispatch.fallback import fall_back
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.fallback import fall_back
 from attention_dispatch.linear import fla, native
 from attention_dispatch.linear.request import LinearRequest, build_request
-from attention_dispatch.scope import current
-from attention_dispatch.state import state
+from attention_dispatch.scope import recording
+from attention_dispatch.scope.blocks import current
+from attention_dispatch.scope.chains import default_step, resolve
+from attention_dispatch.scope.state import state
 
 # The registry's providers that have a linear form, in the order that `auto` tries them.
 ADAPTERS: dict[str, ModuleType] = {"fla": fla, "native": native}

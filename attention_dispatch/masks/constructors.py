@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attention_dispatch.compat.tracing import in_torch_func
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.base import Mask
 from attention_dispatch.masks.kinds import BlockSparse, Documents, KeyPadding, Packed, PrefixLM, Window
 from attention_dispatch.masks.tensors import MAX_LENGTH, as_4d, unexpanded
-from attention_dispatch.tracing import in_torch_func
 
 _WIDEST = 1 << 40  # Wider than any sequence, and safe to add to an int64 index.
 

@@ -12,7 +12,7 @@ import torch
 from attention_dispatch import masks
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.base import MAX_DEPTH, MAX_TERMS
-from attention_dispatch.providers import suggest
+from attention_dispatch.utils.text import suggest
 
 CONSTRUCTORS = [name for name in masks.__all__ if name != "Mask"]
 EXAMPLE = "causal & packed([0, 300, 1024])"

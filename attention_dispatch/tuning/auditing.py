@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from attention_dispatch import recording
-from attention_dispatch.chains import Chain, resolve
+from attention_dispatch.dispatch.selection import objection
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.request import Request
-from attention_dispatch.scope import attention_provider
-from attention_dispatch.selection import objection
-from attention_dispatch.tables import table
+from attention_dispatch.scope import recording
+from attention_dispatch.scope.blocks import attention_provider
+from attention_dispatch.scope.chains import Chain, resolve
 from attention_dispatch.tuning.sample import Sample
 from attention_dispatch.tuning.tuner import check_budget
 from attention_dispatch.tuning.watching import watching
+from attention_dispatch.utils.text import table
 
 
 class Audit:

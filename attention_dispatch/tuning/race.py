@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 
 from attention_dispatch import registry
-from attention_dispatch.bench.timing import time_alternately
-from attention_dispatch.chains import Step, resolve
+from attention_dispatch.auto.tuning_file import Outcome
 from attention_dispatch.conformance import entrants
 from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.scope.chains import Step, resolve
 from attention_dispatch.tuning.sample import Sample
-from attention_dispatch.tuning_file import Outcome
+from attention_dispatch.utils.timing import time_alternately
 
 # After one timed call, a provider this much slower than the best gets no more.
 _HOPELESS = 1.5

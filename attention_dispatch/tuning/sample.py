@@ -6,10 +6,10 @@ from functools import cached_property
 
 import torch
 
-from attention_dispatch.chains import Step
-from attention_dispatch.execution import run_step
+from attention_dispatch.dispatch.execution import run_step
+from attention_dispatch.dispatch.selection import by_rules, objection_for_auto
 from attention_dispatch.request import Request
-from attention_dispatch.selection import by_rules, objection_for_auto
+from attention_dispatch.scope.chains import Step
 
 _INPUTS = ("query", "key", "value", "bias", "sinks")
 # Where a row's every bias is -1e4 or less, providers round its scores differently. Its LSE gives it away.

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from attention_dispatch.files import read_versioned, write_atomically
+from attention_dispatch.auto.tuning_file import Machine, Outcome, TunedCall, TuningFile
 from attention_dispatch.tuning.race import winner
-from attention_dispatch.tuning_file import Machine, Outcome, TunedCall, TuningFile
+from attention_dispatch.utils.files import read_versioned, write_atomically
 
 
 def read(path: Path) -> TuningFile:

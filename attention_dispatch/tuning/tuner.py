@@ -11,19 +11,19 @@ from pathlib import Path
 
 import torch
 
-from attention_dispatch import tuned
-from attention_dispatch.chains import Step
+from attention_dispatch.auto.table import Table, alike, nearest, signature_of
+from attention_dispatch.auto.tuning_file import Machine, Signature, TunedCall
 from attention_dispatch.errors import AttentionError, InvalidArguments
-from attention_dispatch.paths import typed_path
-from attention_dispatch.recording import Call
 from attention_dispatch.request import Request
-from attention_dispatch.state import state
-from attention_dispatch.tables import table
+from attention_dispatch.scope.chains import Step
+from attention_dispatch.scope.recording import Call
+from attention_dispatch.scope.state import state
 from attention_dispatch.tuning import saving
 from attention_dispatch.tuning.race import Candidate, candidates, race, winner
 from attention_dispatch.tuning.sample import Sample
 from attention_dispatch.tuning.watching import watching
-from attention_dispatch.tuning_file import Machine, Signature, TunedCall
+from attention_dispatch.utils.paths import typed_path
+from attention_dispatch.utils.text import table
 
 DEFAULT_PATH = "attention-tuning.json"
 # Decoding meets a new length at every token. Past this many sizes of one kind, near ones share an entry.
@@ -66,7 +66,7 @@ def tune(
     tuning.calls = [call for machine in machines for call in machine.calls]
     if not tuning.calls:
         raise AttentionError("no attention call reached the dispatcher, so there is nothing to tune")
-    state.tuning = tuned.Table(tuning.path, saving.save(tuning.path, machines, max_error))
+    state.tuning = Table(tuning.path, saving.save(tuning.path, machines, max_error))
 
 
 def check_budget(max_error: float) -> None:
@@ -100,9 +100,9 @@ class _Recorder:
             label: _error(judged, step) for label, step in self.lossy.items() if not judged.objection(step)
         }
         with self.lock:
-            groups, signature = self.groups.setdefault(request.device, {}), tuned.signature_of(request)
-            if len(tuned.alike(signature, groups)) >= _SIZES_OF_A_KIND:
-                signature = tuned.nearest(signature, groups) or signature
+            groups, signature = self.groups.setdefault(request.device, {}), signature_of(request)
+            if len(alike(signature, groups)) >= _SIZES_OF_A_KIND:
+                signature = nearest(signature, groups) or signature
             group = groups.setdefault(signature, _Group(sample))
             group.count += 1
             group.errors |= {label: max(error, group.errors.get(label, 0)) for label, error in errors.items()}

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from attention_dispatch import checks, recording
-from attention_dispatch.normalise import normalise
-from attention_dispatch.patching import install, uninstall
+from attention_dispatch.dispatch import checks
+from attention_dispatch.dispatch.normalise import normalise
+from attention_dispatch.dispatch.selection import sdpa_only_kind
+from attention_dispatch.integrations.patching import install, uninstall
 from attention_dispatch.request import Request
-from attention_dispatch.scope import is_routed
-from attention_dispatch.selection import sdpa_only_kind
-from attention_dispatch.state import state
+from attention_dispatch.scope import recording
+from attention_dispatch.scope.blocks import is_routed
+from attention_dispatch.scope.state import state
 
 
 @contextmanager

@@ -22,8 +22,8 @@ from attention_dispatch import (
 )
 from attention_dispatch.backends import native_math
 from attention_dispatch.bench.measure import with_peak_bytes
-from attention_dispatch.parallel.line import Line
-from attention_dispatch.parallel.ring import Ring
+from attention_dispatch.parallel.attention.ring import Ring
+from attention_dispatch.parallel.comm.group import Line
 from attention_dispatch.request import Result
 from tests import reference
 from tests.parallel.cases import FLOAT32_ROUNDING, check, errors_of, positions, summed

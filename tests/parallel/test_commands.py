@@ -6,7 +6,6 @@ import os
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,12 +13,12 @@ import torch.distributed as dist
 
 from attention_dispatch import cli
 from attention_dispatch.bench.results import Results
-from attention_dispatch.files import read_versioned
+from attention_dispatch.utils.files import read_versioned
 from tests.doc_blocks import blocks
 from tests.parallel.models import MODEL_ROUNDING
 from tests.parallel.worlds import LOOPBACK, world
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "parallel"
 pytest.importorskip("diffusers")
 pytest.importorskip("transformers")

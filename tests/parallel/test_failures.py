@@ -17,7 +17,7 @@ from attention_dispatch import (
     masks,
 )
 from attention_dispatch.parallel import CPAttention, ParamId, context_parallel
-from attention_dispatch.parallel.line import Line
+from attention_dispatch.parallel.comm.group import Line
 from tests.parallel.cases import check
 from tests.parallel.worlds import World, mesh, mesh_for, on_ranks
 

@@ -7,10 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attention_dispatch.kernels.merge import Part, merge
+from attention_dispatch.kernels.merge import merge
+from attention_dispatch.kernels.problem import Part
 from attention_dispatch.masks.band import Band
-from attention_dispatch.parallel.blocks import visible_blocks
-from attention_dispatch.parallel.layout import LAYOUTS, even_lengths, narrowed, spans_of
+from attention_dispatch.parallel.attention.blocks import visible_blocks
+from attention_dispatch.parallel.comm.layout import LAYOUTS, even_lengths, narrowed, spans_of
 from tests import reference
 
 quick = settings(max_examples=200, derandomize=True, deadline=None)

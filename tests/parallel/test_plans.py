@@ -9,7 +9,7 @@ from torch import nn
 
 from attention_dispatch import InvalidArguments, apply_provider, install, record
 from attention_dispatch.parallel import CPAttention, CPInput, CPOutput, ParamId, apply_context_parallel
-from attention_dispatch.state import state
+from attention_dispatch.scope.state import state
 from tests.parallel.models import MODEL_ROUNDING, check_model
 from tests.parallel.worlds import SETUPS, mesh, on_ranks
 from tests.reference import relative_error

@@ -1,1 +1,1 @@
-"""Turns a request into the few kinds of call that outside libraries take."""
+"""What adapters share: it turns a request into the few kinds of call that kernels take."""

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.backends.lowering.call import Answer, Call
-from attention_dispatch.tracing import is_exporting, starts_aligned
+from attention_dispatch.compat.tracing import is_exporting, starts_aligned
 
 HALF = (torch.float16, torch.bfloat16)
 MAX_GRID = 65535  # CUDA's limit on a grid's second and third sizes, where kernels put batch and heads.

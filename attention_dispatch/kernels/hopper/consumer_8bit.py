@@ -1,4 +1,4 @@
-"""A warpgroup's share of the 8-bit forward. `kernels/emulated.py` has the same arithmetic in PyTorch."""
+"""A warpgroup's share of the 8-bit forward. `kernels/fp8/emulated.py` has the same arithmetic in PyTorch."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from attention_dispatch.kernels.hopper.epilogue import Results, store_block
 from attention_dispatch.kernels.hopper.partial_tiles import attend_partial, mean_products, tile_offset
 from attention_dispatch.kernels.hopper.pipeline import (
     Ring,
@@ -20,18 +21,7 @@ from attention_dispatch.kernels.hopper.pipeline import (
     wait_ready,
 )
 from attention_dispatch.kernels.hopper.producer import MEANS, Tiles
-from attention_dispatch.kernels.hopper.results import Results, store_block
 from attention_dispatch.kernels.hopper.rounding import Rounding, round_query
-from attention_dispatch.kernels.hopper.schedule import (
-    EMPTY,
-    KEYS,
-    ROWS,
-    Queries,
-    Work,
-    await_work,
-    list_entry,
-    read_work,
-)
 from attention_dispatch.kernels.hopper.scores import (
     Rules,
     accumulator_layout,
@@ -49,6 +39,16 @@ from attention_dispatch.kernels.hopper.softmax_8bit import (
     softmax_step,
     start_output,
     tile_scales,
+)
+from attention_dispatch.kernels.hopper.tile_scheduler import (
+    EMPTY,
+    KEYS,
+    ROWS,
+    Queries,
+    Work,
+    await_work,
+    list_entry,
+    read_work,
 )
 from attention_dispatch.kernels.online_softmax import FLOAT32_MIN
 

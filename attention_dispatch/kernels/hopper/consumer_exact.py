@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
+from attention_dispatch.kernels.hopper.epilogue import Results, store_block
 from attention_dispatch.kernels.hopper.pipeline import (
     Ring,
     hidden_zero,
@@ -13,14 +14,20 @@ from attention_dispatch.kernels.hopper.pipeline import (
     tile_of,
     wait_ready,
 )
-from attention_dispatch.kernels.hopper.results import Results, store_block
-from attention_dispatch.kernels.hopper.schedule import KEYS, ROWS, Queries, await_work, list_entry, read_work
 from attention_dispatch.kernels.hopper.scores import (
     Rules,
     accumulator_layout,
     finish_scores,
     quad_layout,
     unit_of,
+)
+from attention_dispatch.kernels.hopper.tile_scheduler import (
+    KEYS,
+    ROWS,
+    Queries,
+    await_work,
+    list_entry,
+    read_work,
 )
 from attention_dispatch.kernels.online_softmax import log_row_sum, lowest_score, raise_level, weights_at
 

@@ -2,12 +2,12 @@
 
 import torch
 
-from attention_dispatch.kernels import repair
+from attention_dispatch.kernels.fp8 import repair
+from attention_dispatch.kernels.fp8.quantise import quantise
 from attention_dispatch.kernels.hopper import forward as exact
 from attention_dispatch.kernels.hopper.forward_kernel import Config, run
 from attention_dispatch.kernels.layout import padded_width
 from attention_dispatch.kernels.problem import Problem
-from attention_dispatch.kernels.quantise import quantise
 
 CONFIGS = {
     64: Config(64, 3, 4, 4, min_saving=16, overlap=False, query_in_registers=True),

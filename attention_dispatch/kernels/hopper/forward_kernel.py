@@ -7,8 +7,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from attention_dispatch.kernels.fp8.quantise import Quantised
 from attention_dispatch.kernels.hopper.consumer_8bit import consume_8bit
 from attention_dispatch.kernels.hopper.consumer_exact import consume_exact
+from attention_dispatch.kernels.hopper.epilogue import Results, merge_pieces
 from attention_dispatch.kernels.hopper.pipeline import (
     KEYS_FREE,
     VALUES_FREE,
@@ -19,9 +21,9 @@ from attention_dispatch.kernels.hopper.pipeline import (
     within,
 )
 from attention_dispatch.kernels.hopper.producer import MEANS, Tiles, produce
-from attention_dispatch.kernels.hopper.results import Results, merge_pieces
 from attention_dispatch.kernels.hopper.rounding import Rounding, rounding_buffers
-from attention_dispatch.kernels.hopper.schedule import (
+from attention_dispatch.kernels.hopper.scores import Bias, Rules
+from attention_dispatch.kernels.hopper.tile_scheduler import (
     Lists,
     Order,
     Queries,
@@ -30,12 +32,10 @@ from attention_dispatch.kernels.hopper.schedule import (
     make_notes,
     split_last_wave,
 )
-from attention_dispatch.kernels.hopper.scores import Bias, Rules
-from attention_dispatch.kernels.launch import Address, launch, multiprocessors
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Problem
-from attention_dispatch.kernels.quantise import Quantised
-from attention_dispatch.kernels.tensor_maps import Tiled
+from attention_dispatch.kernels.runtime.launch import Address, launch, multiprocessors
+from attention_dispatch.kernels.runtime.tma import Tiled
 from attention_dispatch.kernels.tiles.lists import by_query, partial_then_whole
 from attention_dispatch.masks.band import OPEN
 

@@ -26,7 +26,6 @@ from attention_dispatch.kernels.hopper.pipeline import (
     wait_ready,
 )
 from attention_dispatch.kernels.hopper.producer import MEANS
-from attention_dispatch.kernels.hopper.schedule import EMPTY, KEYS, ROWS, Work, list_entry
 from attention_dispatch.kernels.hopper.scores import (
     Rules,
     accumulator_layout,
@@ -35,6 +34,7 @@ from attention_dispatch.kernels.hopper.scores import (
     visible_bits,
 )
 from attention_dispatch.kernels.hopper.softmax_8bit import TOP_VALUE, Running, Sums
+from attention_dispatch.kernels.hopper.tile_scheduler import EMPTY, KEYS, ROWS, Work, list_entry
 from attention_dispatch.kernels.online_softmax import FLOAT32_MIN
 
 _STRIP = gl.constexpr(32)

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from attention_dispatch.kernels.hopper.pipeline import Copy, fill
-from attention_dispatch.kernels.hopper.schedule import (
+from attention_dispatch.kernels.hopper.tile_scheduler import (
     KEYS,
     ROWS,
     Lists,

@@ -11,22 +11,18 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from attention_dispatch.kernels import eight_bit
+from attention_dispatch.kernels.fp8 import constants
+from attention_dispatch.kernels.fp8.quantise import scale_for
 from attention_dispatch.kernels.hopper.pipeline import (
     matrix,
     sync_warps,
 )
-from attention_dispatch.kernels.hopper.schedule import (
-    KEYS,
-    ROWS,
-    Queries,
-)
 from attention_dispatch.kernels.hopper.scores import accumulator_layout, row_max
-from attention_dispatch.kernels.quantise import scale_for
+from attention_dispatch.kernels.hopper.tile_scheduler import KEYS, ROWS, Queries
 
-INT8_MAX = gl.constexpr(eight_bit.INT8_MAX)
-FP8_MAX = gl.constexpr(eight_bit.FP8_MAX)
-ROUNDER = gl.constexpr(eight_bit.ROUNDER)
+INT8_MAX = gl.constexpr(constants.INT8_MAX)
+FP8_MAX = gl.constexpr(constants.FP8_MAX)
+ROUNDER = gl.constexpr(constants.ROUNDER)
 
 
 class Rounding(NamedTuple):

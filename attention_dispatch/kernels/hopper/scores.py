@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attention_dispatch.kernels import problem
-from attention_dispatch.kernels.hopper.schedule import EMPTY, KEYS, ROWS, Lists, Shape, Work
+from attention_dispatch.kernels.hopper.tile_scheduler import EMPTY, KEYS, ROWS, Lists, Shape, Work
 from attention_dispatch.kernels.online_softmax import power_of_two_under
 
 MASKED = gl.constexpr(problem.MASKED)

@@ -9,29 +9,25 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
 )
 
-from attention_dispatch.kernels import eight_bit
+from attention_dispatch.kernels.fp8 import constants
 from attention_dispatch.kernels.hopper.pipeline import (
     Ring,
     tile_of,
-)
-from attention_dispatch.kernels.hopper.schedule import (
-    EMPTY,
-    KEYS,
-    ROWS,
 )
 from attention_dispatch.kernels.hopper.scores import (
     Rules,
     accumulator_layout,
     quad_layout,
 )
+from attention_dispatch.kernels.hopper.tile_scheduler import EMPTY, KEYS, ROWS
 from attention_dispatch.kernels.online_softmax import FLOAT32_MIN, LOG2_E
 
-TOP_NATS = gl.constexpr(eight_bit.TOP_CODE / eight_bit.CODES_PER_NAT)
-TOP_VALUE = gl.constexpr(eight_bit.TOP_VALUE)
-ANCHOR_SLACK = gl.constexpr(eight_bit.ANCHOR_SLACK)
+TOP_NATS = gl.constexpr(constants.TOP_CODE / constants.CODES_PER_NAT)
+TOP_VALUE = gl.constexpr(constants.TOP_VALUE)
+ANCHOR_SLACK = gl.constexpr(constants.ANCHOR_SLACK)
 # Times the least subnormal half: the bits of such a half are the code itself.
-CODE_UNIT = gl.constexpr(eight_bit.CODES_PER_NAT * 2.0**-24)
-_TINY = gl.constexpr(eight_bit.TINY)
+CODE_UNIT = gl.constexpr(constants.CODES_PER_NAT * 2.0**-24)
+_TINY = gl.constexpr(constants.TINY)
 # At this scale or more a hidden integer is 15 octaves under any product, where a probability's code is zero.
 # Under it no product reaches 1/64.
 _LEAST_INTEGER_SCALE = gl.constexpr(2.0**-27)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention_dispatch.kernels import replay
 from attention_dispatch.kernels.ops import derivatives, flops, library, plain, routing
 from attention_dispatch.kernels.ops.routing import conform, conformed
 from attention_dispatch.kernels.problem import Problem, TileMask
-from attention_dispatch.kernels.replay import Tensors
+from attention_dispatch.kernels.runtime import replay
+from attention_dispatch.kernels.runtime.replay import Tensors
 from attention_dispatch.kernels.tiles.analyse import from_dense
 from attention_dispatch.kernels.tiles.intersect import intersect
 from attention_dispatch.kernels.tiles.kept import tiles_of

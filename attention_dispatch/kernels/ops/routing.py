@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attention_dispatch.kernels.backward_inputs import add_means, centred
 from attention_dispatch.kernels.layout import empty_like_rows
+from attention_dispatch.kernels.portable.backward_8bit_inputs import add_means, centred
+from attention_dispatch.kernels.portable.uneven_offsets import redo
 from attention_dispatch.kernels.problem import Problem
-from attention_dispatch.kernels.uneven_offsets import redo
 
 
 class Family(NamedTuple):

@@ -2,9 +2,9 @@
 
 import torch
 
-from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.portable import tiling
+from attention_dispatch.kernels.portable.block_info import key_lists, row_lists
 from attention_dispatch.kernels.portable.call import call_of, config_of
 from attention_dispatch.kernels.portable.fold import fold
 from attention_dispatch.kernels.portable.grad_bias import matrix_gradient
@@ -13,9 +13,9 @@ from attention_dispatch.kernels.portable.grad_query import grad_query_kernel
 from attention_dispatch.kernels.portable.grad_scores import KEY_PADDING, ROW_PADDING, Saved
 from attention_dispatch.kernels.portable.split import split
 from attention_dispatch.kernels.portable.tiling import blocks_in
-from attention_dispatch.kernels.portable.views import view
-from attention_dispatch.kernels.portable.walk import key_lists, row_lists
 from attention_dispatch.kernels.problem import Gradients, Problem
+from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.views import view
 
 
 def serves(problem: Problem, *, bias_grad: bool = False, deterministic: bool = False) -> bool:

@@ -11,9 +11,9 @@ from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_u
 from attention_dispatch.kernels.portable.dropout import Dropout, dropout_of
 from attention_dispatch.kernels.portable.fold import fold
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in, padded, splits
-from attention_dispatch.kernels.portable.views import View, pack, unpack, view
 from attention_dispatch.kernels.problem import Problem
 from attention_dispatch.kernels.tiles.storage import KeyTiles
+from attention_dispatch.kernels.views import View, pack, unpack, view
 
 
 class Config(NamedTuple):

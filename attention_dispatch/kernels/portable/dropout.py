@@ -12,10 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in
-from attention_dispatch.kernels.portable.views import pack, unpack
 from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.views import pack, unpack
 
 RUN = tl.constexpr(32)
 

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.portable.tiling import blocks_in
-from attention_dispatch.kernels.portable.views import View, locate, pack, unpack, view
+from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.views import View, locate, pack, unpack, view
 
 
 def fold(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

@@ -4,10 +4,17 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.online_softmax import log_row_sum
 from attention_dispatch.kernels.portable import tiling
+from attention_dispatch.kernels.portable.block_info import (
+    Lists,
+    key_lists,
+    key_stop,
+    own_block,
+    place_of,
+    walk_keys,
+)
 from attention_dispatch.kernels.portable.call import Call, call_of, config_of, sizes_of
 from attention_dispatch.kernels.portable.dropout import drop, kept, salts_of
 from attention_dispatch.kernels.portable.products import (
@@ -20,16 +27,9 @@ from attention_dispatch.kernels.portable.scores import scores_of, unit_of
 from attention_dispatch.kernels.portable.softmax import advance, begin, finish
 from attention_dispatch.kernels.portable.split import split
 from attention_dispatch.kernels.portable.tiling import blocks_in
-from attention_dispatch.kernels.portable.views import View, locate, matrix, store_rows, view, zeros
-from attention_dispatch.kernels.portable.walk import (
-    Lists,
-    key_lists,
-    key_stop,
-    own_block,
-    place_of,
-    walk_keys,
-)
 from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.views import View, locate, matrix, store_rows, view, zeros
 
 
 def serves(problem: Problem) -> bool:

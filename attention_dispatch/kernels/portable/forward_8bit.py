@@ -4,19 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels import eight_bit, repair
-from attention_dispatch.kernels.launch import launch
+from attention_dispatch.kernels.fp8 import constants, repair
+from attention_dispatch.kernels.fp8.quantise import quantise, round_queries
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.online_softmax import FLOAT32_MIN, INFINITY
 from attention_dispatch.kernels.portable import forward as exact
 from attention_dispatch.kernels.portable import tiling
-from attention_dispatch.kernels.portable.call import Call, Sizes, call_of, config_of, sizes_of
-from attention_dispatch.kernels.portable.dropout import drop, kept, salts_of
-from attention_dispatch.kernels.portable.scores import scores_of, unit_of
-from attention_dispatch.kernels.portable.softmax import advance, begin, finish
-from attention_dispatch.kernels.portable.tiling import blocks_in
-from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, view, zeros
-from attention_dispatch.kernels.portable.walk import (
+from attention_dispatch.kernels.portable.block_info import (
     TILE_KEYS,
     TILE_ROWS,
     Walk,
@@ -27,13 +21,19 @@ from attention_dispatch.kernels.portable.walk import (
     place_of,
     walk_keys,
 )
+from attention_dispatch.kernels.portable.call import Call, Sizes, call_of, config_of, sizes_of
+from attention_dispatch.kernels.portable.dropout import drop, kept, salts_of
+from attention_dispatch.kernels.portable.scores import scores_of, unit_of
+from attention_dispatch.kernels.portable.softmax import advance, begin, finish
+from attention_dispatch.kernels.portable.tiling import blocks_in
 from attention_dispatch.kernels.problem import Problem
-from attention_dispatch.kernels.quantise import quantise, round_queries
+from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.views import View, load_rows, locate, matrix, view, zeros
 
-TOP_CODE = tl.constexpr(eight_bit.TOP_CODE)
-TOP_VALUE = tl.constexpr(eight_bit.TOP_VALUE)
-ANCHOR_SLACK = tl.constexpr(eight_bit.ANCHOR_SLACK)
-CODES_PER_NAT = tl.constexpr(eight_bit.CODES_PER_NAT)
+TOP_CODE = tl.constexpr(constants.TOP_CODE)
+TOP_VALUE = tl.constexpr(constants.TOP_VALUE)
+ANCHOR_SLACK = tl.constexpr(constants.ANCHOR_SLACK)
+CODES_PER_NAT = tl.constexpr(constants.CODES_PER_NAT)
 CODE_OF_ONE = tl.constexpr(0x38)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # Added to a float32, it leaves the nearest integer in the low bits.
 NEGLIGIBLE = tl.constexpr(1e-30)

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.launch import launch
+from attention_dispatch.kernels.portable.block_info import TILE_KEYS, TILE_ROWS, Stop, place_of
 from attention_dispatch.kernels.portable.call import Call, config_of, sizes_of
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import (
@@ -24,10 +24,10 @@ from attention_dispatch.kernels.portable.products import (
     times_transposed,
 )
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in
-from attention_dispatch.kernels.portable.views import View, locate, matrix, view, zeros
-from attention_dispatch.kernels.portable.walk import TILE_KEYS, TILE_ROWS, Stop, place_of
 from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.tiles.words import EMPTY
+from attention_dispatch.kernels.views import View, locate, matrix, view, zeros
 
 # A small bias under a large batch (Swin's) is summed in parts, until about this many programs share the
 # work. The parts take at most 8 MiB.

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from attention_dispatch.kernels.portable.block_info import Lists, own_block, place_of, row_stop, walk_rows
 from attention_dispatch.kernels.portable.call import Call, sizes_of
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import Saved, differentiate, load_by_row, remaining_scale
@@ -12,8 +13,7 @@ from attention_dispatch.kernels.portable.products import (
     load_value_rows,
     times_transposed,
 )
-from attention_dispatch.kernels.portable.views import View, locate, matrix, store_rows, zeros
-from attention_dispatch.kernels.portable.walk import Lists, own_block, place_of, row_stop, walk_rows
+from attention_dispatch.kernels.views import View, locate, matrix, store_rows, zeros
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.online_softmax import replay_start
+from attention_dispatch.kernels.portable.block_info import Lists, key_stop, own_block, place_of, walk_keys
 from attention_dispatch.kernels.portable.call import Call, sizes_of
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import (
@@ -20,8 +21,7 @@ from attention_dispatch.kernels.portable.products import (
     load_value_rows,
     times_transposed,
 )
-from attention_dispatch.kernels.portable.views import View, load_rows, locate, matrix, store_rows, zeros
-from attention_dispatch.kernels.portable.walk import Lists, key_stop, own_block, place_of, walk_keys
+from attention_dispatch.kernels.views import View, load_rows, locate, matrix, store_rows, zeros
 
 
 @triton.jit

@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.online_softmax import replay
+from attention_dispatch.kernels.portable.block_info import Place
 from attention_dispatch.kernels.portable.call import Call, Sizes
 from attention_dispatch.kernels.portable.dropout import kept
 from attention_dispatch.kernels.portable.scores import scores_of
-from attention_dispatch.kernels.portable.views import View, matrix
-from attention_dispatch.kernels.portable.walk import Place
+from attention_dispatch.kernels.views import View, matrix
 
 ROW_PADDING = tl.constexpr(2)
 KEY_PADDING = tl.constexpr(8)

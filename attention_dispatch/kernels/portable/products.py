@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.portable.split import in_three
-from attention_dispatch.kernels.portable.views import Matrix, load_rows
+from attention_dispatch.kernels.views import Matrix, load_rows
 
 # Three TF32 products have the accuracy of one in float32. Like SDPA, we ignore the matmul setting.
 _PRECISION = tl.constexpr("tf32x3")

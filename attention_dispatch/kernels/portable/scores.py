@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.online_softmax import LOG2_E
+from attention_dispatch.kernels.portable.block_info import Place
 from attention_dispatch.kernels.portable.call import Call, Sizes
-from attention_dispatch.kernels.portable.hiding import hide, hide_transposed
-from attention_dispatch.kernels.portable.views import locate, matrix
-from attention_dispatch.kernels.portable.walk import Place
+from attention_dispatch.kernels.portable.mask import hide, hide_transposed
 from attention_dispatch.kernels.tiles.words import BIASED, EMPTY
+from attention_dispatch.kernels.views import locate, matrix
 
 
 @triton.jit

@@ -7,18 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.portable.tiling import blocks_in, padded
-from attention_dispatch.kernels.portable.views import (
-    Matrix,
-    View,
-    load_rows,
-    matrix,
-    pack,
-    store_rows,
-    unpack,
-    view,
-)
+from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.views import Matrix, View, load_rows, matrix, pack, store_rows, unpack, view
 
 _ROWS = 32
 

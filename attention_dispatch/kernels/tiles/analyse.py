@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.problem import FAINT_BIAS, TILE_ROWS, TileMask
+from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.tiles.storage import KeyTiles, empty_bits, tile_shape
 from attention_dispatch.kernels.tiles.words import (
     BIASED,

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.problem import TileMask
+from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.tiles.storage import empty_bits
 from attention_dispatch.kernels.tiles.words import (
     BIASED,

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, TileLists, TileMask
+from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.tiles.storage import KeptTiles, count_tiles, derived_from
 from attention_dispatch.kernels.tiles.words import EMPTY, FULL, KEYS, MASKED, ROWS
 from attention_dispatch.masks.band import OPEN, Band

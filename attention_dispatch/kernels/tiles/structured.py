@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.problem import TileMask
+from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.tiles.storage import SLOT_BYTES, count_tiles, current_queue, empty_bits
 from attention_dispatch.kernels.tiles.words import (
     KEYS,

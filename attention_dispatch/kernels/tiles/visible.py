@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.launch import launch
 from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.tiles.lists import live_states
 from attention_dispatch.kernels.tiles.storage import KeyTiles, derived_from
 from attention_dispatch.kernels.tiles.words import (

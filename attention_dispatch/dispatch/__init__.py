@@ -1,0 +1,1 @@
+"""One call, in reading order: `entry`, `normalise`, `selection`, `execution`, `checks`."""

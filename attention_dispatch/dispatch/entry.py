@@ -1,0 +1,149 @@
+"""The entry point, and `explain`, which says what it would do."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from attention_dispatch.compat.tracing import constant
+from attention_dispatch.dispatch import execution
+from attention_dispatch.dispatch.selection import shortcut
+from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.request import Arguments
+from attention_dispatch.scope import recording
+from attention_dispatch.scope.blocks import current
+from attention_dispatch.scope.chains import Chain, resolve
+from attention_dispatch.scope.state import Choice, read_block, read_interceptor, state
+from attention_dispatch.utils.text import table
+
+
+def attention_dispatch(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    attention_kwargs: Mapping[str, Any] | None = None,
+    *,
+    provider: str | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`F.scaled_dot_product_attention`, on the chosen provider. The first eight arguments are SDPA's.
+
+    Args:
+        attn_mask: A tensor, one of `masks`, a `CausalBias` or a `BlockMask`. With `is_causal`, both apply.
+        attention_kwargs: The provider's options for this call.
+        provider: A name or chain, which wins over any block, default or variable.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        sinks: One logit per query head, which joins the softmax's denominator.
+        score_mod: `score_mod(score, b, h, q_idx, kv_idx)`, as in FlexAttention.
+        return_lse: Return `(out, lse)`, with each row's natural log-sum-exp.
+    """
+    if is_dynamo_compiling():
+        _note_dispatch()
+        choice, interceptor, watched = current(), state.interceptor, False
+    else:
+        state.dispatched = True
+        choice, interceptor, watched = (
+            read_block() or state.default,
+            read_interceptor(),
+            bool(recording.active),
+        )
+    if attention_kwargs is not None:
+        chain = _chain_for_this_call(choice, provider, attention_kwargs)
+    elif provider is not None:
+        chain = resolve(provider)
+    else:
+        chain = choice.chain or state.environment_chain
+    unwatched = interceptor is None and not (watched or choice.checks)
+
+    # Small calls are bound by host time, so those that a torch kernel takes as they are go straight to it.
+    if unwatched and softcap is None and sinks is None and score_mod is None and not return_lse:
+        direct = shortcut(chain, query, key, value, attn_mask, dropout_p, is_causal, scale)
+        if direct is not None:
+            if scale is None and not enable_gqa:  # torch takes half a microsecond to parse keywords.
+                return direct(query, key, value, attn_mask, dropout_p, is_causal)
+            return direct(
+                query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+            )
+
+    arguments = (
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
+        softcap, sinks, score_mod, return_lse,
+    )  # fmt: skip
+    plain = type(query) is type(key) is type(value) is Tensor and not (
+        query.is_nested or key.is_nested or value.is_nested
+    )
+    if unwatched and plain:
+        return execution.run_unwatched(arguments, chain, choice.fallback)
+    run = execution.run if interceptor is None else interceptor
+    return run(Arguments(*arguments), Choice(chain, choice.fallback, choice.checks))
+
+
+# torch's own context_parallel finds the attribute of F that it must wrap by this name.
+attention_dispatch.__name__ = "scaled_dot_product_attention"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`provider` would run the call. `declined` maps each named provider passed over to its reason."""
+
+    provider: str
+    declined: dict[str, str]
+
+    def __str__(self) -> str:
+        rows = [(name, f"declines: {reason}") for name, reason in self.declined.items()]
+        return table(("provider", "verdict"), [*rows, (self.provider, "runs")])
+
+
+def explain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    attention_kwargs: Mapping[str, Any] | None = None,
+    *,
+    provider: str | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    return_lse: bool = False,
+) -> Explanation:
+    """Say which provider would serve this call, and why others would not. It runs no attention.
+
+    Where every named provider declines, it names the choice of `auto`, whatever `fallback` is.
+    """
+    _note_dispatch()
+    arguments = Arguments(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
+        softcap, sinks, score_mod, return_lse,
+    )  # fmt: skip
+    chain = _chain_for_this_call(current(), provider, {} if attention_kwargs is None else attention_kwargs)
+    selection, _, _ = execution.plan(arguments, chain)
+    return Explanation(selection.step.name, dict(selection.declined))
+
+
+def _chain_for_this_call(choice: Choice, provider: str | None, options: Mapping[str, Any]) -> Chain:
+    if not isinstance(options, Mapping):
+        raise InvalidArguments(f"attention_kwargs={options!r} is not a dict of the provider's options")
+    if provider is not None:
+        return resolve(provider, options)
+    chain = execution.chain_of(choice)
+    return resolve(chain.provider, {**dict(chain.options), **options}) if options else chain
+
+
+@constant
+def _note_dispatch() -> None:
+    state.dispatched = True

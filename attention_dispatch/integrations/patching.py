@@ -1,0 +1,99 @@
+"""Routing `F.scaled_dot_product_attention` through the dispatcher."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from attention_dispatch.dispatch.entry import attention_dispatch
+from attention_dispatch.integrations import diffusers_backend, fast_path, transformers_attention
+from attention_dispatch.scope import checkpointing
+from attention_dispatch.scope.blocks import bind_choice
+from attention_dispatch.scope.state import state
+from attention_dispatch.utils.import_hooks import when_imported
+from attention_dispatch.utils.replacing import replace
+
+_undo: ExitStack | None = None
+
+
+def install() -> None:
+    """Route SDPA through the dispatcher, in every model of this process. Safe to repeat."""
+    global _undo
+    checkpointing.bind_recomputes(bind_choice)
+    if _undo is None:
+        # Import hooks add to this stack long after we return.
+        _undo = ExitStack()
+        try:
+            for hook in (_route_sdpa, _keep_torch_working, _register_with_libraries):
+                hook(_undo)
+        except BaseException:
+            uninstall()
+            raise
+    _route_sdpa(_undo)  # Another library may have replaced it since.
+
+
+def uninstall() -> None:
+    """Undo `install`, except where another library has since put a patch of its own. Safe to repeat."""
+    global _undo
+    if _undo is not None:
+        undo, _undo = _undo, None
+        undo.close()
+    if F.scaled_dot_product_attention is attention_dispatch:  # It was assigned by hand.
+        F.scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
+    # A default that was set still holds for direct calls, whose recomputes must keep it.
+    default = vars(state).get("default")
+    if default is None or default.chain is None or default.chain.provider == "auto":
+        checkpointing.release()
+
+
+def _route_sdpa(undo: ExitStack) -> None:
+    if F.scaled_dot_product_attention is not attention_dispatch:
+        replace(undo, F, "scaled_dot_product_attention", attention_dispatch)
+
+
+def _keep_torch_working(undo: ExitStack) -> None:
+    # TorchScript can't run the dispatcher, so scripted code keeps SDPA.
+    torch.jit._builtins._register_builtin(attention_dispatch, "aten::scaled_dot_product_attention")
+    undo.callback(torch.jit._builtins._get_builtin_table().pop, id(attention_dispatch), None)
+    replace(undo, torch.backends.mha, "get_fastpath_enabled", fast_path.get_fastpath_enabled)
+    when_imported(undo, "torch.nn.attention.bias", partial(_keep_causal_bias, undo))
+    when_imported(undo, "torch._dynamo.trace_rules", partial(_trace_into_multi_head_attention, undo))
+
+
+def _register_with_libraries(undo: ExitStack) -> None:
+    when_imported(undo, "transformers.modeling_utils", partial(transformers_attention.register, undo))
+    when_imported(undo, "diffusers.models.attention_dispatch", partial(diffusers_backend.register, undo))
+
+
+def _keep_causal_bias(undo: ExitStack, module: Any) -> None:
+    """CausalBias knows SDPA only as F's attribute: an earlier reference would read its storage as a mask."""
+    original = module.CausalBias.__torch_function__.__func__
+
+    def torch_function(cls: type, func: Any, *args: Any, **kwargs: Any) -> Any:
+        is_sdpa = func is torch._C._nn.scaled_dot_product_attention
+        return original(cls, F.scaled_dot_product_attention if is_sdpa else func, *args, **kwargs)
+
+    replace(undo, module.CausalBias, "__torch_function__", classmethod(torch_function))
+
+
+def _trace_into_multi_head_attention(undo: ExitStack, rules: Any) -> None:
+    """Dynamo keeps this function whole, so neither its guards nor its disk cache would see the provider."""
+    table = rules.torch_non_c_binding_in_graph_functions
+    ours = {
+        "torch.nn.functional.multi_head_attention_forward": rules.UserFunctionVariable,
+        # This part stays whole: Dynamo can't trace its message.
+        "torch.nn.functional._check_key_padding_mask": rules.TorchInGraphFunctionVariable,
+    }
+    earlier = {name: table[name] for name in ours if name in table}
+
+    def restore() -> None:
+        for name in ours:
+            del table[name]
+        table.update(earlier)
+        rules.get_torch_obj_rule_map.cache_clear()
+
+    undo.callback(restore)
+    table.update(ours)
+    rules.get_torch_obj_rule_map.cache_clear()

@@ -1,0 +1,1 @@
+"""What every 8-bit kernel shares: constants, the quantiser, and the plain PyTorch twin."""

@@ -1,0 +1,113 @@
+"""Writes a block's output and log-sum-exp, and merges the blocks that were computed in pieces."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from attention_dispatch.kernels.hopper.pipeline import matrix, sync_warps
+from attention_dispatch.kernels.hopper.scores import HIDDEN
+from attention_dispatch.kernels.hopper.tile_scheduler import KEYS, ROWS, Shape, Work
+from attention_dispatch.kernels.online_softmax import FLOAT32_MIN, add_sink
+
+
+class Results(NamedTuple):
+    """`lse` and `sinks` are addresses, 0 when absent, which spares a compiled variant for each."""
+
+    out: tma.tensor_descriptor
+    pieces: tma.tensor_descriptor
+    staging: gl.shared_memory_descriptor
+    lse: gl.tensor
+    piece_lse: gl.tensor
+    sinks: gl.tensor
+
+
+@gluon.jit
+def store_block(
+    acc: gl.tensor,
+    weight: gl.tensor,
+    lse: gl.tuple,
+    work: Work,
+    shape: Shape,
+    results: Results,
+    GROUP: gl.constexpr,
+) -> None:
+    """Stores `acc * weight`. In a row with no key, `weight` is 0 and the log-sum-exp is -inf.
+
+    That comes in two parts, the top logit and the rest, since a huge top would swallow a piece's weight.
+    """
+    FLOATS: gl.constexpr = gl.pointer_type(gl.float32)
+    top, log_sum = lse
+    if (results.sinks != 0) & (work.slot < 0):
+        share, top, log_sum = add_sink(top, log_sum, gl.load(results.sinks.to(FLOATS) + work.head))
+        weight *= share
+    weight = gl.convert_layout(weight, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)
+    out = (acc * weight[:, None]).to(results.out.dtype)
+    tma.store_wait(0)
+    sync_warps()
+    matrix(results.staging, GROUP).store(out)
+    fence_async_shared()
+    sync_warps()
+    rows = GROUP * ROWS + gl.arange(0, ROWS, top.type.layout)
+    if work.slot < 0:
+        at = (work.batch, work.head, work.row + GROUP * ROWS, 0)
+        tma.async_copy_shared_to_global(results.out, at, results.staging.index(GROUP))
+        if results.lse != 0:
+            first = (work.batch * shape.heads + work.head).to(gl.int64) * shape.q_len + work.row
+            gl.store(results.lse.to(FLOATS) + first + rows, top + log_sum, work.row + rows < shape.q_len)
+    else:
+        at = (0, work.slot, GROUP * ROWS, 0)
+        tma.async_copy_shared_to_global(results.pieces, at, results.staging.index(GROUP))
+        pairs = results.piece_lse.to(FLOATS) + 2 * (work.slot * results.staging.shape[0] * ROWS + rows)
+        gl.store(pairs, top)
+        gl.store(pairs + 1, log_sum)
+
+
+@triton.jit(
+    do_not_specialize=["piece_lse", "lse", "sinks", "out_batch", "out_head", "out_row"]
+    + ["heads", "q_len", "k_len", "whole", "share"]
+)
+def merge_pieces(
+    pieces: tl.tensor,
+    out: tl.tensor,
+    piece_lse: tl.int64,
+    lse: tl.int64,
+    sinks: tl.int64,
+    out_batch: tl.int64,
+    out_head: tl.int64,
+    out_row: tl.int64,
+    heads: tl.int32,
+    q_len: tl.int32,
+    k_len: tl.int32,
+    whole: tl.int32,
+    share: tl.int32,
+    BLOCK_ROWS: tl.constexpr,
+    STRIP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """One program for each strip of rows of each split item. Strides count 8 elements."""
+    FLOATS: tl.constexpr = tl.pointer_type(tl.float32)
+    tail_item, blocks, k_tiles = tl.program_id(0), tl.cdiv(q_len, BLOCK_ROWS), tl.cdiv(k_len, KEYS)
+    flat_head, block = (whole + tail_item) // blocks, blocks - 1 - (whole + tail_item) % blocks
+    within, dims = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, WIDTH)[None, :]
+    rows = block * BLOCK_ROWS + within
+    tl.extra.cuda.gdc_wait()
+    sink = tl.load(sinks.to(FLOATS) + flat_head % heads, sinks != 0, HIDDEN)
+    top = tl.zeros([STRIP, 1], tl.float32) + tl.maximum(sink, FLOAT32_MIN)
+    total, acc = tl.exp(sink - top), tl.zeros([STRIP, WIDTH], tl.float32)
+    first, last = tail_item * k_tiles // share, ((tail_item + 1) * k_tiles - 1) // share
+    for program in tl.range(first, last + 1, loop_unroll_factor=4):
+        at = (program + tail_item) * BLOCK_ROWS + within
+        part_top, log_sum = tl.load(piece_lse.to(FLOATS) + 2 * at), tl.load(piece_lse.to(FLOATS) + 2 * at + 1)
+        part = tl.load(pieces + at * WIDTH + dims)
+        new_top = tl.maximum(top, part_top)
+        shrink, weight = tl.exp(top - new_top), tl.exp(part_top - new_top + log_sum)
+        acc, total, top = acc * shrink + part * weight, total * shrink + weight, new_top
+    at = (flat_head // heads * out_batch + flat_head % heads * out_head + rows * out_row) * 8 + dims
+    tl.store(out + at, acc * tl.where(total == 0, 0.0, 1 / total), (rows < q_len) & (dims < DIM))
+    lse_at = lse.to(FLOATS) + flat_head.to(tl.int64) * q_len + rows
+    tl.store(lse_at, top + tl.log(total), (rows < q_len) & (lse != 0))

@@ -1,0 +1,1 @@
+"""One attention call over many ranks: ring, Ulysses, and both."""

@@ -1,0 +1,158 @@
+"""From each rank's arguments to one call on the whole sequence, which the ranks agree on."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attention_dispatch.dispatch import checks, execution
+from attention_dispatch.dispatch.normalise import Leading, normalise
+from attention_dispatch.dispatch.selection import sdpa_only_kind
+from attention_dispatch.errors import InvalidArguments, UnsupportedCall
+from attention_dispatch.masks.band import CAUSAL, OPEN
+from attention_dispatch.masks.base import Mask
+from attention_dispatch.masks.parts import as_mask, is_causal_bias
+from attention_dispatch.parallel.attention.marks import CPAttention
+from attention_dispatch.parallel.attention.masking import Masking
+from attention_dispatch.parallel.comm.layout import (
+    Spans,
+    end_to_end,
+    even_sizes,
+    joined,
+    length,
+    spans_of,
+    take,
+)
+from attention_dispatch.parallel.comm.ranks import Ranks, require_same
+from attention_dispatch.request import Arguments, Request
+from attention_dispatch.scope.state import Choice
+
+
+@dataclass(frozen=True)
+class Call:
+    """`request` holds this rank's tensors, at its spans, and no mask. Of a whole prefix it holds a share."""
+
+    request: Request
+    masking: Masking
+    q_spans: list[Spans]
+    k_spans: list[Spans]
+    leading: Leading | None
+
+
+def agree(
+    ranks: Ranks, layout: str, mark: CPAttention, setup: str, arguments: Arguments, choice: Choice
+) -> Call:
+    assert isinstance(mark.whole_prefix, int) and isinstance(mark.split_prefix, int)
+    whole_prefix, prefix = mark.whole_prefix, mark.whole_prefix + mark.split_prefix
+    keys_are_split = mark.whole != "keys"
+
+    def describe() -> tuple[tuple[Request, Leading | None], Any]:
+        if kind := sdpa_only_kind(arguments):
+            raise UnsupportedCall(
+                f"context parallelism can't take {kind}; pass each rank's slice as a plain tensor"
+            )
+        request, leading = normalise(arguments._replace(attn_mask=None, is_causal=False))
+        if prefix > request.q_len or (keys_are_split and prefix > request.k_len):
+            raise InvalidArguments(
+                f"the prefix has {prefix} tokens, but the call has {request.q_len} queries and "
+                f"{request.k_len} keys; pass the prefix followed by this rank's slice"
+            )
+        if choice.checks and checks.can_read_values(request):
+            checks.check_inputs(request)
+        facts = {"the set-up": f"{setup}, whole={mark.whole}, whole_prefix={whole_prefix}"}
+        facts |= _facts(request, arguments, choice)
+        if not keys_are_split:
+            facts["the length of the whole keys"] = str(request.k_len)
+        mask_keys = arguments.attn_mask.shape[-1] if _is_per_key(arguments.attn_mask) else None
+        return (request, leading), [facts, mark.split_prefix, request.q_len, request.k_len, mask_keys]
+
+    (request, leading), notes = ranks.together(describe)
+    require_same([note[0] for note in notes])
+    _, split_prefixes, q_lens, k_lens, mask_keys = zip(*notes, strict=True)
+
+    shares = even_sizes(whole_prefix, ranks.size) if whole_prefix else split_prefixes
+
+    def spans_for(lengths: tuple[int, ...]) -> list[Spans]:
+        rest = [n - whole_prefix - own for n, own in zip(lengths, split_prefixes, strict=True)]
+        return spans_of(rest, layout, shares)
+
+    def own_share(tensor: Tensor, dim: int) -> Tensor:
+        if not whole_prefix:
+            return tensor
+        share = end_to_end(shares)[ranks.rank]
+        return take(tensor, dim, joined((share, range(whole_prefix, tensor.shape[dim]))))
+
+    q_spans, k_spans = spans_for(q_lens), [joined([range(request.k_len)])] * ranks.size
+    k_len = request.k_len
+    if whole_prefix:
+        request = replace(request, query=own_share(request.query, 2))
+    if keys_are_split:
+        k_spans = q_spans if k_lens == q_lens else spans_for(k_lens)
+        k_len = sum(map(length, k_spans))
+        if whole_prefix:
+            request = replace(request, key=own_share(request.key, 2), value=own_share(request.value, 2))
+    if keys_are_split and mask_keys == k_lens:
+        arguments = arguments._replace(
+            attn_mask=ranks.gather(own_share(arguments.attn_mask, -1), -1, k_spans)
+        )
+    elif len(set(mask_keys)) > 1:
+        require_same([{"the key mask's length": size} for size in mask_keys])
+    masking = _masking(arguments, sum(map(length, q_spans)), k_len)
+    return Call(request, masking, q_spans, k_spans, leading)
+
+
+def _facts(request: Request, arguments: Arguments, choice: Choice) -> dict[str, str]:
+    steps = execution.chain_of(choice).steps
+    usable = [
+        f"{step.name}({step.options or ''})".removesuffix("()") for step in steps if step.problem is None
+    ]
+    trained = (*request.qkv, request.sinks) if torch.is_grad_enabled() else ()
+    return {
+        "the provider": ",".join(usable),
+        "the dtype": f"{request.dtype} on {request.device.type}",
+        "the batch size": str(request.batch),
+        "the heads of queries and keys": f"{request.heads} and {request.kv_heads}",
+        "the head sizes of keys and values": f"{request.head_dim} and {request.value_dim}",
+        "is_causal": str(bool(arguments.is_causal)),
+        "the mask, which is for the whole sequence": _mask_text(arguments.attn_mask),
+        "scale, dropout_p and softcap": f"{request.scale}, {request.dropout_p} and {request.softcap}",
+        "sinks, score_mod and return_lse": str(
+            (request.sinks is not None, request.score_mod is not None, request.return_lse)
+        ),
+        "which inputs need gradients": str([x is not None and x.requires_grad for x in trained]),
+    }
+
+
+def _is_plain(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and not is_causal_bias(mask)
+
+
+def _is_per_key(mask: Any) -> bool:
+    return _is_plain(mask) and (mask.dim() == 1 or (mask.dim() > 1 and mask.shape[-2] == 1))
+
+
+def _mask_text(mask: Any) -> str:
+    if not _is_plain(mask):
+        return repr(mask if mask is None or isinstance(mask, Mask) else as_mask(mask))
+    shape = (*mask.shape[:-1], "keys") if _is_per_key(mask) else tuple(mask.shape)
+    return f"{mask.dtype} ({', '.join(map(str, shape))}){' with a gradient' if mask.requires_grad else ''}"
+
+
+def _masking(arguments: Arguments, q_len: int, k_len: int) -> Masking:
+    if arguments.attn_mask is None:
+        return Masking(
+            q_len, k_len, CAUSAL if arguments.is_causal else OPEN, None, None, None, arguments.score_mod
+        )
+    # Stand-ins that take no memory, so that the mask is read just as one process would read it.
+    query, key, value = (
+        x.new_empty(()).expand(*x.shape[:-2], size, x.shape[-1])
+        for x, size in zip(arguments[:3], (q_len, k_len, k_len), strict=True)
+    )
+    try:
+        whole, _ = normalise(arguments._replace(query=query, key=key, value=value))
+    except InvalidArguments as error:
+        raise InvalidArguments(
+            f"{error}. Under context parallelism, a mask is for the whole {q_len} queries and {k_len} keys"
+        ) from error
+    return Masking(q_len, k_len, whole.band, whole.structure, whole.keep, whole.bias, arguments.score_mod)

@@ -1,0 +1,1 @@
+"""Who holds which positions, and how ranks talk."""

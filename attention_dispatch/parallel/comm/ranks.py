@@ -1,0 +1,100 @@
+"""The ranks that share a sequence, and how they keep in step."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from attention_dispatch import errors
+from attention_dispatch.errors import AttentionError, InvalidArguments
+from attention_dispatch.parallel.comm.all_to_all import gather
+from attention_dispatch.parallel.comm.group import Line
+from attention_dispatch.parallel.comm.layout import Spans, joined
+
+Value = TypeVar("Value")
+
+_OTHER_PARALLELISM = re.compile(r"(^|_)(dp|ddp|fsdp|data|batch|tp|pp|ep)(_|$)|^replicate$|^shard$", re.I)
+
+
+class Ranks:
+    """A mesh's ranks, numbered in row-major order: the order of their slices."""
+
+    def __init__(self, lines: Sequence[Line]) -> None:
+        self.lines = tuple(lines)
+        self.rank = sum(line.rank * line.stride for line in lines)
+        self.size = lines[0].size * lines[0].stride
+
+    @classmethod
+    def of(cls, mesh: DeviceMesh) -> "Ranks":
+        if not isinstance(mesh, DeviceMesh):
+            raise InvalidArguments(
+                f"mesh is a {type(mesh).__name__}; pass a DeviceMesh, from init_device_mesh or from_group"
+            )
+        names = mesh.mesh_dim_names or ()
+        if mesh.ndim > 2 or (mesh.ndim == 2 and any(map(_OTHER_PARALLELISM.search, names))):
+            raise InvalidArguments(
+                f"mesh has the dimensions {names or tuple(mesh.shape)}, and all its ranks would share "
+                "one sequence; pass only the one or two that do, as in mesh['cp'] or mesh['ring', 'ulysses']"
+            )
+        strides = [*mesh.shape[1:], 1]
+        return cls([Line(mesh.get_group(dim), stride) for dim, stride in enumerate(strides)])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
+        return self  # A copy of a model runs on the same ranks.
+
+    def along(self, line: Line, through: int | None = None) -> range:
+        """The ranks of the line through this rank, or of the one parallel to it through another."""
+        rank = self.rank if through is None else through
+        first = rank - rank // line.stride % line.size * line.stride
+        return range(first, first + line.size * line.stride, line.stride)
+
+    def pooled(self, spans: Sequence[Spans], line: Line) -> list[Spans]:
+        """Each rank's positions once it has those of its whole line."""
+        if line.size == 1:
+            return list(spans)
+        return [
+            joined(x for peer in self.along(line, rank) for x in spans[peer]) for rank in range(self.size)
+        ]
+
+    def gather(self, tensor: torch.Tensor, dim: int, spans: Sequence[Spans]) -> torch.Tensor:
+        for line in reversed(self.lines):
+            tensor = gather(line, tensor, dim, [spans[peer] for peer in self.along(line)])
+            spans = self.pooled(spans, line)
+        return tensor
+
+    def share(self, note: Any) -> list[Any]:
+        notes = [note]
+        for line in reversed(self.lines):
+            notes = [each for group in line.share(notes) for each in group]
+        return notes
+
+    def together(self, step: Callable[[], tuple[Value, Any]]) -> tuple[Value, list[Any]]:
+        """Runs a local step that gives a value and a note, and returns it with every rank's note.
+
+        If the step fails on one rank it raises on all, which would otherwise wait for that one's transfers.
+        """
+        try:
+            value, note = step()
+        except Exception as error:
+            self.share({"failed": [type(error).__name__, str(error)]})
+            raise
+        reports = self.share({"note": note})
+        for rank, report in enumerate(reports):
+            if "failed" in report:
+                kind, message = report["failed"]
+                raise getattr(errors, kind, AttentionError)(f"context rank {rank} raised {kind}: {message}")
+        return value, [report["note"] for report in reports]
+
+
+def require_same(facts: Sequence[dict[str, Any]]) -> None:
+    """Raises, on every rank alike, if the ranks' facts differ."""
+    for rank, own in enumerate(facts):
+        for name in {**facts[0], **own}:
+            if own.get(name) != facts[0].get(name):
+                raise InvalidArguments(
+                    f"the context ranks disagree on {name}: rank 0 has {facts[0].get(name)} and "
+                    f"rank {rank} has {own.get(name)}; make the same call on each, where only the slice's "
+                    "length may differ"
+                )

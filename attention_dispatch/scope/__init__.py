@@ -1,0 +1,1 @@
+"""What the user chose: blocks, modules, settings and chains, and who records the calls."""

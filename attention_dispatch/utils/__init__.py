@@ -1,0 +1,1 @@
+"""Text, files, timing and patching. Nothing here knows of attention."""

@@ -1,0 +1,22 @@
+"""Names as people type them, and plain-text tables."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def normalise_name(name: str) -> str:
+    """A name as people type it, in its one spelling."""
+    return name.strip().lower().replace("-", "_")
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about a mistyped name: the nearest, and the valid ones."""
+    known = list(known)
+    nearest = difflib.get_close_matches(name, known, n=1)
+    return (f"did you mean {nearest[0]!r}? Choose" if nearest else "choose") + f" from: {', '.join(known)}"

@@ -1,0 +1,93 @@
+"""`list`, `run` and the files that commands write."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from attention_dispatch import register_provider, registry
+from attention_dispatch.cli import COMMANDS, main
+from attention_dispatch.utils.files import write_atomically
+from tests.conformance import planted
+from tests.paths import ROOT
+
+SCRIPT = """
+import sys, threading
+import torch, torch.nn.functional as F
+import sibling
+
+x = torch.randn(1, 2, 8, 4)
+F.scaled_dot_product_attention(x, x, x)
+thread = threading.Thread(target=F.scaled_dot_product_attention, args=(x, x, x))
+thread.start()
+thread.join()
+print(__name__, sys.argv[1:])
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("target", [["job/train.py"], ["-m", "train"]])
+def test_run_starts_a_script_as_python_would_and_reports_at_exit(tmp_path, target):
+    folder = tmp_path / "job"
+    folder.mkdir()
+    (folder / "train.py").write_text(SCRIPT)
+    (folder / "sibling.py").touch()
+    its_own = ["--report", "-h", "--", "a b"]
+    done = subprocess.run(
+        [sys.executable, "-m", "attention_dispatch", "run", "--report", *target, *its_own],
+        cwd=folder if "-m" in target else tmp_path,
+        env=os.environ | {"ATTN_PROVIDER": "native_math", "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout) == (3, f"__main__ {its_own}\n"), done.stderr
+    row = done.stderr.splitlines()[-1].split()
+    assert (row[0], row[-1]) == ("2", "native_math")
+
+
+def test_run_names_a_missing_script(capsys):
+    assert main(["run", "absent.py"]) == 2
+    assert "no file absent.py" in capsys.readouterr().err
+
+
+def test_list_shows_versions_and_why_a_provider_is_unusable(monkeypatch, capsys):
+    def version():
+        raise ImportError("undefined symbol: _ZN3c10")
+
+    broken, picky = planted.Planted(planted.exact), planted.Planted(planted.exact)
+    broken.version, broken.INSTALL = version, "pip install broken"
+    picky.decline = lambda request, options: "needs a TPU"
+    monkeypatch.setattr(registry, "_registered", {})
+    register_provider("broken", broken)
+    register_provider("picky", picky)
+    assert main(["list"]) == 0
+    registry.forget()
+    rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()[3:]}
+    assert list(rows) == registry.names()
+    assert registry.load("native").version in rows["native"]
+    assert rows["broken"].endswith("undefined symbol: _ZN3c10; run: pip install broken")
+    assert rows["picky"].endswith("needs a TPU")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: attention-dispatch {command}" in capsys.readouterr().out
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
+    path = tmp_path / "new folder" / "results.json"
+    write_atomically(path, "old")
+
+    def fill_the_disk(self, data):
+        self.write_text("ne")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        write_atomically(path, "new")
+    assert path.read_text() == "old"
+    assert list(path.parent.iterdir()) == [path]
