@@ -18,7 +18,7 @@ from attention_dispatch.bench import runner, softmax, workloads
 from attention_dispatch.bench.measure import Contender, Trial
 from attention_dispatch.bench.results import Results
 from attention_dispatch.cli.arguments import output_file, seconds
-from attention_dispatch.conformance import entrants
+from attention_dispatch.conformance import candidates
 from attention_dispatch.scope.chains import resolve
 from attention_dispatch.utils.environment import choose_device, describe
 
@@ -34,7 +34,7 @@ def quantise(x: torch.Tensor, kv_heads: int) -> tuple[torch.Tensor, torch.Tensor
 
 
 def prepare(workload: workloads.Workload, providers: list[str], device: torch.device) -> Trial:
-    trial = softmax.prepare(workload, entrants.parse(providers), device, torch.bfloat16)
+    trial = softmax.prepare(workload, candidates.parse(providers), device, torch.bfloat16)
     codes, scales = zip(*(quantise(x, workload.key_shape[1]) for x in trial.inputs), strict=True)
     descales = dict(zip(("q_descale", "k_descale", "v_descale"), scales, strict=True))
     fa3 = registry.load("flash_3").adapter.module.flash_attn_func

@@ -18,7 +18,7 @@ from attention_dispatch.bench.measure import Trial
 from attention_dispatch.bench.results import Results
 from attention_dispatch.bench.workloads import WORKLOADS, Workload
 from attention_dispatch.cli.arguments import output_file
-from attention_dispatch.conformance import entrants
+from attention_dispatch.conformance import candidates
 from attention_dispatch.utils.environment import choose_device, describe
 
 PROVIDERS = ["fp8", "fp8:qk=fp8", "fp8:repair_tau=0.1", "fp8:repair_tau=0.01"]
@@ -43,7 +43,7 @@ CASES = {
 
 def prepare(name: str, device: torch.device) -> Trial:
     workload, edit = CASES[name]
-    trial = softmax.prepare(replace(workload, name=name), entrants.parse(PROVIDERS), device, torch.bfloat16)
+    trial = softmax.prepare(replace(workload, name=name), candidates.parse(PROVIDERS), device, torch.bfloat16)
     edit(*trial.inputs)  # The reference is computed later, from these same tensors.
     return trial
 

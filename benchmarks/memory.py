@@ -16,7 +16,7 @@ from attention_dispatch.bench.measure import Trial
 from attention_dispatch.bench.results import Results
 from attention_dispatch.bench.workloads import Workload
 from attention_dispatch.cli.arguments import output_file
-from attention_dispatch.conformance import entrants
+from attention_dispatch.conformance import candidates
 from attention_dispatch.utils.environment import choose_device, describe
 
 WORKLOADS = [
@@ -28,7 +28,7 @@ WORKLOADS = [
 
 def prepare(workload: Workload, device: torch.device) -> Trial:
     """Without SDPA, whose dense mask would take 17 GB at the longer length."""
-    trial = softmax.prepare(workload, entrants.parse(["triton", "fp8"]), device, torch.bfloat16)
+    trial = softmax.prepare(workload, candidates.parse(["triton", "fp8"]), device, torch.bfloat16)
     return replace(trial, contenders=[one for one in trial.contenders if not one.baseline])
 
 

@@ -25,7 +25,7 @@ from attention_dispatch.bench.measure import Trial
 from attention_dispatch.bench.results import Pass
 from attention_dispatch.cli.arguments import at_least, output_file, seconds
 from attention_dispatch.parallel.attention.context import ContextParallel
-from attention_dispatch.parallel.comm.group import Line
+from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import even_lengths, positions, spans_of
 from attention_dispatch.parallel.comm.ranks import Ranks
 from attention_dispatch.utils.environment import Environment, choose_device, describe
@@ -64,7 +64,7 @@ class Shares(BaseModel):
     shares: list[Share]
 
 
-class RecordedLine(Line):
+class RecordedGroup(Group):
     """Receives what the others last sent at this point. The slices are alike, and so are the notes."""
 
     def __init__(self, rank: int, size: int, post: dict[tuple[int, int, int], torch.Tensor]) -> None:
@@ -77,13 +77,13 @@ class RecordedLine(Line):
     def share(self, note: Any) -> list[Any]:
         return [note] * self.size
 
-    def start(self, parcel: torch.Tensor, send_bytes: list[int], receive_bytes: list[int]) -> Any:
+    def start(self, buffer: torch.Tensor, send_bytes: list[int], receive_bytes: list[int]) -> Any:
         number, self.transfers = self.transfers, self.transfers + 1
         self.sent_bytes += sum(send_bytes) - send_bytes[self.rank]
         if not self.replaying:
-            self.post.update({(number, self.rank, to): x for to, x in enumerate(parcel.split(send_bytes))})
+            self.post.update({(number, self.rank, to): x for to, x in enumerate(buffer.split(send_bytes))})
             parts = [
-                self.post.get((number, sender, self.rank), parcel.new_zeros(size))
+                self.post.get((number, sender, self.rank), buffer.new_zeros(size))
                 for sender, size in enumerate(receive_bytes)
             ]
             self.received[number:] = [torch.cat(parts)]
@@ -105,26 +105,26 @@ def measure(trial: Trial, causal: bool, passes: Pass, strategy: str, size: int, 
     layout = "zigzag" if causal else "contiguous"
     post: dict[tuple[int, int, int], torch.Tensor] = {}
 
-    def rank_step(line: RecordedLine) -> Callable[[], torch.Tensor]:
-        context = ContextParallel(Ranks([line]), strategy, layout)
+    def rank_step(group: RecordedGroup) -> Callable[[], torch.Tensor]:
+        context = ContextParallel(Ranks([group]), strategy, layout)
         step = step_on([context.split(x, 2) for x in tensors], passes, causal)
 
         def run() -> torch.Tensor:
-            line.transfers = line.sent_bytes = 0
+            group.transfers = group.sent_bytes = 0
             with context:
                 return step()
 
         return run
 
-    lines = [RecordedLine(rank, size, post) for rank in range(size)]
-    steps = [rank_step(line) for line in lines]
+    groups = [RecordedGroup(rank, size, post) for rank in range(size)]
+    steps = [rank_step(group) for group in groups]
     for _ in range(3):  # Inputs arrive in the second round, and what was made from them in the third.
         slices = [step() for step in steps]
     spans = spans_of(even_lengths(trial.shape[2], size, layout), layout)
     order = torch.cat([positions(own, device) for own in spans]).argsort()
     error = trial.error(torch.cat(slices, 2)[:, :, order], None if passes == "forward" else trial.grad_out)
 
-    lines[0].replaying = True  # No rank has more heads than the first.
+    groups[0].replaying = True  # No rank has more heads than the first.
     whole = step_on(tensors, passes, causal)
     whole()
     # As many calls as ranks, so that both contenders load the GPU for as long, and its clock falls alike.
@@ -137,7 +137,7 @@ def measure(trial: Trial, causal: bool, passes: Pass, strategy: str, size: int, 
         "whole_ms": timings["whole"].ms,
         "rank_ms": timings["rank"].ms / size,
         "host_ms": host_us and host_us / 1e3 / size,
-        "sent_mb": lines[0].sent_bytes / 1e6,
+        "sent_mb": groups[0].sent_bytes / 1e6,
         "error": error,
     }
 

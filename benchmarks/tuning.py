@@ -15,7 +15,7 @@ import torch
 from attention_dispatch import tune
 from attention_dispatch.bench import softmax, workloads
 from attention_dispatch.bench.measure import first_calls
-from attention_dispatch.conformance import entrants
+from attention_dispatch.conformance import candidates
 from attention_dispatch.utils.environment import choose_device, describe
 from attention_dispatch.utils.files import write_atomically
 from attention_dispatch.utils.text import table
@@ -28,7 +28,7 @@ HOPELESS = 1.3
 
 
 def prepare(workload, providers, device):
-    trial = softmax.prepare(workload, entrants.parse(["auto", *providers]), device, torch.bfloat16)
+    trial = softmax.prepare(workload, candidates.parse(["auto", *providers]), device, torch.bfloat16)
     return replace(trial, contenders=[one for one in trial.contenders if not one.baseline])
 
 

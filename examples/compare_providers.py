@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from attention_dispatch import UnsupportedCall, attention_provider, available_providers, install, record
-from attention_dispatch.conformance.entrants import downloads
+from attention_dispatch.conformance.candidates import downloads
 from attention_dispatch.utils.environment import choose_device, describe
 from attention_dispatch.utils.text import table
 from attention_dispatch.utils.timing import time_alternately

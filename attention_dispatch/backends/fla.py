@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attention_dispatch.backends.lowering.call import Answer, Call
+from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.library import Library
 from attention_dispatch.backends.lowering.tensors import round_up
 from attention_dispatch.request import Request
@@ -23,7 +23,7 @@ class Fla(Library):
         size = round_up(max(request.head_dim, request.value_dim), 16)
         return size, size
 
-    def attend(self, call: Call, options: Any) -> Answer:
+    def attend(self, call: LibraryCall, options: Any) -> Answer:
         assert call.window is not None
         sequences, left = call.sequences, call.window.left
         out = self.parallel_attn(

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from attention_dispatch.backends.lowering.call import Answer, Call, Sequences
+from attention_dispatch.backends.lowering.call import Answer, LibraryCall, Sequences
 from attention_dispatch.backends.lowering.library import Library
 from attention_dispatch.request import Request
 
@@ -13,7 +13,7 @@ FLASH_ABILITIES = frozenset(
 )
 
 
-def call_flash(functions: Any, call: Call, no_limit: int | None = -1, **own: Any) -> Any:
+def call_flash(functions: Any, call: LibraryCall, no_limit: int | None = -1, **own: Any) -> Any:
     """Makes the call that versions 2, 3 and 4 share. They order their arguments differently."""
     left, right = (None, None) if call.window is None or call.window.left is None else call.window
     arguments = {
@@ -36,7 +36,7 @@ def call_flash(functions: Any, call: Call, no_limit: int | None = -1, **own: Any
     )
 
 
-def as_sequences(call: Call) -> Call:
+def as_sequences(call: LibraryCall) -> LibraryCall:
     """A batched call as a variable-length one, with a sequence for each row of the batch."""
     batch, q_len, k_len = call.query.shape[0], call.query.shape[1], call.key.shape[1]
     q_offsets, k_offsets = (
@@ -73,7 +73,7 @@ class Flash2(Library):
             ruled_out.add("grad")  # That backward needs more shared memory than these GPUs have.
         return self.ABILITIES - ruled_out
 
-    def attend(self, call: Call, options: Any) -> Answer:
+    def attend(self, call: LibraryCall, options: Any) -> Answer:
         functions = self.functions(options)
         result = call_flash(functions, call, dropout_p=call.dropout_p, return_attn_probs=call.want_lse)
         return (result[0], result[1]) if call.want_lse else (result, None)
@@ -84,7 +84,7 @@ class Flash2Varlen(Flash2):
 
     TRACEABLE = False
 
-    def attend(self, call: Call, options: Any) -> Answer:
+    def attend(self, call: LibraryCall, options: Any) -> Answer:
         if call.sequences is not None:
             return super().attend(call, options)
         out, lse = super().attend(as_sequences(call), options)

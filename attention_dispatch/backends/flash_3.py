@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from attention_dispatch.backends.flash import FLASH_ABILITIES, call_flash
-from attention_dispatch.backends.lowering.call import Answer, Call
+from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.library import Library, installed_version, wrong_gpu
 from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.request import Request
@@ -69,7 +69,7 @@ class Flash3(Library):
             return f"it has no deterministic backward for head sizes over {limit}; use provider 'auto'"
         return None
 
-    def attend(self, call: Call, options: Any) -> Answer:
+    def attend(self, call: LibraryCall, options: Any) -> Answer:
         flag = {"return_attn_probs": True} if call.want_lse else {}
         result = call_flash(self.functions(options), call, -1, **flag)
         return (result[0], result[1]) if isinstance(result, tuple) else (result, None)

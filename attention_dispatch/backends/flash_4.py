@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from attention_dispatch.backends.flash import FLASH_ABILITIES, call_flash
-from attention_dispatch.backends.lowering.call import Answer, Call
+from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.library import Library, installed_version, wrong_gpu
 from attention_dispatch.backends.lowering.tensors import smallest_fit
 from attention_dispatch.request import Request
@@ -46,7 +46,7 @@ class Flash4(Library):
         size = smallest_fit(max(request.head_dim, request.value_dim), sizes) or self.MAX_HEAD_DIM
         return size, size
 
-    def attend(self, call: Call, options: Any) -> Answer:
+    def attend(self, call: LibraryCall, options: Any) -> Answer:
         return call_flash(self.module, call, None, learnable_sink=call.sinks, return_lse=call.want_lse)
 
 

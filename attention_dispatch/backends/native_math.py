@@ -111,21 +111,21 @@ def _attend(
     if keep is not None:
         scores = torch.where(keep, scores, -torch.inf)
 
-    top = scores.detach().amax(-1) if k_len else scores.new_full((batch, heads, length), -torch.inf)
+    row_max = scores.detach().amax(-1) if k_len else scores.new_full((batch, heads, length), -torch.inf)
     sinks = None if request.sinks is None else request.sinks.to(scores.dtype)[:, None]
     if sinks is not None:
-        top = torch.maximum(top, sinks.detach())
-    # An empty row gets a top of 0 and a total of 1, which keeps NaN out of every derivative.
-    empty = top == -torch.inf
-    top = top.masked_fill(empty, 0)
-    weights = (scores - top[..., None]).exp()
-    total = weights.sum(-1) if sinks is None else weights.sum(-1) + (sinks - top).exp()
-    total = total.masked_fill(empty, 1)
+        row_max = torch.maximum(row_max, sinks.detach())
+    # An empty row gets a maximum of 0 and a sum of 1, which keeps NaN out of every derivative.
+    empty = row_max == -torch.inf
+    row_max = row_max.masked_fill(empty, 0)
+    weights = (scores - row_max[..., None]).exp()
+    row_sum = weights.sum(-1) if sinks is None else weights.sum(-1) + (sinks - row_max).exp()
+    row_sum = row_sum.masked_fill(empty, 1)
     if request.dropout_p > 0:
         weights = torch.nn.functional.dropout(weights, request.dropout_p)
     out = weights.reshape(batch, kv_heads, stacked, k_len) @ value
-    out = out.reshape(batch, heads, length, value.shape[3]) / total[..., None]
-    return out, (top + total.log()).masked_fill(empty, -torch.inf)
+    out = out.reshape(batch, heads, length, value.shape[3]) / row_sum[..., None]
+    return out, (row_max + row_sum.log()).masked_fill(empty, -torch.inf)
 
 
 def _modify(score_mod: Callable[..., torch.Tensor], scores: torch.Tensor, first_row: int) -> torch.Tensor:

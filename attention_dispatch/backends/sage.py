@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attention_dispatch.backends.flash import as_sequences
 from attention_dispatch.backends.lowering import sage_guards
-from attention_dispatch.backends.lowering.call import Answer, Call
+from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.library import Library, installed_version, wrong_gpu
 from attention_dispatch.backends.lowering.tensors import HALF, smallest_fit
 from attention_dispatch.request import Request
@@ -92,14 +92,14 @@ class Sage(Library):
         size = smallest_fit(max(request.head_dim, request.value_dim), (64, 128)) or self.MAX_HEAD_DIM
         return size, size
 
-    def attend(self, call: Call, options: Any) -> Answer:
+    def attend(self, call: LibraryCall, options: Any) -> Answer:
         kind = self.kernel_kind(torch.cuda.get_device_capability(call.query.device))
         attend = partial(self.call_kernel, options=options)
         if kind == "fp16_cuda":
             attend = partial(sage_guards.with_a_full_block, attend)
         return sage_guards.with_any_inputs(attend, call, float16_values=kind != "fp8_cuda")
 
-    def call_kernel(self, call: Call, options: Any) -> Answer:
+    def call_kernel(self, call: LibraryCall, options: Any) -> Answer:
         def kernel(*qkv: Tensor, **own: Any) -> Any:
             sageattn = self.functions(options).sageattn
             return sageattn(*qkv, tensor_layout="NHD", is_causal=call.causal, sm_scale=call.scale, **own)
@@ -118,7 +118,7 @@ class SageVarlen(Sage):
     def kernel_kind(self, capability: tuple[int, int]) -> str:
         return "fp16_triton"
 
-    def call_kernel(self, call: Call, options: Any) -> Answer:
+    def call_kernel(self, call: LibraryCall, options: Any) -> Answer:
         if call.sequences is None:
             return self.call_kernel(as_sequences(call), options)[0].unflatten(0, call.query.shape[:2]), None
         q_lengths, k_lengths, q_offsets, k_offsets = call.sequences
@@ -159,7 +159,7 @@ class SageKernel(Sage):
     def kernel_kind(self, capability: tuple[int, int]) -> str:
         return self.kind
 
-    def attend(self, call: Call, options: Any) -> Answer:
+    def attend(self, call: LibraryCall, options: Any) -> Answer:
         if call.bias is not None:
             # Keys that nobody sees must not set the mean or the scales.
             seen = (call.bias == 0).any(2).expand(-1, call.query.shape[2], -1)
@@ -167,7 +167,7 @@ class SageKernel(Sage):
             call = call._replace(key=torch.where(seen, call.key, 0), value=torch.where(seen, call.value, 0))
         return super().attend(call, options)
 
-    def call_kernel(self, call: Call, options: Any) -> Answer:
+    def call_kernel(self, call: LibraryCall, options: Any) -> Answer:
         own = {name: getattr(options, name) for name in self.option_names}
         if call.bias is not None:
             own["attn_mask"] = call.bias == 0

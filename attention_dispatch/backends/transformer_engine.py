@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.backends.flash import as_sequences
-from attention_dispatch.backends.lowering.call import Answer, Call
+from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.library import Library
 from attention_dispatch.request import Request
 
@@ -78,7 +78,7 @@ class TransformerEngine(Library):
         sizes = super().head_sizes(request)
         return (256, 256) if sizes[0] > 192 else sizes
 
-    def attend(self, call: Call, options: Any) -> Answer:
+    def attend(self, call: LibraryCall, options: Any) -> Answer:
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in call.qkv)
         # Where a row's scores are all very low, cuDNN's backward for calls with no mask can give NaN.
         if trains and call.sequences is None and call.bias is None and not call.causal:
@@ -88,7 +88,7 @@ class TransformerEngine(Library):
                 return self._call(call._replace(query=call.query.expand(-1, 2, -1, -1)))[:, :1], None
         return self._call(call), None
 
-    def _call(self, call: Call) -> Tensor:
+    def _call(self, call: LibraryCall) -> Tensor:
         window, sequences = call.window, call.sequences
         heads, head_dim = call.query.shape[-2:]
         if sequences is None:

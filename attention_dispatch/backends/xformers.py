@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from attention_dispatch.backends.lowering.call import Answer, Call
+from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.library import Library, wrong_gpu
 from attention_dispatch.backends.lowering.tensors import HALF, past_32_bits, round_up
 from attention_dispatch.request import Request
@@ -65,7 +65,7 @@ class Xformers(Library):
             return super().head_sizes(request)
         return round_up(request.head_dim, 8), round_up(request.value_dim, 8)
 
-    def attend(self, call: Call, options: Any) -> Answer:
+    def attend(self, call: LibraryCall, options: Any) -> Answer:
         query, key, value = call.qkv if call.sequences is None else (x[None] for x in call.qkv)
         batch, q_len, heads, _ = query.shape
         bias = self._mask(call) if call.bias is None else call.bias.expand(batch, heads, -1, -1)
@@ -86,7 +86,7 @@ class Xformers(Library):
         out = out.flatten(2, -2)
         return out if call.sequences is None else out[0], None
 
-    def _mask(self, call: Call) -> Any:
+    def _mask(self, call: LibraryCall) -> Any:
         window = call.window
         if call.sequences is not None:
             lengths = call.sequences[:2]

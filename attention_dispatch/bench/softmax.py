@@ -12,11 +12,11 @@ from attention_dispatch.bench.measure import Contender, Trial
 from attention_dispatch.bench.patterns import PATTERNS
 from attention_dispatch.bench.workloads import Workload
 from attention_dispatch.conformance import reference
-from attention_dispatch.conformance.entrants import Entrant
+from attention_dispatch.conformance.candidates import Candidate
 
 
 def prepare(
-    workload: Workload, entrants: Sequence[Entrant], device: torch.device, dtype: torch.dtype
+    workload: Workload, candidates: Sequence[Candidate], device: torch.device, dtype: torch.dtype
 ) -> Trial:
     generator = torch.Generator(device).manual_seed(0)
     query, key, value, grad_out = (
@@ -52,7 +52,7 @@ def prepare(
 
         arguments = cache(lambda: {**gqa, "attn_mask": pattern.structured()})
         contenders.append(flex_baseline.contender(workload, pattern.keeps, device))
-    contenders += [_provider(entrant, arguments) for entrant in entrants]
+    contenders += [_provider(candidate, arguments) for candidate in candidates]
 
     pairs = 0.0
     for rows in all_rows.split(max(2**26 // (batch * k_len), 1)):
@@ -72,9 +72,9 @@ def prepare(
     )
 
 
-def _provider(entrant: Entrant, arguments: Callable[[], dict[str, Any]]) -> Contender:
-    name = entrant.provider
-    choice: dict[str, Any] = {"provider": name, "attention_kwargs": entrant.options or None}
+def _provider(candidate: Candidate, arguments: Callable[[], dict[str, Any]]) -> Contender:
+    name = candidate.provider
+    choice: dict[str, Any] = {"provider": name, "attention_kwargs": candidate.options or None}
 
     def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         return attention_dispatch(query, key, value, **arguments(), **choice)
@@ -84,7 +84,7 @@ def _provider(entrant: Entrant, arguments: Callable[[], dict[str, Any]]) -> Cont
             None if name == "auto" else explain(query, key, value, **arguments(), **choice).declined.get(name)
         )
 
-    return Contender(entrant.label, attend, None if name == "auto" else name, decline=decline)
+    return Contender(candidate.label, attend, None if name == "auto" else name, decline=decline)
 
 
 def _judge(

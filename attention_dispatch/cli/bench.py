@@ -14,7 +14,7 @@ from attention_dispatch.bench import linear, runner, softmax, workloads
 from attention_dispatch.bench.patterns import PATTERNS
 from attention_dispatch.bench.results import Pass, Results
 from attention_dispatch.cli.arguments import at_least, output_file, seconds, split_commas, word
-from attention_dispatch.conformance import entrants
+from attention_dispatch.conformance import candidates
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.scope.chains import resolve
 from attention_dispatch.utils.environment import choose_device, describe
@@ -162,13 +162,13 @@ def _trials(args: argparse.Namespace, device: torch.device) -> runner.Trials:
     chosen += [_own_workload(shape, args) for shape in args.shape or []]
     chosen = chosen or workloads.GROUPS["main" if on_gpu else "small"]
     if args.providers:
-        field = entrants.parse(args.providers)
-        for entrant in field:
-            resolve(entrant.provider, entrant.options)  # Checks the name, the package and the options.
+        field = candidates.parse(args.providers)
+        for candidate in field:
+            resolve(candidate.provider, candidate.options)  # Checks the name, the package and the options.
     else:
-        too_slow = entrants.PLAIN_PYTORCH if on_gpu else ()  # Seconds a call, on the GPU's workloads.
-        field = entrants.parse(
-            x for x in available_providers() if not (x in too_slow or entrants.downloads(x))
+        too_slow = candidates.PLAIN_PYTORCH if on_gpu else ()  # Seconds a call, on the GPU's workloads.
+        field = candidates.parse(
+            x for x in available_providers() if not (x in too_slow or candidates.downloads(x))
         )
     return {one.name: partial(softmax.prepare, one, field, device, dtype) for one in chosen}
 
@@ -194,7 +194,7 @@ def stored_results(args: argparse.Namespace) -> Results:
         names |= {one.name for group in names for one in workloads.GROUPS.get(group, [])}
         kept = [one for one in kept if one.workload in names]
     if args.providers:
-        labels = {entrant.label for entrant in entrants.parse(args.providers)}
+        labels = {candidate.label for candidate in candidates.parse(args.providers)}
         kept = [one for one in kept if one.contender in labels or one.contender in one.speedups]
     if not kept:
         held = ", ".join(dict.fromkeys(one.workload for one in results.measurements))

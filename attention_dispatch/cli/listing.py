@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from attention_dispatch import explain, registry
-from attention_dispatch.conformance.entrants import downloads
+from attention_dispatch.conformance.candidates import downloads
 from attention_dispatch.utils.environment import choose_device, describe
 from attention_dispatch.utils.text import table
 

@@ -10,7 +10,7 @@ from attention_dispatch import attention_dispatch
 
 
 @dataclass
-class Call:
+class CaseCall:
     """Normal random inputs, which a case's edits then change.
 
     `arguments` go to the provider. `keep`, `causal` and `meaning` say the same to the reference in its own
@@ -80,7 +80,7 @@ class Call:
         self.keep = keep
 
 
-Edit = Callable[[Call], None]
+Edit = Callable[[CaseCall], None]
 
 
 @dataclass(frozen=True)
@@ -117,11 +117,11 @@ class Case:
     def variant(self) -> tuple[object, ...]:
         return self.family, self.dtype, self.shape[3], self.gradients is not None, self.huge
 
-    def calls(self, device: torch.device) -> list[Call]:
+    def calls(self, device: torch.device) -> list[CaseCall]:
         """One for each round. They are alive together, so that both their addresses and values differ."""
         return [self.build(device, seed) for seed in range(self.rounds)]
 
-    def build(self, device: torch.device, seed: int = 0) -> Call:
+    def build(self, device: torch.device, seed: int = 0) -> CaseCall:
         batch, heads, q_len, head_dim = self.shape
         keys = (batch, self.kv_heads or heads, self.k_len or q_len)
         generator = torch.Generator(device).manual_seed(seed)
@@ -129,7 +129,7 @@ class Case:
             torch.randn(shape, generator=generator, device=device, dtype=self.dtype)
             for shape in (self.shape, (*keys, head_dim), (*keys, self.value_dim or head_dim))
         )
-        call = Call(query, key, value, generator)
+        call = CaseCall(query, key, value, generator)
         if self.kv_heads:
             call.arguments["enable_gqa"] = True
         for edit in self.edits:

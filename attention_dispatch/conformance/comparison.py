@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attention_dispatch.conformance import reference
-from attention_dispatch.conformance.calls import Call, Case
+from attention_dispatch.conformance.calls import Case, CaseCall
 from attention_dispatch.conformance.outcomes import Wrong
 from attention_dispatch.conformance.route import Route
 
@@ -48,8 +48,8 @@ class Results(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A provider under test, on one case."""
+class Comparison:
+    """A provider against float64, on one case."""
 
     route: Route
     case: Case
@@ -59,14 +59,14 @@ class Subject:
     def bounds(self) -> Bounds:
         return bounds_for(self.case, self.lossy)
 
-    def compare(self, call: Call) -> Errors:
+    def compare(self, call: CaseCall) -> Errors:
         """Runs the call, and returns its errors. Raises `Wrong` at the first that is out of bounds."""
         before = Snapshot(call, self.case.huge)
         results = self.run(call)
         before.require_unchanged()
         return self.judge(call, results)
 
-    def run(self, call: Call) -> Results:
+    def run(self, call: CaseCall) -> Results:
         """The forward, and the backward if the case has one. It never waits for the GPU."""
         leaves = {}
         if self.case.gradients:
@@ -87,7 +87,7 @@ class Subject:
                 raise Wrong(f"the gradient of {missing[0]} is missing")
         return Results(out.detach(), None if lse is None else lse.detach(), gradients)
 
-    def judge(self, call: Call, results: Results, excused: Mapping[str, torch.Tensor] = {}) -> Errors:
+    def judge(self, call: CaseCall, results: Results, excused: Mapping[str, torch.Tensor] = {}) -> Errors:
         """`excused` marks, by the input's name, the elements of its gradient that may be anything."""
         out, lse, gradients = results
         wide = {
@@ -160,7 +160,7 @@ def worst(rounds: Iterable[Errors]) -> Errors:
 class Snapshot:
     """A call's tensors as they were before it ran. Of a huge call, every 97th row."""
 
-    def __init__(self, call: Call, huge: bool) -> None:
+    def __init__(self, call: CaseCall, huge: bool) -> None:
         step = 97 if huge else 1
         self._watched = {name: x.detach()[..., ::step, :] for name, x in _differentiable(call) if x.dim() > 1}
         self._watched |= {name: x for name, x in call.arguments.items() if type(x) is torch.Tensor}
@@ -172,7 +172,7 @@ class Snapshot:
                 raise Wrong(f"the caller's {name} was overwritten")
 
 
-def _differentiable(call: Call) -> Iterator[tuple[str, torch.Tensor]]:
+def _differentiable(call: CaseCall) -> Iterator[tuple[str, torch.Tensor]]:
     yield from (("query", call.query), ("key", call.key), ("value", call.value))
     yield from ((name, call.meaning[name]) for name in ("bias", "sinks") if name in call.meaning)
 

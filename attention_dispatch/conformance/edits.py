@@ -2,7 +2,7 @@
 
 import torch
 
-from attention_dispatch.conformance.calls import Call, Edit
+from attention_dispatch.conformance.calls import CaseCall, Edit
 
 
 def as_blhd(x: torch.Tensor) -> torch.Tensor:
@@ -10,21 +10,21 @@ def as_blhd(x: torch.Tensor) -> torch.Tensor:
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def transposed(call: Call) -> None:
+def transposed(call: CaseCall) -> None:
     call.map_qkv(as_blhd)
 
 
-def fused(call: Call) -> None:
+def fused(call: CaseCall) -> None:
     """Views of one projection's output."""
     qkv_bl3hd = torch.stack([x.transpose(1, 2) for x in (call.query, call.key, call.value)], 2)
     call.query, call.key, call.value = (x.transpose(1, 2) for x in qkv_bl3hd.unbind(2))
 
 
-def last_stride_2(call: Call) -> None:
+def last_stride_2(call: CaseCall) -> None:
     call.map_qkv(lambda x: torch.stack([x, -x], -1)[..., 0])
 
 
-def unaligned(call: Call) -> None:
+def unaligned(call: CaseCall) -> None:
     call.map_qkv(lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape))
 
 
@@ -37,117 +37,117 @@ def unaligned_stride(dim: int) -> Edit:
     return lambda call: call.map_qkv(with_gaps)
 
 
-def cache_slice(call: Call) -> None:
+def cache_slice(call: CaseCall) -> None:
     """Keys and values as the filled part of a cache. A read past the end meets NaN."""
     call.key, call.value = (
         torch.cat([x, torch.full_like(x, torch.nan)], 2)[:, :, : x.shape[2]] for x in (call.key, call.value)
     )
 
 
-def shared_keys(call: Call) -> None:
+def shared_keys(call: CaseCall) -> None:
     call.key, call.value = call.key[:1], call.value[:1]
 
 
-def expanded_keys(call: Call) -> None:
+def expanded_keys(call: CaseCall) -> None:
     call.key, call.value = (x[:1, :1].expand_as(x) for x in (call.key, call.value))
 
 
-def no_batch(call: Call) -> None:
+def no_batch(call: CaseCall) -> None:
     call.map_qkv(lambda x: x[0])
 
 
-def two_batch_dims(call: Call) -> None:
+def two_batch_dims(call: CaseCall) -> None:
     call.map_qkv(lambda x: x.unflatten(1, (2, -1)))
 
 
-def mixed_under_autocast(call: Call) -> None:
+def mixed_under_autocast(call: CaseCall) -> None:
     call.query, call.key, call.autocast = call.query.float(), call.key.float(), True
 
 
-def sharp_queries(call: Call) -> None:
+def sharp_queries(call: CaseCall) -> None:
     call.query = call.query * 3
 
 
-def offset_values(call: Call) -> None:
+def offset_values(call: CaseCall) -> None:
     """Zero-mean values would hide the bias of a sum that truncates."""
     call.value = call.value + 1
 
 
-def dominant_key(call: Call) -> None:
+def dominant_key(call: CaseCall) -> None:
     """The first key scores about 7 for every query, and so takes most of the weight."""
     call.query[..., 0] = 4
     call.key[..., 0] = 0
     call.key[..., 0, 0] = 7 * call.query.shape[-1] ** 0.5 / 4
 
 
-def zero_value_channel(call: Call) -> None:
+def zero_value_channel(call: CaseCall) -> None:
     call.value[..., 3] = 0
 
 
-def zero_value_head(call: Call) -> None:
+def zero_value_head(call: CaseCall) -> None:
     call.value[:, 1] = 0
 
 
-def zero_query_block(call: Call) -> None:
+def zero_query_block(call: CaseCall) -> None:
     call.query[:, :, :256] = 0
 
 
-def opposed(call: Call) -> None:
+def opposed(call: CaseCall) -> None:
     """Every score lies far below zero, where exp(-lse) overflows."""
     call.query, call.key = 4 + 0.1 * call.query, -4 + 0.1 * call.key
 
 
-def far_opposed(call: Call) -> None:
+def far_opposed(call: CaseCall) -> None:
     """A log-sum-exp near -29,000, of which float32 keeps three decimals."""
     call.query, call.key = call.query + 60, call.key - 60
 
 
-def huge_equal_scores(call: Call) -> None:
+def huge_equal_scores(call: CaseCall) -> None:
     """One rounding between a score and its row's maximum is enough to overflow the exponential."""
     call.query, call.key = torch.full_like(call.query, 3e4), torch.full_like(call.key, 3e4)
 
 
-def offset_keys(call: Call) -> None:
+def offset_keys(call: CaseCall) -> None:
     call.key = call.key + 10 * call.normal(call.key.shape[-1])
 
 
-def outlier_channels(call: Call) -> None:
+def outlier_channels(call: CaseCall) -> None:
     call.query[..., :4] += 60
     call.key[..., :4] += 200
 
 
-def nan_query(call: Call) -> None:
+def nan_query(call: CaseCall) -> None:
     call.query[0, 0, 5, 3] = torch.nan
 
 
-def nan_key(call: Call) -> None:
+def nan_key(call: CaseCall) -> None:
     call.key[0, 0, 205, 3] = torch.nan
 
 
-def gradient_of_sum(call: Call) -> None:
+def gradient_of_sum(call: CaseCall) -> None:
     """The gradient of `out.sum()` has stride 0."""
     call.edit_grad_out = lambda grad_out: grad_out.new_ones(()).expand_as(grad_out)
 
 
-def loss_scale(call: Call) -> None:
+def loss_scale(call: CaseCall) -> None:
     call.edit_grad_out = lambda grad_out: grad_out.clamp(-6, 6) * 1e4
 
 
 def scale(value: float) -> Edit:
-    def edit(call: Call) -> None:
+    def edit(call: CaseCall) -> None:
         call.arguments["scale"] = call.meaning["scale"] = value
 
     return edit
 
 
 def softcap(value: float) -> Edit:
-    def edit(call: Call) -> None:
+    def edit(call: CaseCall) -> None:
         call.arguments["softcap"] = call.meaning["softcap"] = value
 
     return edit
 
 
-def sinks(call: Call) -> None:
+def sinks(call: CaseCall) -> None:
     # Near the rows' log-sum-exp, so that they take a share of the weight that can't be missed.
     call.arguments["sinks"] = call.meaning["sinks"] = 5 + call.normal(call.query.shape[1]).float()
 
@@ -158,7 +158,7 @@ def _by_distance(
     return score - (q_idx - k_idx).abs() * (1 + h + b) / 64
 
 
-def score_mod(call: Call) -> None:
+def score_mod(call: CaseCall) -> None:
     b = torch.arange(call.batch, device=call.device).view(-1, 1, 1, 1)
     h = torch.arange(call.query.shape[1], device=call.device).view(-1, 1, 1)
     call.arguments["score_mod"] = _by_distance
@@ -168,7 +168,7 @@ def score_mod(call: Call) -> None:
 def dropout(p: float) -> Edit:
     """With the identity for values, the output is the matrix of weights, and shows which were dropped."""
 
-    def edit(call: Call) -> None:
+    def edit(call: CaseCall) -> None:
         call.query = call.query / 4  # No weight is so small that it rounds to zero.
         call.value = torch.eye(call.k_len).to(call.value).expand_as(call.value).contiguous()
         call.arguments["dropout_p"] = p

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from attention_dispatch.conformance import reference
-from attention_dispatch.conformance.calls import Call
-from attention_dispatch.conformance.comparison import Errors, Results, Subject, worst
+from attention_dispatch.conformance.calls import CaseCall
+from attention_dispatch.conformance.comparison import Comparison, Errors, Results, worst
 from attention_dispatch.conformance.outcomes import Skipped, Wrong
 
 # Each has an edge inside a tile, whose scale the keys on both sides might share.
@@ -15,11 +15,11 @@ _SPANS = (slice(100, None), slice(100), slice(300, None))
 _LOUDNESS = 30
 
 
-def nan(subject: Subject, device: torch.device) -> Errors:
+def nan(comparison: Comparison, device: torch.device) -> Errors:
     """A NaN in the first head reaches its output and its gradients, where a training loop looks for it."""
     errors = []
-    for call in subject.case.calls(device):
-        out, _, gradients = subject.run(call)
+    for call in comparison.case.calls(device):
+        out, _, gradients = comparison.run(call)
         if not out[reference.attention(*call.qkv)[0].isnan()].isnan().all():
             raise Wrong("a NaN in the inputs is missing from the output")
         for name, gradient in gradients.items():
@@ -28,24 +28,24 @@ def nan(subject: Subject, device: torch.device) -> Errors:
         others = replace(call, upstream=[x[:, 1:] for x in call.upstream])
         others.map_qkv(lambda x: x[:, 1:])
         gradients = {name: gradient[:, 1:] for name, gradient in gradients.items()}
-        errors.append(subject.judge(others, Results(out[:, 1:], None, gradients)))
+        errors.append(comparison.judge(others, Results(out[:, 1:], None, gradients)))
     return worst(errors)
 
 
-def unseen(subject: Subject, device: torch.device) -> Errors:
+def unseen(comparison: Comparison, device: torch.device) -> Errors:
     """A row stays the same, bit for bit, when keys and values that it can't see are redrawn or scaled.
 
     A model in training can learn any leak. A lossy provider with no backward trains none, so it may share
     scales between keys: it must stay accurate when they are redrawn, and a leak then skips the case.
     """
-    call = subject.case.build(device)
-    may_leak = subject.lossy and not _trains(subject, call)
-    first = subject.run(call)
-    errors, leaks = [subject.judge(call, first)], []
+    call = comparison.case.build(device)
+    may_leak = comparison.lossy and not _trains(comparison, call)
+    first = comparison.run(call)
+    errors, leaks = [comparison.judge(call, first)], []
     for how, changed, blind in _changes(call):
-        results = subject.run(changed)
+        results = comparison.run(changed)
         if how == "redrawn":
-            errors.append(subject.judge(changed, results))
+            errors.append(comparison.judge(changed, results))
         if not results.out[blind].isfinite().all():
             raise Wrong(f"rows are not finite when keys that they can't see are {how}")
         if not torch.equal(results.out[blind], first.out[blind]):
@@ -59,7 +59,7 @@ def unseen(subject: Subject, device: torch.device) -> Errors:
     return worst(errors)
 
 
-def _changes(call: Call) -> Iterator[tuple[str, Call, torch.Tensor]]:
+def _changes(call: CaseCall) -> Iterator[tuple[str, CaseCall, torch.Tensor]]:
     """Each change in words, the changed call, and the rows that see nothing of it."""
     visible = call.visible()
     assert visible is not None
@@ -74,7 +74,7 @@ def _changes(call: Call) -> Iterator[tuple[str, Call, torch.Tensor]]:
             yield how, replace(call, key=key, value=value), blind
 
 
-def _trains(subject: Subject, call: Call) -> bool:
+def _trains(comparison: Comparison, call: CaseCall) -> bool:
     training = replace(call)
     training.map_qkv(lambda x: x.detach().requires_grad_())
-    return subject.route.decline(training) is None
+    return comparison.route.decline(training) is None

@@ -5,14 +5,14 @@ import itertools
 import torch
 
 from attention_dispatch import masks
-from attention_dispatch.conformance.calls import Call, Edit
+from attention_dispatch.conformance.calls import CaseCall, Edit
 
 
-def is_causal(call: Call) -> None:
+def is_causal(call: CaseCall) -> None:
     call.arguments["is_causal"] = call.causal = True
 
 
-def _keys_without(call: Call, spans: tuple[tuple[int, int | None], ...]) -> torch.Tensor:
+def _keys_without(call: CaseCall, spans: tuple[tuple[int, int | None], ...]) -> torch.Tensor:
     keep = torch.ones(call.batch, 1, 1, call.k_len, dtype=torch.bool, device=call.device)
     for start, stop in spans:
         keep[-1, ..., start:stop] = False
@@ -22,14 +22,14 @@ def _keys_without(call: Call, spans: tuple[tuple[int, int | None], ...]) -> torc
 def key_mask(*spans: tuple[int, int | None]) -> Edit:
     """A bool mask that hides these keys of the last batch row."""
 
-    def edit(call: Call) -> None:
+    def edit(call: CaseCall) -> None:
         keep = _keys_without(call, spans)
         call.hide(keep, keep.clone())
 
     return edit
 
 
-def loud_hidden_keys(call: Call) -> None:
+def loud_hidden_keys(call: CaseCall) -> None:
     keep = call.indices()[1] < 200
     call.key[:, :, 200:] = call.value[:, :, 200:] = 3e4
     call.hide(keep, keep.clone()[None, None])
@@ -38,7 +38,7 @@ def loud_hidden_keys(call: Call) -> None:
 def random_mask(*dims: int | None) -> Edit:
     """A bool mask, with size 1 where `dims` says so and the full size where it has None."""
 
-    def edit(call: Call) -> None:
+    def edit(call: CaseCall) -> None:
         full = (*call.query.shape[:3], call.k_len)[-len(dims) :]
         keep = call.normal(*(dim or size for dim, size in zip(dims, full, strict=True))) > -0.5
         call.hide(keep, keep.clone())
@@ -46,19 +46,19 @@ def random_mask(*dims: int | None) -> Edit:
     return edit
 
 
-def all_true(call: Call) -> None:
+def all_true(call: CaseCall) -> None:
     call.arguments["attn_mask"] = torch.ones(
         1, 1, call.q_len, call.k_len, dtype=torch.bool, device=call.device
     )
 
 
-def empty_row(call: Call) -> None:
+def empty_row(call: CaseCall) -> None:
     random_mask(None, 1, None, None)(call)
     assert call.keep is not None
     call.keep[:, :, 5] = call.arguments["attn_mask"][:, :, 5] = False
 
 
-def as_dense(call: Call) -> None:
+def as_dense(call: CaseCall) -> None:
     """Passes what the edit before it kept as a bool tensor instead."""
     assert call.keep is not None
     call.arguments["attn_mask"] = call.keep.expand(call.batch, 1, call.q_len, call.k_len).clone()
@@ -67,7 +67,7 @@ def as_dense(call: Call) -> None:
 def as_float(hidden: float | None) -> Edit:
     """Passes the bool tensor as 0 and `hidden` instead; None stands for the dtype's minimum."""
 
-    def edit(call: Call) -> None:
+    def edit(call: CaseCall) -> None:
         keep = call.arguments["attn_mask"]
         low = torch.finfo(call.query.dtype).min if hidden is None else hidden
         call.arguments["attn_mask"] = call.query.new_zeros(keep.shape).masked_fill(~keep, low)
@@ -75,12 +75,12 @@ def as_float(hidden: float | None) -> Edit:
     return edit
 
 
-def first_tile_hidden(call: Call) -> None:
+def first_tile_hidden(call: CaseCall) -> None:
     call.hide(call.indices()[1] >= 128, None)
     as_dense(call)
 
 
-def bias(call: Call) -> None:
+def bias(call: CaseCall) -> None:
     call.arguments["attn_mask"] = call.meaning["bias"] = call.normal(
         1, call.query.shape[1], call.q_len, call.k_len
     )
@@ -89,7 +89,7 @@ def bias(call: Call) -> None:
 def low_bias(low: float) -> Edit:
     """A finite bias hides nothing from the first batch row, where every key has it."""
 
-    def edit(call: Call) -> None:
+    def edit(call: CaseCall) -> None:
         bias = call.query.new_full((call.batch, 1, call.q_len, call.k_len), low)
         bias[1:, :, :, :200] = 0
         call.arguments["attn_mask"] = call.meaning["bias"] = bias
@@ -97,12 +97,12 @@ def low_bias(low: float) -> Edit:
     return edit
 
 
-def key_bias(call: Call) -> None:
+def key_bias(call: CaseCall) -> None:
     call.arguments["attn_mask"] = call.meaning["bias"] = call.normal(call.batch, 1, 1, call.k_len)
 
 
 def window(left: int, right: int = 0, *, bottom_right: bool = False) -> Edit:
-    def edit(call: Call) -> None:
+    def edit(call: CaseCall) -> None:
         i, j = call.indices()
         i = i + (call.k_len - call.q_len if bottom_right else 0)
         mask = masks.sliding_window(left, right, align="bottom_right" if bottom_right else "top_left")
@@ -111,26 +111,26 @@ def window(left: int, right: int = 0, *, bottom_right: bool = False) -> Edit:
     return edit
 
 
-def causal_bottom_right(call: Call) -> None:
+def causal_bottom_right(call: CaseCall) -> None:
     i, j = call.indices()
     call.hide(j <= i + call.k_len - call.q_len, masks.causal("bottom_right"))
 
 
-def causal_bias_lower_right(call: Call) -> None:
+def causal_bias_lower_right(call: CaseCall) -> None:
     from torch.nn.attention.bias import causal_lower_right  # Late, as below: it imports torch's compiler.
 
     i, j = call.indices()
     call.hide(j <= i + call.k_len - call.q_len, causal_lower_right(call.q_len, call.k_len))
 
 
-def causal_bias_upper_left(call: Call) -> None:
+def causal_bias_upper_left(call: CaseCall) -> None:
     from torch.nn.attention.bias import causal_upper_left
 
     i, j = call.indices()
     call.hide(j <= i, causal_upper_left(call.q_len, call.k_len))
 
 
-def key_padding(call: Call) -> None:
+def key_padding(call: CaseCall) -> None:
     keep = _keys_without(call, ((0, 140), (300, None)))
     call.hide(keep, masks.key_padding(keep[:, 0, 0]))
 
@@ -139,50 +139,50 @@ def _same(ids: torch.Tensor) -> torch.Tensor:
     return ids[:, None, :, None] == ids[:, None, None, :]
 
 
-def documents(call: Call) -> None:
+def documents(call: CaseCall) -> None:
     """Runs of 150 tokens in the first batch row, and of 300 in the second."""
     ids = call.indices()[1] // torch.arange(150, 150 * call.batch + 1, 150, device=call.device)[:, None]
     call.hide(_same(ids), masks.documents(ids))
 
 
-def triples(call: Call) -> None:
+def triples(call: CaseCall) -> None:
     """Each row sees three keys, so that its weights and their gradients are large."""
     i, j = call.indices()
     call.hide(i // 3 == j // 3, None)
     as_dense(call)
 
 
-def scattered_documents(call: Call) -> None:
+def scattered_documents(call: CaseCall) -> None:
     ids = (call.indices()[1] // 7 % 3).expand(call.batch, -1)
     call.hide(_same(ids), masks.documents(ids))
 
 
-def packed(call: Call) -> None:
+def packed(call: CaseCall) -> None:
     offsets = [0, 1, 130, 130, call.q_len]  # One run is empty.
     keep = torch.block_diag(*(torch.ones(b - a, b - a) for a, b in itertools.pairwise(offsets)))
     cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=call.device)
     call.hide(keep.to(call.device, torch.bool), masks.packed(cu_seqlens))
 
 
-def prefix_lm(call: Call) -> None:
+def prefix_lm(call: CaseCall) -> None:
     i, j = call.indices()
     lengths = torch.tensor([20, 170], device=call.device)
     call.hide((j < lengths.view(-1, 1, 1, 1)) | (j <= i), masks.prefix_lm(lengths))
 
 
-def block_sparse(call: Call) -> None:
+def block_sparse(call: CaseCall) -> None:
     i, j = call.indices()
     blocks = call.normal(1, call.query.shape[1], call.q_len // 48 + 1, call.k_len // 48 + 1) > 0
     call.hide(blocks[:, :, i // 48, j // 48], masks.block_sparse(blocks, 48))
 
 
-def window_or_first_keys(call: Call) -> None:
+def window_or_first_keys(call: CaseCall) -> None:
     i, j = call.indices()
     first = (j < 4).expand(call.batch, -1)
     call.hide((i - 40 <= j) & (j <= i) | (j < 4), masks.sliding_window(40) | masks.key_padding(first))
 
 
-def window_and_bias(call: Call) -> None:
+def window_and_bias(call: CaseCall) -> None:
     bias(call)
     window(100, 20)(call)
     call.arguments["attn_mask"] &= call.meaning["bias"]
@@ -192,7 +192,7 @@ def _stripes(b: torch.Tensor, h: torch.Tensor, q_idx: torch.Tensor, k_idx: torch
     return (k_idx <= q_idx) & ((k_idx < 128) | ((q_idx - k_idx) % 3 == 0))
 
 
-def block_mask(call: Call) -> None:
+def block_mask(call: CaseCall) -> None:
     from torch.nn.attention.flex_attention import create_block_mask
 
     i, j = call.indices()

@@ -13,28 +13,28 @@ import torch.nn.functional as F
 from attention_dispatch import attention_dispatch
 from attention_dispatch.backends.native import sdpa
 from attention_dispatch.conformance import edits, influence, reference, streams
-from attention_dispatch.conformance.calls import Call
-from attention_dispatch.conformance.comparison import Errors, Snapshot, Subject, worst
+from attention_dispatch.conformance.calls import CaseCall
+from attention_dispatch.conformance.comparison import Comparison, Errors, Snapshot, worst
 from attention_dispatch.conformance.outcomes import Wrong
 
 # Standard deviations. A fair generator strays this far once in 500 million tries.
 _SIGMAS = 6
 
 
-def compare(subject: Subject, device: torch.device) -> Errors:
-    return worst(map(subject.compare, subject.case.calls(device)))
+def compare(comparison: Comparison, device: torch.device) -> Errors:
+    return worst(map(comparison.compare, comparison.case.calls(device)))
 
 
-def dropout(subject: Subject, device: torch.device) -> Errors:
+def dropout(comparison: Comparison, device: torch.device) -> Errors:
     """Reads the dropped weights off the output, tests their pattern, and gives it to the reference."""
-    return worst(_dropout(subject, call) for call in subject.case.calls(device))
+    return worst(_dropout(comparison, call) for call in comparison.case.calls(device))
 
 
-def _dropout(subject: Subject, call: Call) -> Errors:
+def _dropout(comparison: Comparison, call: CaseCall) -> Errors:
     p, before = call.arguments["dropout_p"], Snapshot(call, huge=False)
-    results = subject.run(call)
+    results = comparison.run(call)
     kept = results.out != 0
-    kept_again = subject.route.attend(call)[0].detach() != 0
+    kept_again = comparison.route.attend(call)[0].detach() != 0
     before.require_unchanged()
     visible = torch.ones_like(kept).tril() if call.causal else torch.ones_like(kept)
 
@@ -49,7 +49,7 @@ def _dropout(subject: Subject, call: Call) -> Errors:
         _require_share((first != second)[both], 2 * p * (1 - p), f"of the drops differ between two {name}")
 
     call.meaning["dropout_factors"] = kept.double() / (1 - p)
-    return subject.judge(call, results)
+    return comparison.judge(call, results)
 
 
 def _require_share(events: torch.Tensor, chance: float, what: str) -> None:
@@ -58,12 +58,12 @@ def _require_share(events: torch.Tensor, chance: float, what: str) -> None:
         raise Wrong(f"{share:.1%} {what}, where {chance:.1%} should")
 
 
-def halves(subject: Subject, device: torch.device) -> Errors:
+def halves(comparison: Comparison, device: torch.device) -> Errors:
     """Two halves of the keys, merged by their LSE, equal the whole. One batch row sees none of the second."""
-    return worst(_halves(subject, whole) for whole in subject.case.calls(device))
+    return worst(_halves(comparison, whole) for whole in comparison.case.calls(device))
 
 
-def _halves(subject: Subject, whole: Call) -> Errors:
+def _halves(comparison: Comparison, whole: CaseCall) -> Errors:
     middle = whole.k_len // 2
     keep = torch.ones(whole.batch, 1, 1, whole.k_len, dtype=torch.bool, device=whole.device)
     keep[-1, ..., middle:] = False
@@ -71,8 +71,8 @@ def _halves(subject: Subject, whole: Call) -> Errors:
     for keys in (slice(middle), slice(middle, None)):
         half = replace(whole, key=whole.key[:, :, keys], value=whole.value[:, :, keys], arguments={})
         half.hide(keep[..., keys], keep[..., keys].clone())
-        out, lse, _ = results = subject.run(half)
-        subject.judge(half, results)
+        out, lse, _ = results = comparison.run(half)
+        comparison.judge(half, results)
         assert lse is not None
         outs.append(out.double())
         lses.append(lse.double())
@@ -80,23 +80,24 @@ def _halves(subject: Subject, whole: Call) -> Errors:
     error = reference.relative_error(
         merged, reference.attention(whole.query, whole.key, whole.value, keep=keep)[0]
     )
-    if not error <= subject.bounds.out:
-        raise Wrong(f"the merged halves have error {error:.2g}; the bound is {subject.bounds.out:.2g}")
+    if not error <= comparison.bounds.out:
+        raise Wrong(f"the merged halves have error {error:.2g}; the bound is {comparison.bounds.out:.2g}")
     return {"out": error}
 
 
-def long_sum(subject: Subject, device: torch.device) -> Errors:
+def long_sum(comparison: Comparison, device: torch.device) -> Errors:
     short, long = (
-        subject.compare(replace(subject.case, k_len=k_len).build(device))["out"] for k_len in (4096, 131_072)
+        comparison.compare(replace(comparison.case, k_len=k_len).build(device))["out"]
+        for k_len in (4096, 131_072)
     )
     if long > 2 * short:
         raise Wrong(f"the error grows from {short:.2g} at 4,096 keys to {long:.2g} at 131,072")
     return {"out": long}
 
 
-def fresh_masks(subject: Subject, device: torch.device) -> Errors:
+def fresh_masks(comparison: Comparison, device: torch.device) -> Errors:
     """Freed masks return at the same address, and `.data` hides a write: both would fool a cache."""
-    call = subject.case.build(device)
+    call = comparison.case.build(device)
     i, j = call.indices()
     errors = []
     for step in range(21):
@@ -107,15 +108,15 @@ def fresh_masks(subject: Subject, device: torch.device) -> Errors:
         else:
             call.arguments["attn_mask"].data.copy_(keep)
             call.keep = keep
-        errors.append(subject.compare(call))
+        errors.append(comparison.compare(call))
     return worst(errors)
 
 
-def changing_mask_mod(subject: Subject, device: torch.device) -> Errors:
+def changing_mask_mod(comparison: Comparison, device: torch.device) -> Errors:
     """As in flex, a partial block asks `mask_mod` on every call, whatever that has come to read."""
     from torch.nn.attention.flex_attention import create_block_mask  # Late: it imports torch's compiler.
 
-    call = subject.case.build(device)
+    call = comparison.case.build(device)
     i, j = call.indices()
     ids, reach = j[0] // 50, 30
 
@@ -126,7 +127,7 @@ def changing_mask_mod(subject: Subject, device: torch.device) -> Errors:
 
     def compare_now() -> Errors:
         call.hide(mask_mod(i, i, i, j), mask)
-        return subject.compare(call)
+        return comparison.compare(call)
 
     errors = [compare_now()]
     ids = j[0] // 20
@@ -137,13 +138,13 @@ def changing_mask_mod(subject: Subject, device: torch.device) -> Errors:
     return worst([*errors, compare_now()])
 
 
-def matmul_precision(subject: Subject, device: torch.device) -> Errors:
+def matmul_precision(comparison: Comparison, device: torch.device) -> Errors:
     """SDPA's fused kernels ignore this setting, and so does the reference, which is float64."""
     errors = []
     for precision in ("high", "highest"):
         with _matmul_precision(precision):
             try:
-                errors.append(compare(subject, device))
+                errors.append(compare(comparison, device))
             except Wrong as error:
                 raise Wrong(f"under matmul precision {precision!r}, {error}") from None
     return worst(errors)
@@ -165,26 +166,26 @@ def _matmul_precision(precision: str) -> Iterator[None]:
             owner.fp32_precision = own
 
 
-def alternating_gradients(subject: Subject, device: torch.device) -> Errors:
+def alternating_gradients(comparison: Comparison, device: torch.device) -> Errors:
     """The output's gradient is contiguous and transposed in turn, which a cached plan may not notice."""
-    calls = replace(subject.case, rounds=2 * subject.case.rounds).calls(device)
+    calls = replace(comparison.case, rounds=2 * comparison.case.rounds).calls(device)
     for call in calls[1::2]:
         call.upstream[0] = edits.as_blhd(call.upstream[0])
-    return worst(map(subject.compare, calls))
+    return worst(map(comparison.compare, calls))
 
 
-def overflow(subject: Subject, device: torch.device) -> Errors:
+def overflow(comparison: Comparison, device: torch.device) -> Errors:
     """Gradients near the end of float16's range are right wherever SDPA's are finite."""
     errors = []
-    for call in subject.case.calls(device):
-        results = subject.run(call)
+    for call in comparison.case.calls(device):
+        results = comparison.run(call)
         sdpas = torch.autograd.grad(sdpa(*call.qkv, **call.arguments), call.qkv, call.upstream)
         # Close to the end, one rounding decides, so that another kernel may overflow where SDPA does not.
         excused = {
             name: ~(gradient.abs() < torch.finfo(gradient.dtype).max / 2)
             for name, gradient in zip(results.gradients, sdpas, strict=True)
         }
-        errors.append(subject.judge(call, results, excused))
+        errors.append(comparison.judge(call, results, excused))
     return worst(errors)
 
 
@@ -193,7 +194,7 @@ def _attend_to_slices(*padded: torch.Tensor, **arguments: Any) -> Any:
     return attention_dispatch(query, key, value, **arguments)
 
 
-def compiled_slices(subject: Subject, device: torch.device) -> Errors:
+def compiled_slices(comparison: Comparison, device: torch.device) -> Errors:
     """Views that start at odd addresses, made inside a graph, where no check of its inputs sees them."""
     # A copy of the code, since Dynamo keeps eight graphs for a function and then runs it eagerly.
     function = FunctionType(_attend_to_slices.__code__.replace(), globals())
@@ -201,25 +202,25 @@ def compiled_slices(subject: Subject, device: torch.device) -> Errors:
     compiled = torch.compile(
         function, backend="inductor" if device.type == "cuda" else "aot_eager", dynamic=False
     )
-    calls = subject.case.calls(device)
+    calls = comparison.case.calls(device)
     for call in calls:
         call.function = lambda *qkv, **arguments: compiled(*(F.pad(x, (1, 7)) for x in qkv), **arguments)
-    return worst(map(subject.compare, calls))
+    return worst(map(comparison.compare, calls))
 
 
-def output_layout(subject: Subject, device: torch.device) -> Errors:
+def output_layout(comparison: Comparison, device: torch.device) -> Errors:
     """`auto` stands in for SDPA, so a view of SDPA's output must work on its own.
 
     SDPA's kernels differ among themselves, so a provider that is named may follow any of them.
     """
     errors = []
-    for call in subject.case.calls(device):
-        results = subject.run(call)
-        errors.append(subject.judge(call, results))
+    for call in comparison.case.calls(device):
+        results = comparison.run(call)
+        errors.append(comparison.judge(call, results))
         layouts = _layouts(results.out)
         if not layouts:
             raise Wrong(f"the output has strides {results.out.stride()}, which no kernel of SDPA gives")
-        if subject.route.provider == "auto":
+        if comparison.route.provider == "auto":
             sdpa_out = sdpa(*call.qkv, **call.arguments)
             if _layouts(sdpa_out) - layouts:
                 raise Wrong(f"the output has strides {results.out.stride()}, and SDPA's {sdpa_out.stride()}")
@@ -230,12 +231,12 @@ def _layouts(out: torch.Tensor) -> set[str]:
     return {name for name, x in (("bhld", out), ("blhd", out.transpose(1, 2))) if x.is_contiguous()}
 
 
-def memory(subject: Subject, device: torch.device) -> Errors:
-    call = subject.case.build(device)
-    errors = subject.compare(call)  # First, since compilers take memory of their own.
+def memory(comparison: Comparison, device: torch.device) -> Errors:
+    call = comparison.case.build(device)
+    errors = comparison.compare(call)  # First, since compilers take memory of their own.
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    subject.route.attend(call)
+    comparison.route.attend(call)
     extra = torch.cuda.max_memory_allocated(device) - before
     scores = call.query.nbytes // call.query.shape[-1] * call.k_len
     if extra > scores / 2:
@@ -243,7 +244,7 @@ def memory(subject: Subject, device: torch.device) -> Errors:
     return errors
 
 
-PROCEDURES: dict[str, Callable[[Subject, torch.device], Errors]] = {
+PROCEDURES: dict[str, Callable[[Comparison, torch.device], Errors]] = {
     procedure.__name__: procedure
     for procedure in (
         compare, dropout, halves, long_sum, fresh_masks, changing_mask_mod, matmul_precision,

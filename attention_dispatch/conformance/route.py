@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from attention_dispatch import attention_provider, explain
-from attention_dispatch.conformance.calls import Call
+from attention_dispatch.conformance.calls import CaseCall
 from attention_dispatch.conformance.outcomes import Wrong
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.request import Request
@@ -42,11 +42,11 @@ class Route:
             self._witness = _Witness(step.adapter)
             self._chain = self._chain._replace(steps=(step._replace(adapter=self._witness),))
 
-    def decline(self, call: Call, return_lse: bool = False) -> str | None:
+    def decline(self, call: CaseCall, return_lse: bool = False) -> str | None:
         with self._block(), _autocast(call):
             return explain(*call.qkv, **call.arguments, return_lse=return_lse).declined.get(self.provider)
 
-    def attend(self, call: Call, return_lse: bool = False) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def attend(self, call: CaseCall, return_lse: bool = False) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The provider's own (out, lse). Raises `UnsupportedCall` if it declines."""
         if reason := self.decline(call, return_lse):
             raise UnsupportedCall(reason)
@@ -63,5 +63,5 @@ class Route:
         return attention_provider(self.provider, fallback="error", checks=False, **self._options)
 
 
-def _autocast(call: Call) -> torch.autocast:
+def _autocast(call: CaseCall) -> torch.autocast:
     return torch.autocast(call.device.type, call.value.dtype if call.autocast else None, call.autocast)

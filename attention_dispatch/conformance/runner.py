@@ -8,7 +8,7 @@ from contextlib import closing
 import torch
 
 from attention_dispatch import registry
-from attention_dispatch.conformance import entrants, suites, workers
+from attention_dispatch.conformance import candidates, suites, workers
 from attention_dispatch.conformance.outcomes import Outcome, Report, served_nothing
 from attention_dispatch.errors import InvalidArguments, ProviderUnavailable
 from attention_dispatch.scope.chains import resolve
@@ -70,11 +70,13 @@ def _provider_names(providers: str | Sequence[str] | None) -> list[str]:
         if text.strip().lower() in others:
             labels.append(text.strip().lower())
             continue
-        for entrant in entrants.parse([text]):
-            registry.canonical(entrant.provider)
-            if entrant.options:  # Checking them imports the library, which is otherwise left to the workers.
-                resolve(entrant.provider, entrant.options)
-            labels.append(entrant.label)
+        for candidate in candidates.parse([text]):
+            registry.canonical(candidate.provider)
+            if (
+                candidate.options
+            ):  # Checking them imports the library, which is otherwise left to the workers.
+                resolve(candidate.provider, candidate.options)
+            labels.append(candidate.label)
     if not labels:
         raise InvalidArguments("providers is empty; name some, or leave it out for each usable one")
     return list(dict.fromkeys(labels))

@@ -3,10 +3,10 @@
 import torch
 
 from attention_dispatch import registry
-from attention_dispatch.conformance import entrants
+from attention_dispatch.conformance import candidates
 from attention_dispatch.conformance.calls import Case
 from attention_dispatch.conformance.cases import CASES as CASES
-from attention_dispatch.conformance.comparison import Subject
+from attention_dispatch.conformance.comparison import Comparison
 from attention_dispatch.conformance.outcomes import Skipped
 from attention_dispatch.conformance.procedures import PROCEDURES
 from attention_dispatch.conformance.route import Route
@@ -18,21 +18,21 @@ _MOST_PLAIN_SCORES = 2**33
 
 
 def check(label: str, case: Case, device: torch.device) -> dict[str, float]:
-    ((_, provider, options),) = entrants.parse([label])
+    ((_, provider, options),) = candidates.parse([label])
     loaded = registry.load(provider)
     if loaded.problem and provider not in OWN_KERNELS:
         raise ProviderUnavailable(loaded.problem + (f"; run: {loaded.install}" if loaded.install else ""))
     batch, heads, q_len, _ = case.shape
     if (
-        provider in entrants.PLAIN_PYTORCH
+        provider in candidates.PLAIN_PYTORCH
         and batch * heads * q_len * (case.k_len or q_len) > _MOST_PLAIN_SCORES
     ):
         raise Skipped("too slow in plain PyTorch")
     if "min_seq" in getattr(getattr(loaded.adapter, "Options", None), "model_fields", ()):
         options.setdefault("min_seq", "0")  # Or it would leave these short cases to another provider.
-    subject = Subject(Route(provider, options), case, loaded.lossy)
+    comparison = Comparison(Route(provider, options), case, loaded.lossy)
     try:
-        return PROCEDURES[case.procedure](subject, device)
+        return PROCEDURES[case.procedure](comparison, device)
     finally:
         if case.huge:
             torch.cuda.empty_cache()  # The other workers need that memory.

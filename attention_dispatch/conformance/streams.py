@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import torch
 
-from attention_dispatch.conformance.calls import Call
-from attention_dispatch.conformance.comparison import Errors, Subject, worst
+from attention_dispatch.conformance.calls import CaseCall
+from attention_dispatch.conformance.comparison import Comparison, Errors, worst
 
 # About 50 ms, which is far more than the host needs to queue a call whose kernels are compiled.
 _STALL_CYCLES = 10**8
@@ -17,7 +17,7 @@ _STALL_CYCLES = 10**8
 broken_graphs: list[torch.cuda.CUDAGraph] = []
 
 
-def side_stream(subject: Subject, device: torch.device) -> Errors:
+def side_stream(comparison: Comparison, device: torch.device) -> Errors:
     """One stream is stalled, so that a launch on the default one loses its race every time.
 
     While the side stream stalls, such a launch runs before its inputs are written. While the default one
@@ -28,7 +28,7 @@ def side_stream(subject: Subject, device: torch.device) -> Errors:
         side, default = torch.cuda.Stream(), torch.cuda.default_stream()
         # The first round compiles, and would outlast any stall.
         for seed, stalled in enumerate((None, side, default, side, default)):
-            call, given = subject.case.build(device, seed), subject.case.build(device, seed)
+            call, given = comparison.case.build(device, seed), comparison.case.build(device, seed)
             for tensor in (*given.qkv, *given.upstream):
                 tensor.zero_()
             torch.cuda.synchronize()
@@ -38,43 +38,43 @@ def side_stream(subject: Subject, device: torch.device) -> Errors:
                         torch.cuda._sleep(_STALL_CYCLES)
                 with torch.cuda.stream(side):
                     _fill(given, call)
-                    results = subject.run(given)
+                    results = comparison.run(given)
                     copies = results.clone()
             finally:
                 torch.cuda.synchronize()
-            errors.append(subject.judge(call, copies))
+            errors.append(comparison.judge(call, copies))
     return worst(errors)
 
 
-def cuda_graph(subject: Subject, device: torch.device) -> Errors:
+def cuda_graph(comparison: Comparison, device: torch.device) -> Errors:
     """Captured once, then replayed on new inputs, a tensor mask among them."""
     errors = []
     with torch.cuda.device(device):
-        static, *calls = replace(subject.case, rounds=3).calls(device)
+        static, *calls = replace(comparison.case, rounds=3).calls(device)
         stream = torch.cuda.Stream()
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(stream):
-                for _ in range(subject.case.rounds):  # As torch advises: a capture can't compile or tune.
-                    subject.run(static)
+                for _ in range(comparison.case.rounds):  # As torch advises: a capture can't compile or tune.
+                    comparison.run(static)
                 with _capture() as graph:
-                    results = subject.run(static)
+                    results = comparison.run(static)
         finally:
             torch.cuda.synchronize()
         for call in calls:
             _fill(static, call)
             graph.replay()
-            errors.append(subject.judge(call, results))
+            errors.append(comparison.judge(call, results))
     return worst(errors)
 
 
 @torch.no_grad()
-def _fill(target: Call, source: Call) -> None:
+def _fill(target: CaseCall, source: CaseCall) -> None:
     for into, new in zip(_tensors(target), _tensors(source), strict=True):
         into.copy_(new)
 
 
-def _tensors(call: Call) -> list[torch.Tensor]:
+def _tensors(call: CaseCall) -> list[torch.Tensor]:
     return [*call.qkv, *call.upstream, *(x for x in call.arguments.values() if type(x) is torch.Tensor)]
 
 

@@ -10,7 +10,7 @@ from types import ModuleType
 
 import torch
 
-from attention_dispatch.conformance import entrants, linear, softmax
+from attention_dispatch.conformance import candidates, linear, softmax
 from attention_dispatch.conformance.outcomes import Outcome, Skipped, Status, Wrong
 from attention_dispatch.errors import ProviderUnavailable, UnsupportedCall
 
@@ -25,7 +25,7 @@ def suite_of(provider: str) -> ModuleType:
 def run_case(provider: str, case_name: str, device: torch.device, named: bool) -> Outcome:
     """`named` says that the user asked for this provider, and did not leave the choice to us."""
     suite = suite_of(provider)
-    if not named and suite is softmax and entrants.downloads(provider):
+    if not named and suite is softmax and candidates.downloads(provider):
         reason = "may download a kernel, so it is checked only when named"
         return Outcome(provider=provider, case=case_name, status="unavailable", reason=reason)
     case = next(case for case in suite.CASES if case.name == case_name)

@@ -28,10 +28,10 @@ def merge_plain(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
     lse = out.new_full(out.shape[:3], -math.inf, dtype=wide)
     for part, own in zip(parts, rows, strict=True):
         lse[:, :, own] = torch.logaddexp(lse[:, :, own], part.lse)
-    total = torch.zeros_like(out, dtype=wide)
+    acc = torch.zeros_like(out, dtype=wide)
     for part, own in zip(parts, rows, strict=True):
-        total[:, :, own].addcmul_(part.out, share(part.lse, lse[:, :, own]).unsqueeze(-1))
-    out.copy_(total)
+        acc[:, :, own].addcmul_(part.out, share(part.lse, lse[:, :, own]).unsqueeze(-1))
+    out.copy_(acc)
     return lse
 
 

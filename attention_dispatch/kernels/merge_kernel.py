@@ -67,22 +67,22 @@ def _merge(
     tile = ((pair // heads).to(tl.int64), (pair % heads).to(tl.int64), heads, rows, columns)
     inside = columns[None, :] < DIM
 
-    top = tl.full((ROWS,), -float("inf"), tl.float32)
+    max_lse = tl.full((ROWS,), -float("inf"), tl.float32)
     for index in tl.static_range(len(parts)):
         _, lse_at, has_row = _place(parts[index], tile)
-        top = tl.maximum(top, tl.load(lse_at, has_row, -float("inf")))
-    empty = top == -float("inf")
-    top = tl.where(empty, 0.0, top)
+        max_lse = tl.maximum(max_lse, tl.load(lse_at, has_row, -float("inf")))
+    empty = max_lse == -float("inf")
+    max_lse = tl.where(empty, 0.0, max_lse)
 
     weights = tl.zeros((ROWS,), tl.float32)
-    total = tl.zeros((ROWS, WIDTH), tl.float32)
+    acc = tl.zeros((ROWS, WIDTH), tl.float32)
     for index in tl.static_range(len(parts)):
         out_at, lse_at, has_row = _place(parts[index], tile)
-        weight = tl.exp(tl.load(lse_at, has_row, -float("inf")) - top)
+        weight = tl.exp(tl.load(lse_at, has_row, -float("inf")) - max_lse)
         weights += weight
-        total += weight[:, None] * tl.load(out_at, has_row[:, None] & inside, 0.0).to(tl.float32)
+        acc += weight[:, None] * tl.load(out_at, has_row[:, None] & inside, 0.0).to(tl.float32)
 
     weights = tl.where(empty, 1.0, weights)
     out_at, lse_at, has_row = _place(whole, tile)
-    tl.store(out_at, (total * (1 / weights)[:, None]).to(out_at.dtype.element_ty), has_row[:, None] & inside)
-    tl.store(lse_at, tl.where(empty, -float("inf"), top + tl.log(weights)), has_row)
+    tl.store(out_at, (acc * (1 / weights)[:, None]).to(out_at.dtype.element_ty), has_row[:, None] & inside)
+    tl.store(lse_at, tl.where(empty, -float("inf"), max_lse + tl.log(weights)), has_row)

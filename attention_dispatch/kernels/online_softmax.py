@@ -70,13 +70,13 @@ def log_row_sum(row_sum: tl.tensor, excess: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_sink(top: tl.tensor, log_sum: tl.tensor, sink: tl.tensor) -> tl.tuple:
-    """The share of a row's weight that its keys keep beside a sink, and its new `top` and `log_sum`."""
-    new_top = tl.maximum(tl.maximum(top, sink), FLOAT32_MIN)
-    # A bare difference could be fused with the product that made `top`, and leave that product's rounding.
-    keys = tl.exp(tl.where(top == new_top, 0.0, top - new_top) + log_sum)
-    total = keys + tl.exp(sink - new_top)
-    return tl.where(total == 0, 0.0, keys / total), new_top, tl.log(total)
+def add_sink(row_max: tl.tensor, log_sum: tl.tensor, sink: tl.tensor) -> tl.tuple:
+    """The share of a row's weight that its keys keep beside a sink, and its new `row_max` and `log_sum`."""
+    new_max = tl.maximum(tl.maximum(row_max, sink), FLOAT32_MIN)
+    # A bare difference could be fused with the product that made `row_max`, and keep its rounding.
+    keys = tl.exp(tl.where(row_max == new_max, 0.0, row_max - new_max) + log_sum)
+    row_sum = keys + tl.exp(sink - new_max)
+    return tl.where(row_sum == 0, 0.0, keys / row_sum), new_max, tl.log(row_sum)
 
 
 def replay_unit(dtype: torch.dtype) -> float:

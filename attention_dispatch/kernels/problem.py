@@ -81,12 +81,12 @@ class Problem(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """`row_terms` is float32 (batch, heads, q_len): `sum(out * grad_out) - grad_lse`, which sinks need."""
+    """`delta` is float32 (batch, heads, q_len): `sum(out * grad_out) - grad_lse`, which sinks need."""
 
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
-    row_terms: torch.Tensor
+    delta: torch.Tensor
     bias: torch.Tensor | None = None
 
 

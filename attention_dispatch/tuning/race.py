@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
 from attention_dispatch import registry
 from attention_dispatch.auto.tuning_file import Outcome
-from attention_dispatch.conformance import entrants
+from attention_dispatch.conformance import candidates
+from attention_dispatch.conformance.candidates import Candidate
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.scope.chains import Step, resolve
 from attention_dispatch.tuning.sample import Sample
 from attention_dispatch.utils.timing import time_alternately
 
@@ -23,28 +22,19 @@ _SECONDS = 0.05
 _LEAST_GAIN = 1.01
 
 
-class Candidate(NamedTuple):
-    step: Step
-    options: dict[str, str]
-
-    @property
-    def lossy(self) -> bool:
-        return registry.load(self.step.name).lossy
-
-
-def candidates(providers: str | Iterable[str] | None, max_error: float) -> dict[str, Candidate]:
+def choose_candidates(providers: str | Iterable[str] | None, max_error: float) -> dict[str, Candidate]:
     """By label. Unless named, that leaves out the slow references and whatever would download a kernel."""
     if providers is None:
         usable = (str(name) for name in registry.available_providers() if name != "auto")
         providers = [
             name
             for name in usable
-            if name not in entrants.PLAIN_PYTORCH
-            and not entrants.downloads(name)
+            if name not in candidates.PLAIN_PYTORCH
+            and not candidates.downloads(name)
             and (max_error > 0 or not registry.load(name).lossy)
         ]
-    named = entrants.parse([providers] if isinstance(providers, str) else providers)
-    found = {one.label: Candidate(resolve(one.provider, one.options).steps[0], one.options) for one in named}
+    named = candidates.parse([providers] if isinstance(providers, str) else providers)
+    found = {candidate.label: candidate for candidate in named}
     for label, candidate in found.items():
         if candidate.step.name == "auto":
             raise InvalidArguments("'auto' is what is being tuned; name the providers that it may choose")

@@ -13,13 +13,14 @@ import torch
 
 from attention_dispatch.auto.table import Table, alike, nearest, signature_of
 from attention_dispatch.auto.tuning_file import Machine, Signature, TunedCall
+from attention_dispatch.conformance.candidates import Candidate
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.request import Request
 from attention_dispatch.scope.chains import Step
 from attention_dispatch.scope.recording import Call
 from attention_dispatch.scope.state import state
 from attention_dispatch.tuning import saving
-from attention_dispatch.tuning.race import Candidate, candidates, race, winner
+from attention_dispatch.tuning.race import choose_candidates, race, winner
 from attention_dispatch.tuning.sample import Sample
 from attention_dispatch.tuning.watching import watching
 from attention_dispatch.utils.paths import typed_path
@@ -59,7 +60,7 @@ def tune(
     check_budget(max_error)
     tuning = Tuning(typed_path(path or state.settings.tuning_file or DEFAULT_PATH).absolute())
     saving.read(tuning.path)  # A damaged file is reported before the model runs.
-    recorder = _Recorder(candidates(providers, max_error), max_error)
+    recorder = _Recorder(choose_candidates(providers, max_error), max_error)
     with watching(recorder.add, all_threads=True):
         yield tuning
     machines = saving.pooled(recorder.measure())
@@ -121,7 +122,7 @@ class _Recorder:
 
     def _entry(self, signature: Signature, group: _Group) -> TunedCall:
         untuned = group.sample.untuned()
-        field = {untuned.name: Candidate(untuned, {}), **self.field}
+        field = {untuned.name: Candidate(untuned.name, untuned.name, {}), **self.field}
         outcomes = race(group.sample, field, group.errors, self.max_error)
         best = winner(outcomes, untuned.name)
         return TunedCall(

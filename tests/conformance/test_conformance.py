@@ -17,7 +17,7 @@ import torch
 from attention_dispatch import InvalidArguments, UnknownProvider, register_provider, registry
 from attention_dispatch.backends import native
 from attention_dispatch.cli import main
-from attention_dispatch.conformance import Report, entrants, reference, softmax, verify
+from attention_dispatch.conformance import Report, candidates, reference, softmax, verify
 from attention_dispatch.conformance.cases import CASES
 from attention_dispatch.dispatch import execution
 from attention_dispatch.utils.files import read_versioned
@@ -57,7 +57,7 @@ def statuses(report):
 def test_no_provider_is_wrong(provider):
     if problem := registry.load(provider).problem:
         pytest.skip(problem)
-    if entrants.downloads(provider):
+    if candidates.downloads(provider):
         pytest.skip("would download a kernel")
     on_gpu = torch.cuda.is_available()
     cases = FLEX_ON_A_CPU if provider == "flex" and not on_gpu else "*"

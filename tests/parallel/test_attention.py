@@ -23,7 +23,7 @@ from attention_dispatch import (
 from attention_dispatch.backends import native_math
 from attention_dispatch.bench.measure import with_peak_bytes
 from attention_dispatch.parallel.attention.ring import Ring
-from attention_dispatch.parallel.comm.group import Line
+from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.request import Result
 from tests import reference
 from tests.parallel.cases import FLOAT32_ROUNDING, check, errors_of, positions, summed
@@ -90,7 +90,7 @@ def test_keys_that_every_rank_holds(layout):
 def test_a_call_that_is_not_split_talks_to_nobody():
     q = torch.randn(1, 2, 5 + dist.get_rank(), 8)
     unsplit = parallel.CPAttention(whole=" All")
-    with parallel.context_parallel(mesh()), mock.patch.object(Line, "share", None), unsplit:
+    with parallel.context_parallel(mesh()), mock.patch.object(Group, "share", None), unsplit:
         out = attention_dispatch(q, q, q, is_causal=True)
     assert reference.relative_error(out, reference.attention(q, q, q, causal=True)[0]) < FLOAT32_ROUNDING
 
@@ -220,8 +220,8 @@ def test_dropout_differs_everywhere_and_the_backward_repeats_it(strategy):
 
 @on_ranks(size=3)
 def test_a_ring_that_forgets_to_rotate_fails_these_tests():
-    def keep_own(ring, parcel, to, sender, incoming):
-        return SimpleNamespace(wait=lambda: parcel)
+    def keep_own(ring, buffer, to, sender, incoming):
+        return SimpleNamespace(wait=lambda: buffer)
 
     with mock.patch.object(Ring, "send", keep_own):
         errors, _ = errors_of("ring", length=99)
@@ -231,11 +231,11 @@ def test_a_ring_that_forgets_to_rotate_fails_these_tests():
 
 def _watched(layout, **arguments):
     """What one forward pass of the ring does, in order: its requests, and its transfers' starts and ends."""
-    events, start = [], Line.start
+    events, start = [], Group.start
 
-    def watched_start(line, parcel, send_bytes, receive_bytes):
+    def watched_start(group, buffer, send_bytes, receive_bytes):
         events.append(("start", sum(receive_bytes)))
-        transfer = start(line, parcel, send_bytes, receive_bytes)
+        transfer = start(group, buffer, send_bytes, receive_bytes)
         return SimpleNamespace(wait=lambda: (events.append(("wait", None)), transfer.wait())[1])
 
     def run(request, options):
@@ -244,7 +244,7 @@ def _watched(layout, **arguments):
 
     register_provider("watched", SimpleNamespace(decline=native_math.decline, run=run), replace=True)
     ring = parallel.context_parallel(mesh(), strategy="ring", layout=layout)
-    with mock.patch.object(Line, "start", watched_start), attention_provider("watched"), ring:
+    with mock.patch.object(Group, "start", watched_start), attention_provider("watched"), ring:
         attention_dispatch(*torch.randn(3, 1, 2, 16, 8), **arguments)
     return (
         [kind for kind, _ in events],

@@ -17,7 +17,7 @@ from attention_dispatch import (
     masks,
 )
 from attention_dispatch.parallel import CPAttention, ParamId, context_parallel
-from attention_dispatch.parallel.comm.group import Line
+from attention_dispatch.parallel.comm.group import Group
 from tests.parallel.cases import check
 from tests.parallel.worlds import World, mesh, mesh_for, on_ranks
 
@@ -120,7 +120,7 @@ def test_a_rank_that_never_arrives_ends_the_others_at_the_groups_timeout():
 
 def die_at_transfer(strategy, fatal):
     """Rank 1 ends without a word at that transfer, or before any. The others return their error."""
-    start, transfers = Line.start, iter(range(1, 100))
+    start, transfers = Group.start, iter(range(1, 100))
 
     def dying_start(*arguments):
         if next(transfers) == fatal and dist.get_rank() == 1:
@@ -131,7 +131,7 @@ def die_at_transfer(strategy, fatal):
         attend()
         if fatal == 0 and dist.get_rank() == 1:
             os._exit(1)
-        with mock.patch.object(Line, "start", dying_start), pytest.raises(RuntimeError) as error:
+        with mock.patch.object(Group, "start", dying_start), pytest.raises(RuntimeError) as error:
             for _ in range(2):
                 attend(trained=True).sum().backward()
     return str(error.value)

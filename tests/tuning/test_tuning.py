@@ -106,8 +106,8 @@ def test_a_gain_within_the_noise_keeps_the_rules(path, times):
 
 
 def test_lossy_providers_need_a_budget(path, times):
-    assert "rough" not in race.candidates(None, 0) and "rough" in race.candidates(None, 0.1)
-    assert not {"auto", "native_math", "fp8_emulated", "flash_hub"} & set(race.candidates(None, 0.1))
+    assert "rough" not in race.choose_candidates(None, 0) and "rough" in race.choose_candidates(None, 0.1)
+    assert not {"auto", "native_math", "fp8_emulated", "flash_hub"} & set(race.choose_candidates(None, 0.1))
     with pytest.raises(InvalidArguments, match="error budget"), tune(path, providers="rough"):
         pytest.fail("the block was entered")
 

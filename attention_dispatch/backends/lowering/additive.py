@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention_dispatch.backends.lowering.call import Answer, Attend, Call
+from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall
 from attention_dispatch.backends.lowering.tensors import ALIGNMENT, aligned, round_up
 
 # A row that lies wholly below this is shifted up: kernels would round its scores away, or overflow to NaN.
@@ -15,15 +15,15 @@ _LOW_BIAS = -1e4
 _SWAMPING_BIAS = -(2.0**53)
 
 
-def attend_additive(attend: Attend, call: Call, keep: Tensor | None, bias: Tensor | None) -> Answer:
+def attend_additive(attend: Attend, call: LibraryCall, keep: Tensor | None, bias: Tensor | None) -> Answer:
     q_len, k_len = call.query.shape[1], call.key.shape[1]
     can_swamp = bias is not None and torch.finfo(call.query.dtype).min < _SWAMPING_BIAS
     bias = call.query.new_zeros(1, 1, 1, 1) if bias is None else bias.to(call.query.dtype)
     if keep is not None:
         bias = torch.where(keep, bias, -math.inf)
-    top = bias.detach().amax(3, keepdim=True)
-    empty = top == -math.inf
-    shift = torch.where(top <= _LOW_BIAS, top, 0).masked_fill(empty, 0)
+    row_max = bias.detach().amax(3, keepdim=True)
+    empty = row_max == -math.inf
+    shift = torch.where(row_max <= _LOW_BIAS, row_max, 0).masked_fill(empty, 0)
     if can_swamp:
         swamped = (shift <= _SWAMPING_BIAS).transpose(1, 2)
         call = call._replace(query=aligned(call.query - call.query.detach() * swamped))

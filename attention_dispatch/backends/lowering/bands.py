@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from attention_dispatch.backends.lowering.call import Answer, Attend, Call, Window
+from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall, Window
 from attention_dispatch.backends.lowering.tensors import nothing_seen
 from attention_dispatch.masks.band import OPEN, Band
 
@@ -63,7 +63,7 @@ def needs(band: Band, q_len: int, k_len: int) -> set[str]:
     return needed
 
 
-def attend_band(attend: Attend, call: Call, band: Band) -> Answer:
+def attend_band(attend: Attend, call: LibraryCall, band: Band) -> Answer:
     if band == OPEN:
         return attend(call)
     q_len, k_len = call.query.shape[1], call.key.shape[1]

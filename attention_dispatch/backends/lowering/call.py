@@ -22,7 +22,7 @@ class Sequences(NamedTuple):
     k_offsets: Tensor
 
 
-class Call(NamedTuple):
+class LibraryCall(NamedTuple):
     """Tensors are (batch, length, heads, dim), or (tokens, heads, dim) with `sequences`.
 
     Their last stride is 1 and their rows are aligned to 16 bytes. `scale` is positive, and every query sees
@@ -53,7 +53,7 @@ class Call(NamedTuple):
 
 # The output in the query's layout, and a natural-log LSE: (batch, heads, q_len) or (heads, tokens).
 Answer = tuple[Tensor, Tensor | None]
-Attend = Callable[[Call], Answer]
+Attend = Callable[[LibraryCall], Answer]
 
 # What a library can do by itself, with the words for a call that needs it.
 ABILITIES = {

@@ -37,14 +37,14 @@ def row_shift(request: Request) -> Tensor | None:
 
     by_row = request.band != Band() or request.structure is not None or request.keep is not None
     if torch.compiler.is_compiling() or not by_row:
-        top = row_max(ALL_ROWS)
+        maxima = row_max(ALL_ROWS)
     else:
         step = max(1, _CHUNK_SCORES // (request.batch * request.heads * request.k_len))
         chunks = [(row_max(slice(at, at + step)), min(step, q_len - at)) for at in range(0, q_len, step)]
-        top = torch.cat([chunk.expand(-1, -1, rows, -1) for chunk, rows in chunks], 2)
+        maxima = torch.cat([chunk.expand(-1, -1, rows, -1) for chunk, rows in chunks], 2)
     # A row that is all at the minimum of bfloat16 or float32 is hidden, and overflows as it does in SDPA.
     hidden = torch.finfo(bias.dtype).min if bias.dtype in (torch.bfloat16, torch.float32) else -torch.inf
-    return torch.where((top > hidden) & (top < _HUGELY_NEGATIVE), top, 0).float()
+    return torch.where((maxima > hidden) & (maxima < _HUGELY_NEGATIVE), maxima, 0).float()
 
 
 def score_mod(request: Request, shift: Tensor | None) -> Mod | None:

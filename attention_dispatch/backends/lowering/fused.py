@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention_dispatch.backends.lowering.call import Answer, Call
+from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.lse import fold_sinks, with_lse_gradient
 from attention_dispatch.backends.lowering.sdpa import SDPA_FEATURES, sdpa_mask
 from attention_dispatch.backends.lowering.tensors import (
@@ -147,7 +147,7 @@ def _in_batches(kernel: Kernel, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
 def _with_lse_gradient(kernel: Kernel, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     bias, causal = inputs.bias, inputs.causal
 
-    def attend(call: Call) -> Answer:
+    def attend(call: LibraryCall) -> Answer:
         query, key, value = (x.transpose(1, 2) for x in call.qkv)
         out, lse = _in_batches(
             kernel, Inputs(query, key, value, bias, causal, call.scale, call.dropout_p, True)
@@ -155,6 +155,6 @@ def _with_lse_gradient(kernel: Kernel, inputs: Inputs) -> tuple[Tensor, Tensor |
         return out.transpose(1, 2), lse
 
     q_blhd, k_blhd, v_blhd = (x.transpose(1, 2) for x in (inputs.query, inputs.key, inputs.value))
-    call = Call(q_blhd, k_blhd, v_blhd, inputs.scale, dropout_p=inputs.dropout_p, want_lse=True)
+    call = LibraryCall(q_blhd, k_blhd, v_blhd, inputs.scale, dropout_p=inputs.dropout_p, want_lse=True)
     out_blhd, lse = with_lse_gradient(attend, call)
     return out_blhd.transpose(1, 2), lse

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from attention_dispatch.backends.lowering import additive, bands, lse, opaque, packing, streams
-from attention_dispatch.backends.lowering.call import ABILITIES, Answer, Attend, Call
+from attention_dispatch.backends.lowering.call import ABILITIES, Answer, Attend, LibraryCall
 from attention_dispatch.backends.lowering.tensors import (
     HALF,
     MAX_GRID,
@@ -28,7 +28,7 @@ _FIX = "use provider 'auto'"
 
 
 class Library:
-    """A subclass says what its library does by itself, and makes one `Call` to it in `attend`."""
+    """A subclass says what its library does by itself, and makes one `LibraryCall` to it in `attend`."""
 
     ABILITIES: frozenset[str]
     INSTALL: str
@@ -50,7 +50,7 @@ class Library:
         """Imports the library and notes what this build of it has. It runs before any other method."""
         raise NotImplementedError
 
-    def attend(self, call: Call, options: Any) -> Answer:
+    def attend(self, call: LibraryCall, options: Any) -> Answer:
         raise NotImplementedError
 
     def head_sizes(self, request: Request) -> tuple[int, int]:
@@ -145,7 +145,7 @@ class Library:
             query, scale = (-query, -scale) if scale < 0 else (query * 0, 1.0)
         folds_sinks = sinks is not None and "sinks" not in abilities
         head_dim, value_dim = self.head_sizes(request)
-        call = Call(
+        call = LibraryCall(
             to_library(query, head_dim),
             to_library(request.key, head_dim),
             to_library(request.value, value_dim),
@@ -177,7 +177,7 @@ class Library:
                 logs = torch.where(logs == -math.inf, sinks.float()[:, None], logs)
         return Result(out_blhd.transpose(1, 2), logs if request.return_lse else None)
 
-    def _attend(self, options: Any, has_varlen: bool, call: Call) -> Answer:
+    def _attend(self, options: Any, has_varlen: bool, call: LibraryCall) -> Answer:
         if call.sequences is not None and not has_varlen:
             return packing.one_at_a_time(partial(self._attend, options, True), call)
         limit = max(1, MAX_GRID // call.query.shape[-2])
@@ -222,7 +222,7 @@ def _needs(features: frozenset[str], abilities: frozenset[str]) -> set[str]:
     return needed
 
 
-def _in_batches(attend: Attend, call: Call, size: int) -> Answer:
+def _in_batches(attend: Attend, call: LibraryCall, size: int) -> Answer:
     answers = []
     for start in range(0, call.query.shape[0], size):
         query, key, value = (x[start : start + size] for x in call.qkv)

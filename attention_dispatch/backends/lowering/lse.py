@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from attention_dispatch.backends.lowering.call import Answer, Attend, Call
+from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall
 from attention_dispatch.backends.lowering.tensors import aligned
 
 
@@ -18,7 +18,9 @@ class _DifferentiableLse(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, lse: Tensor, attend: Attend, call: Call) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, lse: Tensor, attend: Attend, call: LibraryCall
+    ) -> Tensor:
         ctx.save_for_backward(query, key)
         ctx.attend, ctx.scale, ctx.window, ctx.sequences = attend, call.scale, call.window, call.sequences
         return lse.clone()
@@ -30,12 +32,12 @@ class _DifferentiableLse(torch.autograd.Function):
         weight = ctx.scale * grad_lse.mT[..., None]
         with torch.enable_grad():
             value = key.detach().requires_grad_()
-            mean_key, _ = ctx.attend(Call(query, key, value, ctx.scale, ctx.window, ctx.sequences))
+            mean_key, _ = ctx.attend(LibraryCall(query, key, value, ctx.scale, ctx.window, ctx.sequences))
         (grad_key,) = torch.autograd.grad(mean_key, value, aligned((weight * query).to(query.dtype)))
         return (weight * mean_key).to(query.dtype), grad_key, None, None, None
 
 
-def with_lse_gradient(attend: Attend, call: Call) -> Answer:
+def with_lse_gradient(attend: Attend, call: LibraryCall) -> Answer:
     """For a library whose backward ignores the log-sum-exp. The call has no softcap and no bias."""
     out, lse = attend(call)
     assert lse is not None

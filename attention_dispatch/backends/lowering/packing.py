@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from attention_dispatch.backends.lowering import ranges
-from attention_dispatch.backends.lowering.call import Answer, Attend, Call
+from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall
 from attention_dispatch.backends.lowering.tensors import MAX_GRID, nothing_seen
 from attention_dispatch.masks.band import OPEN, Band
 from attention_dispatch.masks.base import Mask
@@ -92,7 +92,7 @@ def _plan(mask: Labels, band: Band, heads: int) -> ranges.Plan:
     return plan
 
 
-def attend_packed(attend: Attend, call: Call, mask: Labels, band: Band) -> Answer:
+def attend_packed(attend: Attend, call: LibraryCall, mask: Labels, band: Band) -> Answer:
     batch, q_len, heads, _ = call.query.shape
     launches, many_copies = _plan(mask, band, heads)
     if not launches:
@@ -135,7 +135,7 @@ def _take(x: Tensor, tokens: Tensor | None) -> Tensor:
     return x if tokens is None else x.index_select(0, tokens)
 
 
-def one_at_a_time(attend: Attend, call: Call) -> Answer:
+def one_at_a_time(attend: Attend, call: LibraryCall) -> Answer:
     """A variable-length call, for a library that has only the batched kind."""
     assert call.sequences is not None
     q_lengths, k_lengths = call.sequences[:2]

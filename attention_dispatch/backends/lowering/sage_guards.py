@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from attention_dispatch.backends.lowering.call import Answer, Attend, Call
+from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall
 
 _KEY_BLOCK = 64
 # The kernels with 16-bit values cast them to float16, and sum a block of keys in it.
@@ -18,7 +18,7 @@ _SAMPLED_KEYS = 16  # A channel that varies is all but sure to vary among these.
 _side_stream = cache(torch.cuda.Stream)
 
 
-def with_any_inputs(attend: Attend, call: Call, float16_values: bool) -> Answer:
+def with_any_inputs(attend: Attend, call: LibraryCall, float16_values: bool) -> Answer:
     """Few inputs need a repair, and each costs passes over memory. So they are read while the call runs."""
     if torch.cuda.is_current_stream_capturing():  # Only the Triton kernels get here, with 16-bit values.
         return _keep_nan(_attend_scaled(attend, call), call)
@@ -39,7 +39,7 @@ def with_any_inputs(attend: Attend, call: Call, float16_values: bool) -> Answer:
     return answer if math.isfinite(of_query + of_key) else _keep_nan(answer, call)
 
 
-def _extremes(call: Call, float16_values: bool) -> Tensor:
+def _extremes(call: LibraryCall, float16_values: bool) -> Tensor:
     """The largest magnitude in each input; for 8-bit values, no more than the least range of a channel."""
     if float16_values:
         return torch.stack([_largest(x) for x in call.qkv])
@@ -51,14 +51,14 @@ def _largest(x: Tensor, dims: int | tuple[int, ...] | None = None) -> Tensor:
     return torch.linalg.vector_norm(x, torch.inf, dims)
 
 
-def _attend_scaled(attend: Attend, call: Call) -> Answer:
-    top = _largest(call.value.nan_to_num(0, 0, 0)).float()
-    factor = (top / _LARGEST_VALUE).log2().ceil().clamp_min(0).exp2()
+def _attend_scaled(attend: Attend, call: LibraryCall) -> Answer:
+    amax = _largest(call.value.nan_to_num(0, 0, 0)).float()
+    factor = (amax / _LARGEST_VALUE).log2().ceil().clamp_min(0).exp2()
     out, lse = attend(call._replace(value=call.value / factor))
     return out * factor, lse
 
 
-def _fill_constant_channels(answer: Answer, call: Call) -> Answer:
+def _fill_constant_channels(answer: Answer, call: LibraryCall) -> Answer:
     """The kernels with 8-bit values divide each channel by its range, and give NaN where that is 0."""
     out, lse = answer
     low, high = call.value[:, :, :, None].aminmax(dim=1, keepdim=True)
@@ -67,7 +67,7 @@ def _fill_constant_channels(answer: Answer, call: Call) -> Answer:
     return torch.where(high - low <= _SMALLEST_RANGE, high, grouped).flatten(2, 3), lse
 
 
-def _keep_nan(answer: Answer, call: Call) -> Answer:
+def _keep_nan(answer: Answer, call: LibraryCall) -> Answer:
     """Rounding to integers loses a NaN. One in a key spoils its whole head, through the keys' mean."""
     out, lse = answer
     rows = _largest(call.query, -1).unflatten(-1, (call.key.shape[-2], -1))
@@ -76,7 +76,7 @@ def _keep_nan(answer: Answer, call: Call) -> Answer:
     return out + zero_or_nan[..., None], None if lse is None else lse + zero_or_nan.mT
 
 
-def with_a_full_block(attend: Attend, call: Call) -> Answer:
+def with_a_full_block(attend: Attend, call: LibraryCall) -> Answer:
     """The CUDA kernel with 16-bit values leaves the end of a first block as it finds it, perhaps NaN.
 
     Copies of the keys fill it. They come too late for a causal row, and only multiply the sums of others.
@@ -93,7 +93,7 @@ def with_a_full_block(attend: Attend, call: Call) -> Answer:
     return out, None if lse is None else lse - math.log(copies)
 
 
-def version_1(kernel: Callable[..., Tensor], call: Call, smooth_k: bool) -> Tensor:
+def version_1(kernel: Callable[..., Tensor], call: LibraryCall, smooth_k: bool) -> Tensor:
     """Calls `kernel(q, k, v, smooth_k=...)` round two faults of version 1."""
     query, key, value = call.qkv
     if smooth_k:  # Its own smoothing overwrites the caller's keys.

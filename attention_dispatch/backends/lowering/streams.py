@@ -2,10 +2,10 @@
 
 import torch
 
-from attention_dispatch.backends.lowering.call import Answer, Attend, Call
+from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall
 
 
-def on_default_stream(attend: Attend, call: Call) -> Answer:
+def on_default_stream(attend: Attend, call: LibraryCall) -> Answer:
     """The whole call moves there, since the library's torch ops would otherwise race with its kernels."""
     device = call.query.device
     current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)

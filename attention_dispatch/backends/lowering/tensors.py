@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention_dispatch.backends.lowering.call import Answer, Call
+from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.compat.tracing import is_exporting, starts_aligned
 
 HALF = (torch.float16, torch.bfloat16)
@@ -64,7 +64,7 @@ def align_gradient(out: Tensor) -> None:
         out.register_hook(lambda grad: None if grad is None else aligned(grad))
 
 
-def nothing_seen(call: Call) -> Answer:
+def nothing_seen(call: LibraryCall) -> Answer:
     """The answer when no query sees a key. Inputs still get gradients, of zero."""
     zero = call.query[:0].sum() + call.key[:0].sum() + call.value[:0].sum()
     batch, q_len, heads, _ = call.query.shape

@@ -29,8 +29,8 @@ TOP_CODE = 118
 TOP_VALUE = 224.0
 CODES_PER_NAT = 8 / math.log(2)
 
-# A tile's probabilities are measured from its own top, or one dominant key would flush a long tail to zero.
-# 24 octaves under the row's top they stop mattering, and following them could overflow the sums.
+# A tile's probabilities are measured from its maximum, or one dominant key would flush a long tail to zero.
+# 24 octaves under the row's maximum they stop mattering, and following them could overflow the sums.
 ANCHOR_SLACK = 24 * math.log(2)
 
 

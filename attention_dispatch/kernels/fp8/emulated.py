@@ -34,13 +34,13 @@ def decode_e4m3(codes: Tensor) -> Tensor:
 
 def _round(x: Tensor, dims: tuple[int, ...], kind: str) -> Tensor:
     """`x` after a trip through 8 bits, with one scale over `dims`. All are NaN where one is not finite."""
-    top = x.abs().amax(dims, keepdim=True)
+    amax = x.abs().amax(dims, keepdim=True)
     limit = constants.INT8_MAX if kind == "int8" else constants.FP8_MAX
-    scale = torch.where(top == 0, 1.0, top.clamp_min(constants.TINY)) * (1 / limit)
+    scale = torch.where(amax == 0, 1.0, amax.clamp_min(constants.TINY)) * (1 / limit)
     if kind == "values":  # The next power of two.
         scale = (scale.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32)
     codes = x * (1 / scale)
-    return (codes.round() if kind == "int8" else round_to_e4m3(codes)) * scale + (top - top)
+    return (codes.round() if kind == "int8" else round_to_e4m3(codes)) * scale + (amax - amax)
 
 
 def _in_tiles(x: Tensor) -> Tensor:
@@ -101,8 +101,8 @@ def round_scores(scores: Tensor, repair_tau: float) -> tuple[Tensor, Tensor | No
     """
     k_len = scores.shape[3]
     tiles = F.pad(scores, (0, -k_len % TILE_KEYS), value=-math.inf).unflatten(3, (-1, TILE_KEYS))
-    tops = tiles.amax(4)
-    anchors = torch.maximum(tops, tops.cummax(3).values - constants.ANCHOR_SLACK)
+    tile_maxima = tiles.amax(4)
+    anchors = torch.maximum(tile_maxima, tile_maxima.cummax(3).values - constants.ANCHOR_SLACK)
     anchors = anchors.masked_fill(anchors == -math.inf, 0)
     codes = ((tiles - anchors[..., None]) * constants.CODES_PER_NAT + constants.TOP_CODE).clamp_min(0).round()
     weights = decode_e4m3(codes) / constants.TOP_VALUE

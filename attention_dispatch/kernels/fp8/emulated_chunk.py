@@ -102,13 +102,13 @@ def attend(request: Request, chunk: Chunk, keys: Keys, repair_tau: float) -> tup
             replayed_out, level = torch.where(redone, exact_out, out), torch.where(redone, exact_lse, lse)
     level = level.masked_fill(lse == -math.inf, 0)
     weights = ((scores - (level - offset)).detach().clamp_max(0) + _gradient_of(scores)).exp()
-    total, key_share = weights.sum(3, keepdim=True), (lse > -math.inf).float()
+    row_sum, key_share = weights.sum(3, keepdim=True), (lse > -math.inf).float()
     if chunk.sinks is not None:
         sink_weights = (chunk.sinks.float()[:, None, None] - level).exp()
-        total, key_share = total + sink_weights, key_share * (1 - sink_weights.detach())
+        row_sum, key_share = row_sum + sink_weights, key_share * (1 - sink_weights.detach())
     mixed = _multiply(weights if factors is None else weights * factors, value)
-    mixed = mixed - replayed_out * total + replayed_out * (1 - key_share) * offset
-    return out + _gradient_of(mixed), (lse + _gradient_of(total + key_share * offset))[..., 0]
+    mixed = mixed - replayed_out * row_sum + replayed_out * (1 - key_share) * offset
+    return out + _gradient_of(mixed), (lse + _gradient_of(row_sum + key_share * offset))[..., 0]
 
 
 def _forward(
@@ -139,14 +139,14 @@ def _mix(weights: Tensor, values: Tensor, counted: Tensor) -> Tensor:
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     """Weights and log-sum-exp. A row with no key gets zeros and -inf."""
-    top = scores.amax(3, keepdim=True)
+    row_max = scores.amax(3, keepdim=True)
     if sinks is not None:
         sinks = sinks.float()[:, None, None]
-        top = torch.maximum(top, sinks)
-    top = top.masked_fill(top == -math.inf, 0)
-    weights = (scores - top).exp()
-    total = weights.sum(3, keepdim=True) + (0 if sinks is None else (sinks - top).exp())
-    return weights / total.masked_fill(total == 0, 1), top + total.log()
+        row_max = torch.maximum(row_max, sinks)
+    row_max = row_max.masked_fill(row_max == -math.inf, 0)
+    weights = (scores - row_max).exp()
+    row_sum = weights.sum(3, keepdim=True) + (0 if sinks is None else (sinks - row_max).exp())
+    return weights / row_sum.masked_fill(row_sum == 0, 1), row_max + row_sum.log()
 
 
 def _gradient_of(x: Tensor) -> Tensor:

@@ -75,12 +75,12 @@ def largest(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scale_for(top: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """The scale that maps `top` to `LIMIT`. Zeros take an ordinary one, so that ratios stay finite.
+def scale_for(amax: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """The scale that maps `amax` to `LIMIT`. Zeros take an ordinary one, so that ratios stay finite.
 
-    It is NaN if `top` is not finite, since an integer can't carry that.
+    It is NaN if `amax` is not finite, since an integer can't carry that.
     """
-    return tl.where(top == 0, 1.0, tl.maximum(top, _TINY)) * (1 / LIMIT) + (top - top)
+    return tl.where(amax == 0, 1.0, tl.maximum(amax, _TINY)) * (1 / LIMIT) + (amax - amax)
 
 
 @triton.jit
@@ -104,9 +104,9 @@ def round_keys(k: tl.tensor, INT8: tl.constexpr) -> tl.tuple:
 @triton.jit
 def round_values(v: tl.tensor) -> tl.tuple:
     """The scale is a power of two, so that sums pass from one tile's to the next's with no rounding."""
-    top = largest(v)
-    bits = scale_for(top, _FP8_MAX).to(tl.int32, bitcast=True)
-    scale = (bits + 0x7FFFFF & 0x7F800000).to(tl.float32, bitcast=True) + (top - top)
+    amax = largest(v)
+    bits = scale_for(amax, _FP8_MAX).to(tl.int32, bitcast=True)
+    scale = (bits + 0x7FFFFF & 0x7F800000).to(tl.float32, bitcast=True) + (amax - amax)
     return _to_8_bits(v * (1 / scale), False), scale
 
 

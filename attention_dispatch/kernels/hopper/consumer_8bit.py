@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from attention_dispatch.kernels.hopper.epilogue import Results, store_block
 from attention_dispatch.kernels.hopper.partial_tiles import attend_partial, mean_products, tile_offset
 from attention_dispatch.kernels.hopper.pipeline import (
-    Ring,
+    Pipeline,
     matrix,
     release,
     sync_warps,
@@ -54,7 +54,7 @@ from attention_dispatch.kernels.online_softmax import FLOAT32_MIN
 
 
 @gluon.jit
-def _start_scores(q: gl.shared_memory_descriptor, keys: Ring, step: gl.tensor) -> gl.tensor:
+def _start_scores(q: gl.shared_memory_descriptor, keys: Pipeline, step: gl.tensor) -> gl.tensor:
     DTYPE: gl.constexpr = gl.int32 if q.dtype == gl.int8 else gl.float32
     zeros = gl.zeros([ROWS, KEYS], DTYPE, accumulator_layout(KEYS, 8))
     return warpgroup_mma(q, tile_of(keys, step).permute([1, 0]), zeros, use_acc=False, is_async=True)
@@ -104,7 +104,7 @@ def _attend_overlapped(
     entry: gl.tuple,
     sums: Sums,
     step: gl.tensor,
-    rings: Tiles,
+    pipelines: Tiles,
     rules: Rules,
     rounding: Rounding,
     GROUP: gl.constexpr,
@@ -114,15 +114,15 @@ def _attend_overlapped(
 
     The first round has weights of zero for that. Code of its own would cost more, in instruction fetches.
     """
-    acc, total, running = sums
-    work, keys = block.work, rings.key
+    acc, row_sum, running = sums
+    work, keys = block.work, pipelines.key
     p = gl.zeros([ROWS, KEYS], gl.int32, gl.DotOperandLayout(0, acc.type.layout, 4))
-    acc_shrink = gl.zeros_like(running.top)
+    acc_scale = gl.zeros_like(running.row_max)
     wait_ready(keys, step)
     sync_warps()
     for position in range(work.begin, gl.maximum(work.end, work.begin + 1)):
         products = _start_scores(block.q, keys, step)
-        part, part_sums = start_output(p, rings.value, step, rounding.ones)
+        part, part_sums = start_output(p, pipelines.value, step, rounding.ones)
         scale, v_scale = tile_scales(block.scales, entry, block.row_scale, running, keys.buffers.dtype, False)
         next_entry = list_entry(rules.lists, work, position + 1, GROUP, CONFIG.groups)
         wait_ready(keys, step + 1)
@@ -130,16 +130,16 @@ def _attend_overlapped(
         products, part, part_sums = warpgroup_mma_wait(0, deps=[products, part, part_sums])
         release(keys, step)
         scored = finish_scores(products, scale, work, entry, rules, GROUP, False)
-        acc = add_in(acc, acc_shrink, part)
-        codes, shrinks, running = softmax_step(scored, None, v_scale, running, rules)
-        total = (total + row_sums(part_sums)) * by_row(shrinks[0], total)
-        p, acc_shrink, entry = pack_codes(codes, CONFIG.width), shrinks[1], next_entry
+        acc = add_in(acc, acc_scale, part)
+        codes, row_scales, running = softmax_step(scored, None, v_scale, running, rules)
+        row_sum = (row_sum + row_sums(part_sums)) * by_row(row_scales[0], row_sum)
+        p, acc_scale, entry = pack_codes(codes, CONFIG.width), row_scales[1], next_entry
         step += 1
-    part, part_sums = start_output(p, rings.value, step, rounding.ones)
+    part, part_sums = start_output(p, pipelines.value, step, rounding.ones)
     part, part_sums = warpgroup_mma_wait(0, deps=[part, part_sums])
-    acc = add_in(acc, acc_shrink, part)
+    acc = add_in(acc, acc_scale, part)
     release(keys, step)
-    return Sums(acc, total + row_sums(part_sums), running), step + 1
+    return Sums(acc, row_sum + row_sums(part_sums), running), step + 1
 
 
 @gluon.jit
@@ -149,21 +149,21 @@ def _attend_in_turn(
     entry: gl.tuple,
     sums: Sums,
     step: gl.tensor,
-    rings: Tiles,
+    pipelines: Tiles,
     rules: Rules,
     rounding: Rounding,
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
     """Where rows differ, the inner loop takes one run of tiles, whose means come from one product."""
-    DIFFER: gl.constexpr = rings.means is not None
-    acc, total, running = sums
-    work, keys, all_total = block.work, rings.key, total
+    DIFFER: gl.constexpr = pipelines.means is not None
+    acc, row_sum, running = sums
+    work, keys, sum_with_repairs = block.work, pipelines.key, row_sum
     position, end = work.begin, gl.maximum(work.end, work.begin + 1)
     wait_ready(keys, step)
     sync_warps()
     while position < end:
-        offsets = mean_products(q_16bit, rings.means, step) if DIFFER else None
+        offsets = mean_products(q_16bit, pipelines.means, step) if DIFFER else None
         run_end, more = entry[0] | MEANS - 1, True
         while more:
             products = _start_scores(block.q, keys, step)
@@ -178,28 +178,30 @@ def _attend_in_turn(
             release(keys, step)
             step += 1
             scored = finish_scores(products, scale, work, entry, rules, GROUP, False, DIFFER)
-            codes, shrinks, running = softmax_step(scored, offset, v_scale, running, rules)
-            part, part_sums = start_output(pack_codes(codes, CONFIG.width), rings.value, step, rounding.ones)
+            codes, row_scales, running = softmax_step(scored, offset, v_scale, running, rules)
+            part, part_sums = start_output(
+                pack_codes(codes, CONFIG.width), pipelines.value, step, rounding.ones
+            )
             part, part_sums = warpgroup_mma_wait(0, deps=[part, part_sums])
             tile_sums = row_sums(part_sums)
             if rounding.tau is not None:
-                all_total = all_total * by_row(shrinks[0], total) + tile_sums
-                if _needs_repair(tile_sums, all_total, work, entry, rules, rounding, GROUP):
+                sum_with_repairs = sum_with_repairs * by_row(row_scales[0], row_sum) + tile_sums
+                if _needs_repair(tile_sums, sum_with_repairs, work, entry, rules, rounding, GROUP):
                     part, tile_sums = gl.zeros_like(part), gl.zeros_like(tile_sums)
-            acc = add_in(acc, shrinks[1], part)
-            total = total * by_row(shrinks[0], total) + tile_sums
+            acc = add_in(acc, row_scales[1], part)
+            row_sum = row_sum * by_row(row_scales[0], row_sum) + tile_sums
             entry, position = next_entry, position + 1
             more = (position < end) & (entry[0] <= run_end) if DIFFER else position < end
         if not DIFFER:
             position = end
     release(keys, step)
-    return Sums(acc, total, running), step + 1
+    return Sums(acc, row_sum, running), step + 1
 
 
 @gluon.jit
 def consume_8bit(
     queries: Queries,
-    rings: Tiles,
+    pipelines: Tiles,
     rules: Rules,
     results: Results,
     rounding: Rounding,
@@ -208,7 +210,7 @@ def consume_8bit(
 ) -> None:
     """Partial tiles come first, if rows differ. Then a step holds keys and the values before them."""
     WIDTH: gl.constexpr = CONFIG.width
-    DIFFER: gl.constexpr = rings.means is not None
+    DIFFER: gl.constexpr = pipelines.means is not None
     ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS, 8))
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(KEYS, 16), 2)
     gl.static_assert(not (DIFFER and CONFIG.overlap), "that loop would wait for tiles that never come")
@@ -220,9 +222,9 @@ def consume_8bit(
         entry = list_entry(rules.lists, work, work.begin, GROUP, CONFIG.groups)
         stats = rounding.stats + work.flat_kv_head.to(gl.int64) * (WIDTH + 2 * gl.cdiv(shape.k_len, KEYS))
         q_16bit = matrix(queries.buffers, GROUP).load(OPERAND) if DIFFER else None
-        if rings.key_16bit is not None:
+        if pipelines.key_16bit is not None:
             sums, step = attend_partial(
-                q_16bit, rings.key_16bit, work, step, rules, stats + WIDTH, rounding.spoilt, GROUP, CONFIG
+                q_16bit, pipelines.key_16bit, work, step, rules, stats + WIDTH, rounding.spoilt, GROUP, CONFIG
             )
         else:
             lowest = gl.full([ROWS], FLOAT32_MIN, gl.float32, ROW)
@@ -238,16 +240,18 @@ def consume_8bit(
         )
         block = Block(work, q, row_scale * rules.scale, stats + WIDTH)
         if CONFIG.overlap:
-            sums, step = _attend_overlapped(block, entry, sums, step, rings, rules, rounding, GROUP, CONFIG)
+            sums, step = _attend_overlapped(
+                block, entry, sums, step, pipelines, rules, rounding, GROUP, CONFIG
+            )
         elif not DIFFER or work.begin < work.end:
             sums, step = _attend_in_turn(
-                block, q_16bit, entry, sums, step, rings, rules, rounding, GROUP, CONFIG
+                block, q_16bit, entry, sums, step, pipelines, rules, rounding, GROUP, CONFIG
             )
 
-        acc, total, running = sums
-        row_total = gl.convert_layout(gl.max(total, 1), ROW, assert_trivial=True)
-        weight = gl.where(row_total == 0, 0.0, running.v_scale / row_total)
-        lse = running.anchor + offset * rules.scale, gl.log(row_total * (1 / TOP_VALUE))
+        acc, row_sum, running = sums
+        whole_sum = gl.convert_layout(gl.max(row_sum, 1), ROW, assert_trivial=True)
+        weight = gl.where(whole_sum == 0, 0.0, running.v_scale / whole_sum)
+        lse = running.anchor + offset * rules.scale, gl.log(whole_sum * (1 / TOP_VALUE))
         store_block(acc, weight, lse, read_work(queries, turn), shape, results, GROUP)
         turn += 1
     tma.store_wait(0)

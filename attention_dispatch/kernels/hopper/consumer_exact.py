@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from attention_dispatch.kernels.hopper.epilogue import Results, store_block
 from attention_dispatch.kernels.hopper.pipeline import (
-    Ring,
+    Pipeline,
     hidden_zero,
     matrix,
     release,
@@ -33,7 +33,7 @@ from attention_dispatch.kernels.online_softmax import log_row_sum, lowest_score,
 
 
 @gluon.jit
-def start_scores(q: gl.tensor, keys: Ring, step: gl.tensor) -> gl.tensor:
+def start_scores(q: gl.tensor, keys: Pipeline, step: gl.tensor) -> gl.tensor:
     zeros = gl.zeros([ROWS, KEYS], gl.float32, accumulator_layout(KEYS, 16))
     return warpgroup_mma(q, tile_of(keys, step).permute([1, 0]), zeros, use_acc=False, is_async=True)
 
@@ -58,24 +58,26 @@ def softmax_step(scored: gl.tuple, running: gl.tuple, rules: Rules) -> gl.tuple:
     scores, scale, tile_max = scored
     row_max, excess, sums = running
     BIAS: gl.constexpr = rules.bias.start is not None
-    level, shrink = raise_level(row_max, excess, tile_max * scale if BIAS else tile_max, unit_of(rules))
+    level, row_scale = raise_level(row_max, excess, tile_max * scale if BIAS else tile_max, unit_of(rules))
     weights = weights_at(scores, level.slope * scale if BIAS else level.slope, level.height)
-    sums = sums * gl.convert_layout(shrink, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
-    return weights, shrink, (level.row_max, level.excess, sums + _thread_sums(weights))
+    sums = (
+        sums * gl.convert_layout(row_scale, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+    )
+    return weights, row_scale, (level.row_max, level.excess, sums + _thread_sums(weights))
 
 
 @gluon.jit
-def rescale(acc: gl.tensor, shrink: gl.tensor) -> gl.tensor:
-    shrink = gl.convert_layout(shrink, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+def rescale(acc: gl.tensor, row_scale: gl.tensor) -> gl.tensor:
+    row_scale = gl.convert_layout(row_scale, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
     # Marked impure, so that it stays where it is written.
-    return gl.inline_asm_elementwise("mul.f32 $0, $1, $2;", "=f,f,f", (acc, shrink), gl.float32, False, 1)
+    return gl.inline_asm_elementwise("mul.f32 $0, $1, $2;", "=f,f,f", (acc, row_scale), gl.float32, False, 1)
 
 
 @gluon.jit
 def consume_exact(
     queries: Queries,
-    keys: Ring,
-    values: Ring,
+    keys: Pipeline,
+    values: Pipeline,
     rules: Rules,
     results: Results,
     GROUP: gl.constexpr,
@@ -112,13 +114,13 @@ def consume_exact(
             products = warpgroup_mma_wait(0, deps=[products])
             release(keys, step)
             scored = finish_scores(products, scale, work, entry, rules, GROUP)
-            weights, shrink, running = softmax_step(scored, running, rules)
+            weights, row_scale, running = softmax_step(scored, running, rules)
             p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
             # Each round starts the next tile's scores and this tile's output. Barriers are read under them.
             for position in range(work.begin + 1, end):
                 entry = next_entry
                 products = start_scores(q, keys, step + 1)
-                acc = rescale(acc, shrink)
+                acc = rescale(acc, row_scale)
                 wait_ready(values, step)
                 acc = warpgroup_mma(p, tile_of(values, step), acc, is_async=True)
                 next_entry = list_entry(rules.lists, work, position + 1, GROUP, GROUPS)
@@ -130,12 +132,12 @@ def consume_exact(
                 # Waiting here lets the packing fill the gaps between the exponentials.
                 acc = warpgroup_mma_wait(0, deps=[acc])
                 release(values, step)
-                weights, shrink, running = softmax_step(scored, running, rules)
+                weights, row_scale, running = softmax_step(scored, running, rules)
                 p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
                 step += 1
             if not CONFIG.query_in_registers:
                 mbarrier.arrive(queries.free.index(0))
-            acc = rescale(acc, shrink)
+            acc = rescale(acc, row_scale)
             wait_ready(values, step)
             acc = warpgroup_mma(p, tile_of(values, step), acc)
             release(values, step)
@@ -152,9 +154,9 @@ def consume_exact(
                 products = warpgroup_mma_wait(0, deps=[products])
                 release(keys, step)
                 scored = finish_scores(products, scale, work, entry, rules, GROUP)
-                weights, shrink, running = softmax_step(scored, running, rules)
+                weights, row_scale, running = softmax_step(scored, running, rules)
                 p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
-                acc = rescale(acc, shrink)
+                acc = rescale(acc, row_scale)
                 if CONFIG.value_stages == 1:
                     wait_ready(values, step)
                 acc = warpgroup_mma(p, tile_of(values, step), acc, is_async=True)
@@ -167,9 +169,9 @@ def consume_exact(
                 mbarrier.arrive(queries.free.index(0))
 
         row_max, excess, sums = running
-        total = gl.convert_layout(gl.sum(sums, 1), ROW, assert_trivial=True)
-        weight = gl.where(total == 0, 0.0, 1 / total)
-        lse = row_max * unit_of(rules), log_row_sum(total, excess)
+        row_sum = gl.convert_layout(gl.sum(sums, 1), ROW, assert_trivial=True)
+        weight = gl.where(row_sum == 0, 0.0, 1 / row_sum)
+        lse = row_max * unit_of(rules), log_row_sum(row_sum, excess)
         store_block(acc, weight, lse, read_work(queries, turn), rules.shape, results, GROUP)
         if WIDTH == 256:  # The output was staged in the query's buffer.
             tma.store_wait(0)

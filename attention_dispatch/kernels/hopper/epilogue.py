@@ -1,4 +1,4 @@
-"""Writes a block's output and log-sum-exp, and merges the blocks that were computed in pieces."""
+"""Writes a block's output and log-sum-exp, and combines the blocks of a split-KV wave."""
 
 from typing import NamedTuple
 
@@ -18,10 +18,10 @@ class Results(NamedTuple):
     """`lse` and `sinks` are addresses, 0 when absent, which spares a compiled variant for each."""
 
     out: tma.tensor_descriptor
-    pieces: tma.tensor_descriptor
+    split_out: tma.tensor_descriptor
     staging: gl.shared_memory_descriptor
     lse: gl.tensor
-    piece_lse: gl.tensor
+    split_lse: gl.tensor
     sinks: gl.tensor
 
 
@@ -37,12 +37,12 @@ def store_block(
 ) -> None:
     """Stores `acc * weight`. In a row with no key, `weight` is 0 and the log-sum-exp is -inf.
 
-    That comes in two parts, the top logit and the rest, since a huge top would swallow a piece's weight.
+    That comes in two parts, the row's maximum and the rest, since a huge one would swallow a split's weight.
     """
     FLOATS: gl.constexpr = gl.pointer_type(gl.float32)
-    top, log_sum = lse
+    row_max, log_sum = lse
     if (results.sinks != 0) & (work.slot < 0):
-        share, top, log_sum = add_sink(top, log_sum, gl.load(results.sinks.to(FLOATS) + work.head))
+        share, row_max, log_sum = add_sink(row_max, log_sum, gl.load(results.sinks.to(FLOATS) + work.head))
         weight *= share
     weight = gl.convert_layout(weight, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)
     out = (acc * weight[:, None]).to(results.out.dtype)
@@ -51,29 +51,29 @@ def store_block(
     matrix(results.staging, GROUP).store(out)
     fence_async_shared()
     sync_warps()
-    rows = GROUP * ROWS + gl.arange(0, ROWS, top.type.layout)
+    rows = GROUP * ROWS + gl.arange(0, ROWS, row_max.type.layout)
     if work.slot < 0:
         at = (work.batch, work.head, work.row + GROUP * ROWS, 0)
         tma.async_copy_shared_to_global(results.out, at, results.staging.index(GROUP))
         if results.lse != 0:
             first = (work.batch * shape.heads + work.head).to(gl.int64) * shape.q_len + work.row
-            gl.store(results.lse.to(FLOATS) + first + rows, top + log_sum, work.row + rows < shape.q_len)
+            gl.store(results.lse.to(FLOATS) + first + rows, row_max + log_sum, work.row + rows < shape.q_len)
     else:
         at = (0, work.slot, GROUP * ROWS, 0)
-        tma.async_copy_shared_to_global(results.pieces, at, results.staging.index(GROUP))
-        pairs = results.piece_lse.to(FLOATS) + 2 * (work.slot * results.staging.shape[0] * ROWS + rows)
-        gl.store(pairs, top)
+        tma.async_copy_shared_to_global(results.split_out, at, results.staging.index(GROUP))
+        pairs = results.split_lse.to(FLOATS) + 2 * (work.slot * results.staging.shape[0] * ROWS + rows)
+        gl.store(pairs, row_max)
         gl.store(pairs + 1, log_sum)
 
 
 @triton.jit(
-    do_not_specialize=["piece_lse", "lse", "sinks", "out_batch", "out_head", "out_row"]
+    do_not_specialize=["split_lse", "lse", "sinks", "out_batch", "out_head", "out_row"]
     + ["heads", "q_len", "k_len", "whole", "share"]
 )
-def merge_pieces(
-    pieces: tl.tensor,
+def combine_kernel(
+    split_out: tl.tensor,
     out: tl.tensor,
-    piece_lse: tl.int64,
+    split_lse: tl.int64,
     lse: tl.int64,
     sinks: tl.int64,
     out_batch: tl.int64,
@@ -97,17 +97,17 @@ def merge_pieces(
     rows = block * BLOCK_ROWS + within
     tl.extra.cuda.gdc_wait()
     sink = tl.load(sinks.to(FLOATS) + flat_head % heads, sinks != 0, HIDDEN)
-    top = tl.zeros([STRIP, 1], tl.float32) + tl.maximum(sink, FLOAT32_MIN)
-    total, acc = tl.exp(sink - top), tl.zeros([STRIP, WIDTH], tl.float32)
+    row_max = tl.zeros([STRIP, 1], tl.float32) + tl.maximum(sink, FLOAT32_MIN)
+    row_sum, acc = tl.exp(sink - row_max), tl.zeros([STRIP, WIDTH], tl.float32)
     first, last = tail_item * k_tiles // share, ((tail_item + 1) * k_tiles - 1) // share
     for program in tl.range(first, last + 1, loop_unroll_factor=4):
         at = (program + tail_item) * BLOCK_ROWS + within
-        part_top, log_sum = tl.load(piece_lse.to(FLOATS) + 2 * at), tl.load(piece_lse.to(FLOATS) + 2 * at + 1)
-        part = tl.load(pieces + at * WIDTH + dims)
-        new_top = tl.maximum(top, part_top)
-        shrink, weight = tl.exp(top - new_top), tl.exp(part_top - new_top + log_sum)
-        acc, total, top = acc * shrink + part * weight, total * shrink + weight, new_top
+        part_max, log_sum = tl.load(split_lse.to(FLOATS) + 2 * at), tl.load(split_lse.to(FLOATS) + 2 * at + 1)
+        part = tl.load(split_out + at * WIDTH + dims)
+        new_max = tl.maximum(row_max, part_max)
+        row_scale, weight = tl.exp(row_max - new_max), tl.exp(part_max - new_max + log_sum)
+        acc, row_sum, row_max = acc * row_scale + part * weight, row_sum * row_scale + weight, new_max
     at = (flat_head // heads * out_batch + flat_head % heads * out_head + rows * out_row) * 8 + dims
-    tl.store(out + at, acc * tl.where(total == 0, 0.0, 1 / total), (rows < q_len) & (dims < DIM))
+    tl.store(out + at, acc * tl.where(row_sum == 0, 0.0, 1 / row_sum), (rows < q_len) & (dims < DIM))
     lse_at = lse.to(FLOATS) + flat_head.to(tl.int64) * q_len + rows
-    tl.store(lse_at, top + tl.log(total), (rows < q_len) & (lse != 0))
+    tl.store(lse_at, row_max + tl.log(row_sum), (rows < q_len) & (lse != 0))

@@ -10,14 +10,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from attention_dispatch.kernels.fp8.quantise import Quantised
 from attention_dispatch.kernels.hopper.consumer_8bit import consume_8bit
 from attention_dispatch.kernels.hopper.consumer_exact import consume_exact
-from attention_dispatch.kernels.hopper.epilogue import Results, merge_pieces
+from attention_dispatch.kernels.hopper.epilogue import Results, combine_kernel
 from attention_dispatch.kernels.hopper.pipeline import (
     KEYS_FREE,
     VALUES_FREE,
     barriers,
     beside,
     buffers_for,
-    make_ring,
+    make_pipeline,
     within,
 )
 from attention_dispatch.kernels.hopper.producer import MEANS, Tiles, produce
@@ -35,7 +35,7 @@ from attention_dispatch.kernels.hopper.tile_scheduler import (
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Problem
 from attention_dispatch.kernels.runtime.launch import Address, launch, multiprocessors
-from attention_dispatch.kernels.runtime.tma import Tiled
+from attention_dispatch.kernels.runtime.tma import TmaDescriptor
 from attention_dispatch.kernels.tiles.lists import by_query, partial_then_whole
 from attention_dispatch.masks.band import OPEN
 
@@ -63,20 +63,20 @@ class Config(NamedTuple):
 @gluon.jit
 def consume(
     queries: Queries,
-    rings: Tiles,
+    pipelines: Tiles,
     rules: Rules,
     results: Results,
     rounding: Rounding,
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    if rings.key.buffers.dtype == queries.buffers.dtype:
-        consume_exact(queries, rings.key, rings.value, rules, results, GROUP, CONFIG)
+    if pipelines.key.buffers.dtype == queries.buffers.dtype:
+        consume_exact(queries, pipelines.key, pipelines.value, rules, results, GROUP, CONFIG)
     else:
-        consume_8bit(queries, rings, rules, results, rounding, GROUP, CONFIG)
+        consume_8bit(queries, pipelines, rules, results, rounding, GROUP, CONFIG)
 
 
-_ADDRESSES = ["lse", "piece_lse", "sinks", "counter"]
+_ADDRESSES = ["lse", "split_lse", "sinks", "counter"]
 _SIZES = ["k_len", "lower", "upper", "section", "whole", "share"]
 _STRIDES = ["list_batch", "list_head", "list_block", "capacity", "bias_batch", "bias_head", "bias_row"]
 
@@ -90,9 +90,9 @@ def attention_forward(
     k16_desc: tma.tensor_descriptor,
     v16_desc: tma.tensor_descriptor,
     out_desc: tma.tensor_descriptor,
-    piece_desc: tma.tensor_descriptor,
+    split_desc: tma.tensor_descriptor,
     lse: gl.int64,
-    piece_lse: gl.int64,
+    split_lse: gl.int64,
     sinks: gl.int64,
     counter: gl.int64,
     k_len: gl.int32,
@@ -136,23 +136,23 @@ def attention_forward(
     descs = Tiles(k_desc, v_desc, means_desc, k16_desc, v16_desc)
     if k16_desc is None:
         wide: gl.constexpr = None
-        keys = make_ring(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
+        keys = make_pipeline(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
         values = (
-            make_ring(v_desc, CONFIG.value_stages, GROUPS, VALUES_FREE)
+            make_pipeline(v_desc, CONFIG.value_stages, GROUPS, VALUES_FREE)
             if stats is None
             else beside(keys, v_desc)
         )
     else:
-        wide = make_ring(k16_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
+        wide = make_pipeline(k16_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
         keys, values = within(wide, k_desc, 0), within(wide, v_desc, 1)
-    rings = Tiles(keys, values, None if means_desc is None else beside(keys, means_desc), wide, wide)
+    pipelines = Tiles(keys, values, None if means_desc is None else beside(keys, means_desc), wide, wide)
     if stats is None:
         rounding: gl.constexpr = None
     else:
         rounded_queries, ones = rounding_buffers(k_desc, GROUPS)
         rounding = Rounding(stats, spoilt, rounded_queries, ones, tau, repairs)
     staging = queries.buffers if CONFIG.width == 256 else buffers_for(out_desc, GROUPS)
-    results = Results(out_desc, piece_desc, staging, lse, piece_lse, sinks)
+    results = Results(out_desc, split_desc, staging, lse, split_lse, sinks)
     fence_async_shared()
     # All above overlaps the end of the kernel before, and the merge may be queued behind this one at once.
     gl.inline_asm_elementwise(
@@ -163,9 +163,9 @@ def attention_forward(
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (consume, (queries, rings, rules, results, rounding, gl.constexpr(0), CONFIG)),
-                (consume, (queries, rings, rules, results, rounding, gl.constexpr(1), CONFIG)),
-                (produce, (q_desc, descs, queries, rings, shape, lists, partial_counts, order)),
+                (consume, (queries, pipelines, rules, results, rounding, gl.constexpr(0), CONFIG)),
+                (consume, (queries, pipelines, rules, results, rounding, gl.constexpr(1), CONFIG)),
+                (produce, (q_desc, descs, queries, pipelines, shape, lists, partial_counts, order)),
             ],
             [4, 1],
             [240, 24],
@@ -173,10 +173,10 @@ def attention_forward(
     else:
         gl.warp_specialize(
             [
-                (consume, (queries, rings, rules, results, rounding, gl.constexpr(0), CONFIG)),
-                (consume, (queries, rings, rules, results, rounding, gl.constexpr(1), CONFIG)),
-                (consume, (queries, rings, rules, results, rounding, gl.constexpr(2), CONFIG)),
-                (produce, (q_desc, descs, queries, rings, shape, lists, partial_counts, order)),
+                (consume, (queries, pipelines, rules, results, rounding, gl.constexpr(0), CONFIG)),
+                (consume, (queries, pipelines, rules, results, rounding, gl.constexpr(1), CONFIG)),
+                (consume, (queries, pipelines, rules, results, rounding, gl.constexpr(2), CONFIG)),
+                (produce, (q_desc, descs, queries, pipelines, shape, lists, partial_counts, order)),
             ],
             [4, 4, 1],
             [160, 160, 32],
@@ -231,7 +231,7 @@ def run(
     counter, section = None, 1
     one_list = problem.band == OPEN and (tiles is None or tiles.states.numel() == k_tiles)
     if one_list and repairs is None and means is None:
-        # Pieces may take under half the memory of keys and values, as their 8-bit forms take the other half.
+        # Splits may take under half the memory of keys and values, as their 8-bit forms take the other half.
         max_slots = 7 * batch * kv_heads * k_len // (8 * block_rows)
         split = split_last_wave(items, k_tiles, programs, config.min_saving, max_slots)
     else:
@@ -240,23 +240,23 @@ def run(
         section = min(fitting * (heads // kv_heads), batch * heads)
         if items > programs:
             counter = torch.zeros(1, dtype=torch.int32, device=query.device)
-    pieces, piece_lse_at = out, Address(None)
-    if split.slots:  # The float32 log-sum-exps follow the pieces, to save an allocation.
-        pieces = query.new_empty((1, split.slots + -(-4 * split.slots // width), block_rows, width))
-        piece_lse_at = Address(pieces, 2 * split.slots * block_rows * width)
+    split_out, split_lse_at = out, Address(None)
+    if split.slots:  # The float32 log-sum-exps follow the splits, to save an allocation.
+        split_out = query.new_empty((1, split.slots + -(-4 * split.slots // width), block_rows, width))
+        split_lse_at = Address(split_out, 2 * split.slots * block_rows * width)
 
     row_block, key_block = (1, 1, TILE_ROWS, width), (1, 1, TILE_KEYS, width)
     launch(
         attention_forward,
         (split.programs,),
-        Tiled(query, row_block),
-        Tiled(key, key_block),
-        Tiled(value, key_block if stats is None else (1, 1, width, TILE_KEYS)),
-        None if means is None else Tiled(means, (1, 1, MEANS.value, width)),
-        *(Tiled(x, key_block) if reads_16bit else None for x in (problem.key, problem.value)),
-        Tiled(out, row_block),
-        Tiled(pieces, row_block),
-        *(lse_at, piece_lse_at, sinks_at, Address(counter)),
+        TmaDescriptor(query, row_block),
+        TmaDescriptor(key, key_block),
+        TmaDescriptor(value, key_block if stats is None else (1, 1, width, TILE_KEYS)),
+        None if means is None else TmaDescriptor(means, (1, 1, MEANS.value, width)),
+        *(TmaDescriptor(x, key_block) if reads_16bit else None for x in (problem.key, problem.value)),
+        TmaDescriptor(out, row_block),
+        TmaDescriptor(split_out, row_block),
+        *(lse_at, split_lse_at, sinks_at, Address(counter)),
         *(k_len, *problem.band.bounds(q_len, k_len), section, split.whole, split.share),
         float(problem.scale),
         None if problem.softcap is None else float(problem.softcap),
@@ -271,9 +271,9 @@ def run(
     if split.slots:
         out_batch, out_head, out_row, _ = out.stride()
         launch(
-            merge_pieces,
+            combine_kernel,
             (items - split.whole, block_rows // _MERGE_STRIP),
-            *(pieces, out, piece_lse_at, lse_at, sinks_at, out_batch // 8, out_head // 8, out_row // 8),
+            *(split_out, out, split_lse_at, lse_at, sinks_at, out_batch // 8, out_head // 8, out_row // 8),
             *(heads, q_len, k_len, split.whole, split.share),
             BLOCK_ROWS=block_rows,
             STRIP=_MERGE_STRIP,

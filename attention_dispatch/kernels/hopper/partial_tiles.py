@@ -19,7 +19,7 @@ from attention_dispatch.kernels.hopper.consumer_exact import (
     start_scores,
 )
 from attention_dispatch.kernels.hopper.pipeline import (
-    Ring,
+    Pipeline,
     release,
     sync_warps,
     tile_of,
@@ -56,7 +56,7 @@ def _clear_spoilt(values: gl.shared_memory_descriptor, spoilt: gl.tensor) -> Non
 @gluon.jit
 def attend_partial(
     q: gl.tensor,
-    ring: Ring,
+    pipeline: Pipeline,
     work: Work,
     step: gl.tensor,
     rules: Rules,
@@ -73,13 +73,13 @@ def attend_partial(
     running, acc = begin_softmax(rules), gl.zeros([ROWS, WIDTH], gl.float32, OUT)
     for position in range(work.begin):
         entry = list_entry(rules.lists, work, position, GROUP, CONFIG.groups)
-        wait_ready(ring, step)
+        wait_ready(pipeline, step)
         if CONFIG.groups > 2 and entry[1] == EMPTY:  # Three groups always straddle a diagonal's tiles.
-            release(ring, step)
-            wait_ready(ring, step + 1)
-            release(ring, step + 1)
+            release(pipeline, step)
+            wait_ready(pipeline, step + 1)
+            release(pipeline, step + 1)
         else:
-            products = start_scores(q, ring, step)
+            products = start_scores(q, pipeline, step)
             v_scale = gl.load(scales + 2 * entry[0] + 1)
             own_spoilt = (
                 spoilt + (work.flat_kv_head.to(gl.int64) * gl.cdiv(rules.shape.k_len, KEYS) + entry[0]) * KEYS
@@ -87,35 +87,35 @@ def attend_partial(
             visible = visible_bits(work, entry, rules, GROUP, SCORES, False)
             sync_warps()
             products = warpgroup_mma_wait(0, deps=[products])
-            release(ring, step)
+            release(pipeline, step)
             if (
                 v_scale != v_scale
             ):  # The rows that see a spoilt value get its NaN through their scores instead.
                 products += gl.load(own_spoilt + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES)))[None, :]
             scored = finish_scores(products, scale, work, entry, rules, GROUP, visible=visible)
-            weights, shrink, running = softmax_step(scored, running, rules)
+            weights, row_scale, running = softmax_step(scored, running, rules)
             p = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(0, OUT, 2), assert_trivial=True)
-            acc = rescale(acc, shrink)
-            wait_ready(ring, step + 1)
+            acc = rescale(acc, row_scale)
+            wait_ready(pipeline, step + 1)
             if v_scale != v_scale:
-                _clear_spoilt(tile_of(ring, step + 1), own_spoilt)
-            acc = warpgroup_mma(p, tile_of(ring, step + 1), acc)
-            release(ring, step + 1)
+                _clear_spoilt(tile_of(pipeline, step + 1), own_spoilt)
+            acc = warpgroup_mma(p, tile_of(pipeline, step + 1), acc)
+            release(pipeline, step + 1)
         step += 2
 
     # In the 8-bit sums, a row's top weight is TOP_VALUE. The excess is no more than the top's own rounding.
     row_max, _, sums = running
     row_sum = gl.sum(sums, 1)
-    total = (row_sum * TOP_VALUE)[:, None].broadcast_to([ROWS, 4])
+    sums = (row_sum * TOP_VALUE)[:, None].broadcast_to([ROWS, 4])
     acc = gl.convert_layout(acc, accumulator_layout(WIDTH, 8), assert_trivial=True)
     no_key = gl.convert_layout(row_sum, row_max.type.layout, assert_trivial=True) == 0
-    top = gl.where(no_key, FLOAT32_MIN, row_max * unit_of(rules))
-    top = gl.convert_layout(top, gl.SliceLayout(1, accumulator_layout(KEYS, 8)), assert_trivial=True)
-    return Sums(acc, total, Running(top, top, gl.to_tensor(TOP_VALUE))), step
+    anchor = gl.where(no_key, FLOAT32_MIN, row_max * unit_of(rules))
+    anchor = gl.convert_layout(anchor, gl.SliceLayout(1, accumulator_layout(KEYS, 8)), assert_trivial=True)
+    return Sums(acc, sums, Running(anchor, anchor, gl.to_tensor(TOP_VALUE))), step
 
 
 @gluon.jit
-def mean_products(q: gl.tensor, means: Ring, step: gl.tensor) -> gl.tensor:
+def mean_products(q: gl.tensor, means: Pipeline, step: gl.tensor) -> gl.tensor:
     """The rows' products with the means of a run of tiles."""
     THIN: gl.constexpr = accumulator_layout(MEANS, 16)
     q = gl.convert_layout(q, gl.DotOperandLayout(0, THIN, 2), assert_trivial=True)

@@ -1,4 +1,4 @@
-"""How warps hand tiles to one another: rings of shared-memory buffers."""
+"""How warps hand tiles to one another: pipelines of shared-memory buffers."""
 
 from typing import NamedTuple
 
@@ -15,13 +15,13 @@ KEYS_FREE = gl.constexpr(8)
 VALUES_FREE = gl.constexpr(12)
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     """Step `n` uses buffer `n % stages`. The producer fills it once it is free; consumers wait until ready.
 
     A stage is freed on hardware barrier `free + stage`, where `threads` meet. An mbarrier would do, but
     Triton makes a whole warpgroup wait before and after each arrival on one.
 
-    Rings may share their barriers. Two may share memory too, each with one `half` of every stage.
+    Pipelines may share their barriers. Two may share memory too, each with one `half` of every stage.
     """
 
     buffers: gl.shared_memory_descriptor
@@ -32,7 +32,7 @@ class Ring(NamedTuple):
 
 
 class Copy(NamedTuple):
-    ring: Ring
+    pipeline: Pipeline
     source: tma.tensor_descriptor
     coordinates: gl.tuple
 
@@ -65,79 +65,81 @@ def hidden_zero(step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def make_ring(
+def make_pipeline(
     desc: tma.tensor_descriptor, STAGES: gl.constexpr, GROUPS: gl.constexpr, FREE: gl.constexpr
-) -> Ring:
-    return Ring(buffers_for(desc, STAGES), barriers(STAGES, 1), FREE, 128 * GROUPS + 32, 0)
+) -> Pipeline:
+    return Pipeline(buffers_for(desc, STAGES), barriers(STAGES, 1), FREE, 128 * GROUPS + 32, 0)
 
 
 @gluon.jit
-def beside(ring: Ring, desc: tma.tensor_descriptor) -> Ring:
-    """A ring with buffers of its own, on the barriers of another."""
-    return Ring(buffers_for(desc, ring.ready.shape[0]), ring.ready, ring.free, ring.threads, 0)
+def beside(pipeline: Pipeline, desc: tma.tensor_descriptor) -> Pipeline:
+    """A pipeline with buffers of its own, on the barriers of another."""
+    return Pipeline(
+        buffers_for(desc, pipeline.ready.shape[0]), pipeline.ready, pipeline.free, pipeline.threads, 0
+    )
 
 
 @gluon.jit
-def within(ring: Ring, desc: tma.tensor_descriptor, HALF: gl.constexpr) -> Ring:
-    """A ring in half of each buffer of another, whose tiles are twice as large."""
-    SHAPE: gl.constexpr = [2 * ring.ready.shape[0], 1, 1, desc.block_shape[2], desc.block_shape[3]]
-    buffers = ring.buffers._reinterpret(desc.dtype, SHAPE, desc.layout)
-    return Ring(buffers, ring.ready, ring.free, ring.threads, HALF)
+def within(pipeline: Pipeline, desc: tma.tensor_descriptor, HALF: gl.constexpr) -> Pipeline:
+    """A pipeline in half of each buffer of another, whose tiles are twice as large."""
+    SHAPE: gl.constexpr = [2 * pipeline.ready.shape[0], 1, 1, desc.block_shape[2], desc.block_shape[3]]
+    buffers = pipeline.buffers._reinterpret(desc.dtype, SHAPE, desc.layout)
+    return Pipeline(buffers, pipeline.ready, pipeline.free, pipeline.threads, HALF)
 
 
 @gluon.jit
-def position(ring: Ring, step: gl.tensor) -> gl.tuple:
+def position(pipeline: Pipeline, step: gl.tensor) -> gl.tuple:
     """The stage of a step, and the phase of its barriers."""
-    STAGES: gl.constexpr = ring.ready.shape[0]
+    STAGES: gl.constexpr = pipeline.ready.shape[0]
     step = gl.to_tensor(step).to(gl.uint32)
     return (step % STAGES).to(gl.int32), (step // STAGES & 1).to(gl.int32)
 
 
 @gluon.jit
-def _slot(ring: Ring, stage: gl.tensor) -> gl.tensor:
-    return stage if ring.buffers.shape[0] == ring.ready.shape[0] else 2 * stage + ring.half
+def _slot(pipeline: Pipeline, stage: gl.tensor) -> gl.tensor:
+    return stage if pipeline.buffers.shape[0] == pipeline.ready.shape[0] else 2 * stage + pipeline.half
 
 
 @gluon.jit
 def _start(copy: Copy | None, stage: gl.tensor) -> None:
     if copy is not None:
-        ring = copy.ring
-        buffer = ring.buffers.index(_slot(ring, stage))
-        tma.async_copy_global_to_shared(copy.source, copy.coordinates, ring.ready.index(stage), buffer)
+        pipeline = copy.pipeline
+        buffer = pipeline.buffers.index(_slot(pipeline, stage))
+        tma.async_copy_global_to_shared(copy.source, copy.coordinates, pipeline.ready.index(stage), buffer)
 
 
 @gluon.jit
 def fill(step: gl.tensor, first: Copy, second: Copy | None = None, third: Copy | None = None) -> None:
-    """The copies' rings share their barriers."""
-    ring = first.ring
-    stage = position(ring, step)[0]
-    if step >= ring.ready.shape[0]:
-        _meet(ring.free + stage, ring.threads)
+    """The copies' pipelines share their barriers."""
+    pipeline = first.pipeline
+    stage = position(pipeline, step)[0]
+    if step >= pipeline.ready.shape[0]:
+        _meet(pipeline.free + stage, pipeline.threads)
     SECOND: gl.constexpr = 0 if second is None else second.source.block_type.nbytes
     THIRD: gl.constexpr = 0 if third is None else third.source.block_type.nbytes
-    mbarrier.expect(ring.ready.index(stage), first.source.block_type.nbytes + SECOND + THIRD)
+    mbarrier.expect(pipeline.ready.index(stage), first.source.block_type.nbytes + SECOND + THIRD)
     _start(first, stage)
     _start(second, stage)
     _start(third, stage)
 
 
 @gluon.jit
-def wait_ready(ring: Ring, step: gl.tensor, pred: gl.tensor = True) -> None:
-    stage, phase = position(ring, step)
-    mbarrier.wait(ring.ready.index(stage), phase, pred)
+def wait_ready(pipeline: Pipeline, step: gl.tensor, pred: gl.tensor = True) -> None:
+    stage, phase = position(pipeline, step)
+    mbarrier.wait(pipeline.ready.index(stage), phase, pred)
 
 
 @gluon.jit
-def tile_of(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
-    if ring.ready.shape[0] == 1:
-        return matrix(ring.buffers, hidden_zero(step))
+def tile_of(pipeline: Pipeline, step: gl.tensor) -> gl.shared_memory_descriptor:
+    if pipeline.ready.shape[0] == 1:
+        return matrix(pipeline.buffers, hidden_zero(step))
     else:
-        return matrix(ring.buffers, _slot(ring, position(ring, step)[0]))
+        return matrix(pipeline.buffers, _slot(pipeline, position(pipeline, step)[0]))
 
 
 @gluon.jit
-def release(ring: Ring, step: gl.tensor) -> None:
-    _arrive(ring.free + position(ring, step)[0], ring.threads)
+def release(pipeline: Pipeline, step: gl.tensor) -> None:
+    _arrive(pipeline.free + position(pipeline, step)[0], pipeline.threads)
 
 
 @gluon.jit

@@ -23,7 +23,7 @@ MEANS = gl.constexpr(16)  # Each tile of keys comes with the means of its run of
 
 
 class Tiles(NamedTuple):
-    """A descriptor or a ring for each thing loaded. The last three are for 8 bits where rows differ.
+    """A descriptor or a pipeline for each thing loaded. The last three are for 8 bits where rows differ.
 
     Without the 16-bit keys and values, partial tiles are passed over.
     """
@@ -73,12 +73,12 @@ def _load_16bit(
     tile: gl.tensor,
     step: gl.tensor,
     descs: Tiles,
-    rings: Tiles,
+    pipelines: Tiles,
     lists: Lists,
     GROUPS: gl.constexpr,
 ) -> gl.tensor:
     """Keys run one tile ahead of values, which is the order in which consumers need them."""
-    keys, values = rings.key, rings.value
+    keys, values = pipelines.key, pipelines.value
     fill(step, Copy(keys, descs.key, (work.batch, kv_head, tile * KEYS, 0)))
     for position in range(work.begin + 1, gl.maximum(work.end, work.begin + 1) + 1):
         next_tile = list_entry(lists, work, position, 0, GROUPS)[0]
@@ -100,14 +100,14 @@ def _fill_8bit(
     tile: gl.tensor,
     step: gl.tensor,
     descs: Tiles,
-    rings: Tiles,
+    pipelines: Tiles,
     values: Copy | None,
 ) -> None:
-    keys = Copy(rings.key, descs.key, (work.batch, kv_head, tile * KEYS, 0))
+    keys = Copy(pipelines.key, descs.key, (work.batch, kv_head, tile * KEYS, 0))
     if descs.means is None:
         fill(step, keys, values)
     else:
-        fill(step, keys, values, Copy(rings.means, descs.means, (work.batch, kv_head, tile & -MEANS, 0)))
+        fill(step, keys, values, Copy(pipelines.means, descs.means, (work.batch, kv_head, tile & -MEANS, 0)))
 
 
 @gluon.jit
@@ -117,21 +117,21 @@ def _load_8bit(
     tile: gl.tensor,
     step: gl.tensor,
     descs: Tiles,
-    rings: Tiles,
+    pipelines: Tiles,
     lists: Lists,
     GROUPS: gl.constexpr,
 ) -> gl.tensor:
     """In 8 bits a barrier costs a twentieth of a tile. So a step holds keys and the values before them."""
     WIDTH: gl.constexpr = descs.value.block_shape[2]
-    values = Copy(rings.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0))
+    values = Copy(pipelines.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0))
     # The overlapped loop's first round multiplies zeros by that step's values, which must be numbers.
-    _fill_8bit(work, kv_head, tile, step, descs, rings, values if descs.means is None else None)
+    _fill_8bit(work, kv_head, tile, step, descs, pipelines, values if descs.means is None else None)
     for position in range(work.begin + 1, work.end):
-        last_values = Copy(rings.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0))
+        last_values = Copy(pipelines.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0))
         tile = list_entry(lists, work, position, 0, GROUPS)[0]
         step += 1
-        _fill_8bit(work, kv_head, tile, step, descs, rings, last_values)
-    fill(step + 1, Copy(rings.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0)))
+        _fill_8bit(work, kv_head, tile, step, descs, pipelines, last_values)
+    fill(step + 1, Copy(pipelines.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0)))
     return step + 2
 
 
@@ -143,7 +143,7 @@ def _load_work(
     q_desc: tma.tensor_descriptor,
     descs: Tiles,
     queries: Queries,
-    rings: Tiles,
+    pipelines: Tiles,
     lists: Lists,
 ) -> gl.tensor:
     GROUPS: gl.constexpr = queries.buffers.shape[0]
@@ -160,13 +160,13 @@ def _load_work(
         for position in range(work.begin):
             tile_at = (work.batch, kv_head, tile * KEYS, 0)
             tile = list_entry(lists, work, position + 1, 0, GROUPS)[0]
-            fill(step, Copy(rings.key_16bit, descs.key_16bit, tile_at))
-            fill(step + 1, Copy(rings.value_16bit, descs.value_16bit, tile_at))
+            fill(step, Copy(pipelines.key_16bit, descs.key_16bit, tile_at))
+            fill(step + 1, Copy(pipelines.value_16bit, descs.value_16bit, tile_at))
             step += 2
     if descs.key.dtype == q_desc.dtype:
-        step = _load_16bit(work, kv_head, tile, step, descs, rings, lists, GROUPS)
+        step = _load_16bit(work, kv_head, tile, step, descs, pipelines, lists, GROUPS)
     elif descs.means is None or work.begin < work.end:
-        step = _load_8bit(work, kv_head, tile, step, descs, rings, lists, GROUPS)
+        step = _load_8bit(work, kv_head, tile, step, descs, pipelines, lists, GROUPS)
     return step
 
 
@@ -175,7 +175,7 @@ def produce(
     q_desc: tma.tensor_descriptor,
     descs: Tiles,
     queries: Queries,
-    rings: Tiles,
+    pipelines: Tiles,
     shape: Shape,
     lists: Lists,
     partial_counts: gl.tensor,
@@ -188,7 +188,7 @@ def produce(
     while item < order.whole:
         flat_head, block = locate(item, order.section, flat_heads, blocks)
         work = _describe(flat_head, block, shape, lists, partial_counts, BLOCK_ROWS)
-        step = _load_work(work, turn, step, q_desc, descs, queries, rings, lists)
+        step = _load_work(work, turn, step, q_desc, descs, queries, pipelines, lists)
         turn += 1
         if order.counter != 0:
             item = gl.atomic_add(order.counter.to(gl.pointer_type(gl.int32)), 1, sem="relaxed")
@@ -202,11 +202,13 @@ def produce(
         last = gl.minimum(first + stop - cursor, k_tiles)
         flat_head, block = locate(order.whole + tail_item, 1, flat_heads, blocks)
         work = _describe(flat_head, block, shape, lists, partial_counts, BLOCK_ROWS)
-        # A list may be shorter than `k_tiles`, so a piece takes its share of it.
+        # A list may be shorter than `k_tiles`, so a split takes its share of it.
         begin, end = work.end * first // k_tiles, work.end * last // k_tiles
         slot = gl.program_id(0) + tail_item
-        piece = Work(work.batch, work.head, work.row, begin, end, slot, work.flat_kv_head, work.list_index)
-        step = _load_work(piece, turn, step, q_desc, descs, queries, rings, lists)
+        split_work = Work(
+            work.batch, work.head, work.row, begin, end, slot, work.flat_kv_head, work.list_index
+        )
+        step = _load_work(split_work, turn, step, q_desc, descs, queries, pipelines, lists)
         turn += 1
         cursor += last - first
 

@@ -76,8 +76,8 @@ def round_query(
     q = matrix(queries.buffers, GROUP).load(LAYOUT).to(gl.float32)
     mbarrier.arrive(queries.free.index(0))
     # As integers, NaN is above every number.
-    top = row_max(q.to(gl.int32, bitcast=True) & 0x7FFFFFFF).to(gl.float32, bitcast=True)
-    scale = scale_for(top, INT8_MAX if INT8 else FP8_MAX)
+    amax = row_max(q.to(gl.int32, bitcast=True) & 0x7FFFFFFF).to(gl.float32, bitcast=True)
+    scale = scale_for(amax, INT8_MAX if INT8 else FP8_MAX)
     if INT8:
         codes = (q * (1 / scale)[:, None] + ROUNDER).to(gl.int32, bitcast=True).to(gl.int8)
     else:

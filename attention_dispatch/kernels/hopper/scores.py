@@ -207,7 +207,7 @@ def finish_scores(
             scores = _hide(
                 scores, visible_bits(work, entry, rules, GROUP, LAYOUT, WHOLE) if visible is None else visible
             )
-        top = row_max(scores)
+        tile_max = row_max(scores)
     elif products.dtype == gl.int32:
         # Maxima and conversions run at half rate. After the branch, the caller's multiply-adds fill the gaps.
         if partial:
@@ -217,12 +217,12 @@ def finish_scores(
             )
         largest = row_max(products)
         scores = products.to(gl.float32)
-        top = gl.where(largest == HIDDEN_INTEGER, HIDDEN, largest.to(gl.float32))
+        tile_max = gl.where(largest == HIDDEN_INTEGER, HIDDEN, largest.to(gl.float32))
     elif partial:  # With the maxima inside the branch, ptxas can't move the caller's next wait above them.
         scores = _hide(
             products, visible_bits(work, entry, rules, GROUP, LAYOUT, WHOLE) if visible is None else visible
         )
-        top = row_max(scores)
+        tile_max = row_max(scores)
     else:
-        scores, top = products, row_max(products)
-    return scores, scale, top
+        scores, tile_max = products, row_max(products)
+    return scores, scale, tile_max

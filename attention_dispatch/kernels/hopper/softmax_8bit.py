@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from attention_dispatch.kernels.fp8 import constants
 from attention_dispatch.kernels.hopper.pipeline import (
-    Ring,
+    Pipeline,
     tile_of,
 )
 from attention_dispatch.kernels.hopper.scores import (
@@ -38,9 +38,9 @@ _KEEP_NAN = gl.constexpr(tl.PropagateNan.ALL)
 
 
 class Running(NamedTuple):
-    """Sums are kept relative to `anchor`, the last tile's top, and in units of that tile's value scale."""
+    """Sums are kept relative to `anchor`, the last tile's maximum, in units of that tile's value scale."""
 
-    top: gl.tensor
+    row_max: gl.tensor
     anchor: gl.tensor
     v_scale: gl.tensor
 
@@ -49,7 +49,7 @@ class Sums(NamedTuple):
     """Each row's weighted values, and its weights, in each of the four threads that share the row."""
 
     acc: gl.tensor
-    total: gl.tensor
+    row_sum: gl.tensor
     running: Running
 
 
@@ -86,17 +86,17 @@ def softmax_step(
     PRODUCTS: gl.constexpr = rules.bias.start is None and rules.softcap is None
     scores, unit, maxima = scored
     # An explicit multiply-add, so that the compiler fuses its product with nothing else and ties stay ties.
-    tile_top = gl.fma(maxima, unit, gl.zeros_like(unit) if offset is None else offset)
-    anchor = gl.maximum(tile_top, running.top - ANCHOR_SLACK, _KEEP_NAN)
+    tile_max = gl.fma(maxima, unit, gl.zeros_like(unit) if offset is None else offset)
+    anchor = gl.maximum(tile_max, running.row_max - ANCHOR_SLACK, _KEEP_NAN)
     maxima = gl.maximum(maxima, FLOAT32_MIN)
     # Huge logits are flattened, but only so far that 8 bits could not have told them apart.
     slope = gl.minimum(unit, _FINE_PRODUCT_SCALE if PRODUCTS else _FINE_LOGITS / gl.abs(maxima)) * CODE_UNIT
-    start = (tile_top - anchor) * CODE_UNIT + (-maxima * slope + TOP_NATS * CODE_UNIT)
+    start = (tile_max - anchor) * CODE_UNIT + (-maxima * slope + TOP_NATS * CODE_UNIT)
     codes = scores * slope[:, None] + start[:, None]
-    top = gl.maximum(running.top, tile_top)
-    shrink = gl.exp2((running.anchor - anchor) * LOG2_E)
+    row_max = gl.maximum(running.row_max, tile_max)
+    row_scale = gl.exp2((running.anchor - anchor) * LOG2_E)
     inverse = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [v_scale], gl.float32, True, 1)
-    return codes, (shrink, shrink * (running.v_scale * inverse)), Running(top, anchor, v_scale)
+    return codes, (row_scale, row_scale * (running.v_scale * inverse)), Running(row_max, anchor, v_scale)
 
 
 @gluon.jit
@@ -122,7 +122,9 @@ def pack_codes(codes: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def start_output(p: gl.tensor, values: Ring, step: gl.tensor, ones: gl.shared_memory_descriptor) -> gl.tuple:
+def start_output(
+    p: gl.tensor, values: Pipeline, step: gl.tensor, ones: gl.shared_memory_descriptor
+) -> gl.tuple:
     """One tile's weighted values and, from a product with ones, the sums of its rounded weights.
 
     8-bit tensor cores truncate as they add, so they only ever sum one tile.
@@ -150,7 +152,7 @@ def by_row(factor: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def add_in(acc: gl.tensor, shrink: gl.tensor, part: gl.tensor) -> gl.tensor:
+def add_in(acc: gl.tensor, row_scale: gl.tensor, part: gl.tensor) -> gl.tensor:
     # Marked impure, or LLVM delays it until `part` is being written again, and both copies need registers.
-    operands = (acc, by_row(shrink, acc), part)
+    operands = (acc, by_row(row_scale, acc), part)
     return gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, gl.float32, False, 1)

@@ -14,7 +14,7 @@ KEYS = gl.constexpr(problem.TILE_KEYS)
 EMPTY = gl.constexpr(problem.EMPTY)
 FULL = gl.constexpr(problem.FULL)
 
-_MIN_SHARE = 4  # Tiles; a shorter piece costs more in its prologue and merge than it saves.
+_MIN_SHARE = 4  # Tiles; a shorter split costs more in its prologue and combine than it saves.
 
 
 class Split(NamedTuple):
@@ -68,7 +68,7 @@ class Order(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A block of queries and positions `begin` to `end` of its list. `slot` is -1 unless it is a piece.
+    """A block of queries and positions `begin` to `end` of its list. `slot` is -1 unless it is a split.
 
     In a list with `partial_counts`, the partial tiles are those before `begin`.
     """

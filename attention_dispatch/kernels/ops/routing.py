@@ -89,7 +89,7 @@ def backward(
     # Raising all of a row's scores alike only raises its log-sum-exp, and takes weight from its sink.
     grad_shift, grad_bias, grad_sinks = grad_lse, grads.bias, None
     if sinks is not None and (sinks_grad or shifts_rows or means is not None):
-        from_sink = (torch.exp(sinks[:, None] - lse) * grads.row_terms).masked_fill(lse == -torch.inf, 0)
+        from_sink = (torch.exp(sinks[:, None] - lse) * grads.delta).masked_fill(lse == -torch.inf, 0)
         grad_shift = from_sink if grad_lse is None else from_sink + grad_lse
         grad_sinks = -from_sink.sum((0, 2)) if sinks_grad else None
     if grad_shift is not None and means is not None:

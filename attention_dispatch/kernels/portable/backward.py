@@ -4,8 +4,8 @@ import torch
 
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.portable import tiling
+from attention_dispatch.kernels.portable.arguments import config_of, scoring_of
 from attention_dispatch.kernels.portable.block_info import key_lists, row_lists
-from attention_dispatch.kernels.portable.call import call_of, config_of
 from attention_dispatch.kernels.portable.fold import fold
 from attention_dispatch.kernels.portable.grad_bias import matrix_gradient
 from attention_dispatch.kernels.portable.grad_key_value import grad_key_value_kernel
@@ -47,7 +47,7 @@ def backward(
         grad_scores = bias.new_zeros(batch, heads, q_len, k_len + -k_len % KEY_PADDING.value)
     operands = split(*inputs, grad_out) if tiling.splits(problem) else (*inputs, grad_out)
     saved = Saved(*map(view, (*operands, by_row)))
-    call = call_of(problem)
+    scoring = scoring_of(problem)
     tilings = tiling.choose(problem)
 
     tiles = tilings.grad_query
@@ -60,7 +60,7 @@ def backward(
         None if grad_lse is None else view(grad_lse),
         view(grad_query),
         None if grad_scores is None else view(grad_scores),
-        call,
+        scoring,
         key_lists(problem, tiles),
         CONFIG=config_of(problem, tiles),
         **tiles.options,
@@ -73,7 +73,7 @@ def backward(
             (batch * kv_heads * blocks_in(k_len, tiles.keys),),
             saved,
             *(None if result is None else view(result) for result in results),
-            call,
+            scoring,
             lists,
             CONFIG=config_of(problem, tiles),
             **tiles.options,
@@ -85,15 +85,15 @@ def backward(
         sum_over_rows(tilings.grad_key_value, grad_key, None, key_terms)
         sum_over_rows(tilings.grad_value, None, grad_value, None)
 
-    row_terms = by_row[:, :, :q_len, 1]
+    delta = by_row[:, :, :q_len, 1]
     if bias is None:
-        return Gradients(grad_query, grad_key, grad_value, row_terms)
+        return Gradients(grad_query, grad_key, grad_value, delta)
     if grad_scores is not None:
         grad_bias = grad_scores[..., :k_len]
     elif key_terms is not None:
         grad_bias = key_terms.unsqueeze(2)
     else:
-        grad_bias = matrix_gradient(problem, saved, call, tilings.grad_bias)
+        grad_bias = matrix_gradient(problem, saved, scoring, tilings.grad_bias)
     if (grad_bias.shape, grad_bias.dtype) != (bias.shape, bias.dtype) or not grad_bias.is_contiguous():
         grad_bias = fold(grad_bias, bias.new_empty(bias.shape))
-    return Gradients(grad_query, grad_key, grad_value, row_terms, grad_bias)
+    return Gradients(grad_query, grad_key, grad_value, delta, grad_bias)

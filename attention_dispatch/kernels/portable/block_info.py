@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels import problem as contract
-from attention_dispatch.kernels.portable.call import Sizes
+from attention_dispatch.kernels.portable.arguments import Sizes
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in
 from attention_dispatch.kernels.problem import Problem
 from attention_dispatch.kernels.tiles.lists import by_key, by_query, partial_then_whole

@@ -53,10 +53,10 @@ def _fold(
     row, key = first // keys + within // keys.to(tl.int32), within % keys.to(tl.int32)
     own_batch, own_head, inside = plane // heads, plane % heads, row < rows
 
-    total = tl.zeros((PARTS, SIZE), tl.float32)
+    acc = tl.zeros((PARTS, SIZE), tl.float32)
     for first_part in range(0, parts, PARTS):
         part = first_part + tl.arange(0, PARTS)[:, None]
         at = locate(source, own_batch + part // head_parts * batch, own_head + part % head_parts * heads, row)
-        total += tl.load(at + key * unpack(key_stride), (part < parts) & inside, 0.0).to(tl.float32)
-    summed = tl.sum(total, 0).to(target.start.dtype.element_ty)
+        acc += tl.load(at + key * unpack(key_stride), (part < parts) & inside, 0.0).to(tl.float32)
+    summed = tl.sum(acc, 0).to(target.start.dtype.element_ty)
     tl.store(locate(target, own_batch, own_head, row) + key, summed, inside)

@@ -7,6 +7,7 @@ import triton.language as tl
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.online_softmax import log_row_sum
 from attention_dispatch.kernels.portable import tiling
+from attention_dispatch.kernels.portable.arguments import Scoring, config_of, scoring_of, sizes_of
 from attention_dispatch.kernels.portable.block_info import (
     Lists,
     key_lists,
@@ -15,7 +16,6 @@ from attention_dispatch.kernels.portable.block_info import (
     place_of,
     walk_keys,
 )
-from attention_dispatch.kernels.portable.call import Call, call_of, config_of, sizes_of
 from attention_dispatch.kernels.portable.dropout import drop, kept, salts_of
 from attention_dispatch.kernels.portable.products import (
     add_product,
@@ -56,7 +56,7 @@ def fill(problem: Problem, out: torch.Tensor, lse: torch.Tensor, only: torch.Ten
         *map(view, (*qkv, out, lse)),
         problem.sinks,
         only,
-        call_of(problem),
+        scoring_of(problem),
         key_lists(problem, tiles),
         CONFIG=config_of(problem, tiles),
         **tiles.options,
@@ -72,11 +72,11 @@ def _forward(
     lse: View,
     sinks: tl.tensor | None,
     only: tl.tensor | None,
-    call: Call,
+    scoring: Scoring,
     lists: Lists | None,
     CONFIG: tl.constexpr,
 ) -> None:
-    sizes = sizes_of(call)
+    sizes = sizes_of(scoring)
     batch, head, first_row = own_block(sizes.heads, sizes.q_len, CONFIG.rows, LAST_FIRST=True)
     if only is not None:  # noqa: SIM102
         if tl.load(only + (batch * sizes.heads + head) // sizes.group) == 0:
@@ -86,8 +86,8 @@ def _forward(
     values = matrix(value, batch, head // sizes.group, sizes.k_len)
     q = load_head_rows(queries, first_row, CONFIG.rows, CONFIG)
 
-    salts = salts_of(call.dropout, batch, head)
-    unit = unit_of(call, CONFIG)
+    salts = salts_of(scoring.dropout, batch, head)
+    unit = unit_of(scoring, CONFIG)
     running = begin(unit, CONFIG.rows)
     mixed = zeros(CONFIG.rows, CONFIG.padded_value_dim)
     walk = walk_keys(lists, sizes, batch, head, first_row, CONFIG)
@@ -98,19 +98,19 @@ def _forward(
             v = load_value_rows(values, stop.first, CONFIG.keys, CONFIG)
             place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
             products = times_transposed(q, k, CONFIG)
-            scores, _ = scores_of(products, call, sizes, place, CONFIG)
+            scores, _ = scores_of(products, scoring, sizes, place, CONFIG)
             weights, row_scale, running = advance(scores, running, unit)
-            if call.dropout is not None:
+            if scoring.dropout is not None:
                 weights = drop(
-                    weights, kept(call.dropout, salts, first_row, stop.first, CONFIG), call.dropout
+                    weights, kept(scoring.dropout, salts, first_row, stop.first, CONFIG), scoring.dropout
                 )
             mixed = add_product(mixed * row_scale[:, None], weights, v, CONFIG)
             stop = key_stop(walk, step + 1, CONFIG)
 
     row_max, excess, row_sum = running
     normaliser, row_lse = finish(row_max * unit, row_sum, log_row_sum(row_sum, excess), sinks, head)
-    if call.dropout is not None:
-        normaliser *= call.dropout.gain
+    if scoring.dropout is not None:
+        normaliser *= scoring.dropout.gain
     outs = matrix(out, batch, head, sizes.q_len)
     store_rows(outs, first_row, mixed * normaliser[:, None], CONFIG.value_dim)
     rows = first_row + tl.arange(0, CONFIG.rows)

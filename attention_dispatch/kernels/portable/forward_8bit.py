@@ -10,6 +10,7 @@ from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.online_softmax import FLOAT32_MIN, INFINITY
 from attention_dispatch.kernels.portable import forward as exact
 from attention_dispatch.kernels.portable import tiling
+from attention_dispatch.kernels.portable.arguments import Scoring, Sizes, config_of, scoring_of, sizes_of
 from attention_dispatch.kernels.portable.block_info import (
     TILE_KEYS,
     TILE_ROWS,
@@ -21,7 +22,6 @@ from attention_dispatch.kernels.portable.block_info import (
     place_of,
     walk_keys,
 )
-from attention_dispatch.kernels.portable.call import Call, Sizes, call_of, config_of, sizes_of
 from attention_dispatch.kernels.portable.dropout import drop, kept, salts_of
 from attention_dispatch.kernels.portable.scores import scores_of, unit_of
 from attention_dispatch.kernels.portable.softmax import advance, begin, finish
@@ -72,7 +72,7 @@ def attend(
         problem.sinks,
         None if repairs is None else view(repairs),
         float(tau),
-        call_of(problem),
+        scoring_of(problem),
         key_lists(problem, tiles) if quantised.tile_means is None else partial_and_whole_lists(problem),
         CONFIG=config_of(problem, tiles),
         PARTIAL_CONFIG=config_of(problem, tiles._replace(keys=PARTIAL_KEYS)),
@@ -84,21 +84,21 @@ def attend(
 
 
 @triton.jit
-def _encode(scores: tl.tensor, unit: tl.tensor, offset: tl.tensor, top: tl.tensor) -> tl.tuple:
-    """FP8 codes of the weights, the logit that TOP_CODE stands for, and each row's new top.
+def _encode(scores: tl.tensor, unit: tl.tensor, offset: tl.tensor, row_max: tl.tensor) -> tl.tuple:
+    """FP8 codes of the weights, the logit that TOP_CODE stands for, and each row's new maximum.
 
-    A logit is a score times its row's `unit`, plus `offset`. A row's NaN becomes a top of infinity.
+    A logit is a score times its row's `unit`, plus `offset`. A row's NaN becomes a maximum of infinity.
     """
     maxima = tl.max(scores, 1)
     hidden = maxima == -INFINITY
     maxima = tl.where(hidden, 0.0, maxima)
-    tile_top = maxima * unit + offset
-    tile_top = tl.where(hidden, -INFINITY, tl.where(tile_top == tile_top, tile_top, INFINITY))
-    top = tl.maximum(top, tile_top)
-    anchor = tl.maximum(tile_top, top - ANCHOR_SLACK)
-    start = (tile_top - anchor) * CODES_PER_NAT + (ROUNDER + TOP_CODE)
+    tile_max = maxima * unit + offset
+    tile_max = tl.where(hidden, -INFINITY, tl.where(tile_max == tile_max, tile_max, INFINITY))
+    row_max = tl.maximum(row_max, tile_max)
+    anchor = tl.maximum(tile_max, row_max - ANCHOR_SLACK)
+    start = (tile_max - anchor) * CODES_PER_NAT + (ROUNDER + TOP_CODE)
     codes = tl.maximum((scores - maxima[:, None]) * (unit * CODES_PER_NAT)[:, None] + start[:, None], ROUNDER)
-    return codes.to(tl.int32, bitcast=True).to(tl.int8), anchor, top
+    return codes.to(tl.int32, bitcast=True).to(tl.int8), anchor, row_max
 
 
 @triton.jit
@@ -107,19 +107,19 @@ def _attend_partial(
     sources: tl.tuple,
     walk: Walk,
     where: tl.tuple,
-    call: Call,
+    scoring: Scoring,
     sizes: Sizes,
     salts: tl.tuple,
     CONFIG: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tuple:
-    """The tiles that these rows see in part, in 16 bits: the rows' top logits, sums and weighted values."""
+    """The tiles that these rows see in part, in 16 bits: the rows' maxima, sums and weighted values."""
     key, value, spoilt, tile_scales = sources
     batch, head, first_row, first_column = where
     keys = matrix(key, batch, head // sizes.group, sizes.k_len)
     values = matrix(value, batch, head // sizes.group, sizes.k_len)
     columns = first_column + tl.arange(0, COLUMNS)[None, :]
-    unit = unit_of(call, CONFIG)
+    unit = unit_of(scoring, CONFIG)
     running, mixed = begin(unit, TILE_ROWS), zeros(TILE_ROWS, COLUMNS)
     for step in tl.range(walk.steps, num_stages=1):
         stop = key_stop(walk, step, CONFIG)
@@ -131,10 +131,12 @@ def _attend_partial(
         v = tl.load(values.start + own[:, None] * values.row_stride + columns, sound, 0.0)
         k = load_rows(keys, stop.first, CONFIG.keys, CONFIG.head_dim, q.shape[1])
         place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
-        scores, _ = scores_of(tl.dot(q, tl.trans(k)) + nans[None, :], call, sizes, place, CONFIG)
+        scores, _ = scores_of(tl.dot(q, tl.trans(k)) + nans[None, :], scoring, sizes, place, CONFIG)
         weights, row_scale, running = advance(scores, running, unit)
-        if call.dropout is not None:
-            weights = drop(weights, kept(call.dropout, salts, first_row, stop.first, CONFIG), call.dropout)
+        if scoring.dropout is not None:
+            weights = drop(
+                weights, kept(scoring.dropout, salts, first_row, stop.first, CONFIG), scoring.dropout
+            )
         mixed = tl.dot(weights.to(v.dtype), v, mixed * row_scale[:, None])
     row_max, excess, row_sum = running
     gain = tl.exp2(-excess)
@@ -163,7 +165,7 @@ def _forward_8bit(
     sinks: tl.tensor | None,
     repairs: View | None,
     tau: tl.tensor,
-    call: Call,
+    scoring: Scoring,
     lists: tl.tuple,  # `Lists`, `SplitLists` where rows differ, or None.
     CONFIG: tl.constexpr,
     PARTIAL_CONFIG: tl.constexpr,
@@ -171,7 +173,7 @@ def _forward_8bit(
     COLUMNS: tl.constexpr,
 ) -> None:
     INT8: tl.constexpr = key.start.dtype.element_ty == tl.int8
-    sizes = sizes_of(call)
+    sizes = sizes_of(scoring)
     batch, head, first_row = own_block(sizes.heads, sizes.q_len, TILE_ROWS, LAST_FIRST=True)
     first_column = tl.program_id(1) * COLUMNS
     rows = first_row + tl.arange(0, TILE_ROWS)
@@ -183,22 +185,22 @@ def _forward_8bit(
 
     q = load_rows(matrix(query, batch, head, sizes.q_len), first_row, TILE_ROWS, CONFIG.head_dim, WIDTH)
     q8, q_scale = round_queries(q.to(tl.float32), INT8)
-    mean_score = tl.sum(q * tl.load(key_mean + tl.arange(0, WIDTH))[None, :], 1) * call.scale
+    mean_score = tl.sum(q * tl.load(key_mean + tl.arange(0, WIDTH))[None, :], 1) * scoring.scale
 
-    salts = salts_of(call.dropout, batch, head)
-    top, total = tl.full((TILE_ROWS,), FLOAT32_MIN, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
-    total_with_repairs = total
+    salts = salts_of(scoring.dropout, batch, head)
+    row_max, row_sum = tl.full((TILE_ROWS,), FLOAT32_MIN, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
+    sum_with_repairs = row_sum
     mixed = zeros(TILE_ROWS, COLUMNS)
     walk = walk_keys(lists, sizes, batch, head, first_row, CONFIG)
     if tile_means is not None:
         partial = tl.load(locate(lists.partial_counts, batch, head, first_row // TILE_ROWS))
         if repairs is None:
-            top, total, mixed = _attend_partial(
+            row_max, row_sum, mixed = _attend_partial(
                 q,
                 (key_16bit, value_16bit, spoilt, tile_scales),
                 Walk(partial * (TILE_KEYS // PARTIAL_CONFIG.keys), walk.origin),
                 (batch, head, first_row, first_column),
-                call,
+                scoring,
                 sizes,
                 salts,
                 PARTIAL_CONFIG,
@@ -221,39 +223,39 @@ def _forward_8bit(
         place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
         products = tl.dot(q8, tl.trans(k8), out_dtype=tl.int32 if INT8 else tl.float32).to(tl.float32)
         if CONFIG.late_scale:
-            unit = tl.maximum(q_scale * k_scale * call.scale, NEGLIGIBLE, tl.PropagateNan.ALL)
+            unit = tl.maximum(q_scale * k_scale * scoring.scale, NEGLIGIBLE, tl.PropagateNan.ALL)
         else:
             products *= (q_scale * k_scale)[:, None]
             unit = tl.full((TILE_ROWS,), 1.0, tl.float32)
-        scores, _ = scores_of(products, call, sizes, place, CONFIG)
+        scores, _ = scores_of(products, scoring, sizes, place, CONFIG)
         if not CONFIG.late_scale:  # A maximum would pass over a NaN.
             scores = tl.where(scores == scores, scores, INFINITY)
-        offset = tl.zeros_like(top)
+        offset = tl.zeros_like(row_max)
         if tile_means is not None:  # On the tensor cores, whose products have at least 16 columns.
             mean = tl.load(locate(tile_means, batch, head // sizes.group, tile) + tl.arange(0, WIDTH))
-            offset = tl.sum(tl.dot(q, mean[:, None].broadcast_to(WIDTH, 16)), 1) * (call.scale / 16)
-        codes, anchor, new_top = _encode(scores, unit, offset, top)
-        shrink, peak = tl.exp(top - new_top), tl.exp(anchor - new_top)
-        top = new_top
+            offset = tl.sum(tl.dot(q, mean[:, None].broadcast_to(WIDTH, 16)), 1) * (scoring.scale / 16)
+        codes, anchor, new_max = _encode(scores, unit, offset, row_max)
+        row_scale, peak = tl.exp(row_max - new_max), tl.exp(anchor - new_max)
+        row_max = new_max
         gain, code_sums = peak * (1 / TOP_VALUE), _row_sums(codes)
         if repairs is not None:
-            total_with_repairs = total_with_repairs * shrink + code_sums * gain
-            votes = (peak >= tau * total_with_repairs) & (code_sums > 0) & (rows < sizes.q_len)
+            sum_with_repairs = sum_with_repairs * row_scale + code_sums * gain
+            votes = (peak >= tau * sum_with_repairs) & (code_sums > 0) & (rows < sizes.q_len)
             repaired = tl.max(votes.to(tl.int32)) != 0
             tl.store(locate(repairs, batch, head, first_row // TILE_ROWS) + tile, stop.top_state, repaired)
             gain = tl.where(repaired, 0.0, gain)
-        if call.dropout is not None:
-            codes = tl.where(kept(call.dropout, salts, first_row, stop.first, CONFIG), codes, 0)
+        if scoring.dropout is not None:
+            codes = tl.where(kept(scoring.dropout, salts, first_row, stop.first, CONFIG), codes, 0)
         # 8-bit tensor cores truncate as they add, so each tile is summed alone, and added in float32.
         part = tl.dot(codes.to(tl.float8e4nv, bitcast=True), tl.trans(v8))
-        mixed = mixed * shrink[:, None] + part * (gain * v_scale)[:, None]
-        total = total * shrink + code_sums * gain
+        mixed = mixed * row_scale[:, None] + part * (gain * v_scale)[:, None]
+        row_sum = row_sum * row_scale + code_sums * gain
         stop = key_stop(walk, step + 1, CONFIG)
 
-    total = tl.where(total < NEGLIGIBLE, 0.0, total)  # As when repairs took all of a row's weight.
-    normaliser, row_lse = finish(top + mean_score, total, tl.log(total), sinks, head)
-    if call.dropout is not None:
-        normaliser *= call.dropout.gain
+    row_sum = tl.where(row_sum < NEGLIGIBLE, 0.0, row_sum)  # As when repairs took all of a row's weight.
+    normaliser, row_lse = finish(row_max + mean_score, row_sum, tl.log(row_sum), sinks, head)
+    if scoring.dropout is not None:
+        normaliser *= scoring.dropout.gain
     outs = matrix(out, batch, head, sizes.q_len)
     columns = first_column + tl.arange(0, COLUMNS)[None, :]
     inside = (rows[:, None] < sizes.q_len) & (columns < CONFIG.value_dim)

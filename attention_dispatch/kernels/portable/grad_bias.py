@@ -8,8 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
+from attention_dispatch.kernels.portable.arguments import Scoring, config_of, sizes_of
 from attention_dispatch.kernels.portable.block_info import TILE_KEYS, TILE_ROWS, Stop, place_of
-from attention_dispatch.kernels.portable.call import Call, config_of, sizes_of
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import (
     KEY_PADDING,
@@ -35,7 +35,7 @@ BUSY_GRID = 512
 SHARERS_PER_PART = 8
 
 
-def matrix_gradient(problem: Problem, saved: Saved, call: Call, tiles: Tiling) -> torch.Tensor:
+def matrix_gradient(problem: Problem, saved: Saved, scoring: Scoring, tiles: Tiling) -> torch.Tensor:
     """Its parts, one after another along the batch."""
     bias, mask = problem.bias, problem.tiles
     assert bias is not None and mask is not None
@@ -53,7 +53,7 @@ def matrix_gradient(problem: Problem, saved: Saved, call: Call, tiles: Tiling) -
         view(sums),
         bias_batch,
         bias_heads,
-        call,
+        scoring,
         CONFIG=config_of(problem, tiles),
         **tiles.options,
     )
@@ -67,10 +67,10 @@ def _grad_bias(
     sums: View,
     bias_batch: tl.tensor,
     bias_heads: tl.tensor,
-    call: Call,
+    scoring: Scoring,
     CONFIG: tl.constexpr,
 ) -> None:
-    sizes = sizes_of(call)
+    sizes = sizes_of(scoring)
     row_blocks, key_blocks = tl.cdiv(sizes.q_len, CONFIG.rows), tl.cdiv(sizes.k_len, CONFIG.keys)
     first_key = tl.program_id(0) % key_blocks * CONFIG.keys
     first_row = tl.program_id(0) // key_blocks % row_blocks * CONFIG.rows
@@ -96,12 +96,12 @@ def _grad_bias(
         k = load_head_rows(keys, first_key, CONFIG.keys, CONFIG)
         grad_o = load_value_rows(grad_outs, first_row, CONFIG.rows, CONFIG)
         v = load_value_rows(values, first_key, CONFIG.keys, CONFIG)
-        starts, row_terms = load_by_row(saved, sizes, batch, head, first_row, CONFIG.rows)
+        starts, delta = load_by_row(saved, sizes, batch, head, first_row, CONFIG.rows)
         place = place_of(batch, head, first_row, first_key, Stop(first_key, state, state), CONFIG)
         products = times_transposed(q, k, CONFIG)
         grad_weights = times_transposed(grad_o, v, CONFIG)
-        salts = salts_of(call.dropout, batch, head)
-        block = differentiate(products, grad_weights, starts, row_terms, call, sizes, place, salts, CONFIG)
+        salts = salts_of(scoring.dropout, batch, head)
+        block = differentiate(products, grad_weights, starts, delta, scoring, sizes, place, salts, CONFIG)
         summed += block.grad_scores
 
     target = tl.program_id(1) * bias_batch + plane // bias_heads

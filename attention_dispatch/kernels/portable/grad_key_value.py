@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from attention_dispatch.kernels.portable.arguments import Scoring, sizes_of
 from attention_dispatch.kernels.portable.block_info import Lists, own_block, place_of, row_stop, walk_rows
-from attention_dispatch.kernels.portable.call import Call, sizes_of
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import Saved, differentiate, load_by_row, remaining_scale
 from attention_dispatch.kernels.portable.products import (
@@ -22,7 +22,7 @@ def grad_key_value_kernel(
     grad_key: View | None,
     grad_value: View | None,
     key_terms: View | None,
-    call: Call,
+    scoring: Scoring,
     lists: Lists | None,
     CONFIG: tl.constexpr,
 ) -> None:
@@ -30,7 +30,7 @@ def grad_key_value_kernel(
 
     The compiler drops the products and loads that only a result of None would need.
     """
-    sizes = sizes_of(call)
+    sizes = sizes_of(scoring)
     batch, kv_head, first_key = own_block(
         sizes.heads // sizes.group, sizes.k_len, CONFIG.keys, LAST_FIRST=False
     )
@@ -46,7 +46,7 @@ def grad_key_value_kernel(
         head = kv_head * sizes.group + member
         queries = matrix(saved.query, batch, head, sizes.q_len)
         grad_outs = matrix(saved.grad_out, batch, head, sizes.q_len)
-        salts = salts_of(call.dropout, batch, head)
+        salts = salts_of(scoring.dropout, batch, head)
         summed = tl.zeros_like(columns).to(tl.float32)
         walk = walk_rows(lists, sizes, batch, head, first_key, CONFIG)
         if walk.steps > 0:  # See `Walk`.
@@ -54,7 +54,7 @@ def grad_key_value_kernel(
             for step in tl.range(walk.steps, num_stages=CONFIG.stages):
                 q = load_head_rows(queries, stop.first, CONFIG.rows, CONFIG)
                 grad_o = load_value_rows(grad_outs, stop.first, CONFIG.rows, CONFIG)
-                starts, row_terms = load_by_row(saved, sizes, batch, head, stop.first, CONFIG.rows)
+                starts, delta = load_by_row(saved, sizes, batch, head, stop.first, CONFIG.rows)
                 # Blocks are held keys by rows, so that they enter the next products straight from registers.
                 place = place_of(batch, head, stop.first, first_key, stop, CONFIG, TRANSPOSED=True)
                 products = times_transposed(k, q, CONFIG)
@@ -63,8 +63,8 @@ def grad_key_value_kernel(
                     products,
                     grad_weights,
                     starts,
-                    row_terms,
-                    call,
+                    delta,
+                    scoring,
                     sizes,
                     place,
                     salts,
@@ -80,7 +80,7 @@ def grad_key_value_kernel(
             tl.store(locate(key_terms, batch, head, columns), summed, columns < sizes.k_len)
 
     if grad_key is not None:
-        grad_k *= remaining_scale(call)
+        grad_k *= remaining_scale(scoring)
         store_rows(matrix(grad_key, batch, kv_head, sizes.k_len), first_key, grad_k, CONFIG.head_dim)
     if grad_value is not None:
         store_rows(matrix(grad_value, batch, kv_head, sizes.k_len), first_key, grad_v, CONFIG.value_dim)

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.online_softmax import replay_start
+from attention_dispatch.kernels.portable.arguments import Scoring, sizes_of
 from attention_dispatch.kernels.portable.block_info import Lists, key_stop, own_block, place_of, walk_keys
-from attention_dispatch.kernels.portable.call import Call, sizes_of
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import (
     ROW_PADDING,
@@ -32,12 +32,12 @@ def grad_query_kernel(
     grad_lse: View | None,
     grad_query: View,
     grad_bias: View | None,
-    call: Call,
+    scoring: Scoring,
     lists: Lists | None,
     CONFIG: tl.constexpr,
 ) -> None:
     """`grad_bias` is that of a bias as large as the scores. Blocks that are not visited stay as they are."""
-    sizes = sizes_of(call)
+    sizes = sizes_of(scoring)
     batch, head, first_row = own_block(sizes.heads, sizes.q_len, CONFIG.rows, LAST_FIRST=True)
     queries = matrix(saved.query, batch, head, sizes.q_len)
     outs = matrix(out, batch, head, sizes.q_len)
@@ -51,15 +51,15 @@ def grad_query_kernel(
     rows = first_row + tl.arange(0, CONFIG.rows)
     inside = rows < sizes.q_len
     row_lse = tl.load(locate(lse, batch, head, rows), inside, other=0.0)
-    starts = replay_start(row_lse, call.bias is not None, CONFIG.replay_unit)
-    row_terms = tl.sum(o.to(tl.float32) * in_float32(grad_o, CONFIG), 1)
+    starts = replay_start(row_lse, scoring.bias is not None, CONFIG.replay_unit)
+    delta = tl.sum(o.to(tl.float32) * in_float32(grad_o, CONFIG), 1)
     if grad_lse is not None:
-        row_terms -= tl.load(locate(grad_lse, batch, head, rows), inside, other=0.0)
+        delta -= tl.load(locate(grad_lse, batch, head, rows), inside, other=0.0)
     stored = rows < tl.cdiv(sizes.q_len, ROW_PADDING) * ROW_PADDING
     tl.store(locate(saved.by_row, batch, head, rows), starts, stored)
-    tl.store(locate(saved.by_row, batch, head, rows) + 1, row_terms, stored)
+    tl.store(locate(saved.by_row, batch, head, rows) + 1, delta, stored)
 
-    salts = salts_of(call.dropout, batch, head)
+    salts = salts_of(scoring.dropout, batch, head)
     grad_q = zeros(CONFIG.rows, CONFIG.padded_head_dim)
     walk = walk_keys(lists, sizes, batch, head, first_row, CONFIG)
     if walk.steps > 0:  # See `Walk`.
@@ -70,13 +70,11 @@ def grad_query_kernel(
             place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
             products = times_transposed(q, k, CONFIG)
             grad_weights = times_transposed(grad_o, v, CONFIG)
-            block = differentiate(
-                products, grad_weights, starts, row_terms, call, sizes, place, salts, CONFIG
-            )
+            block = differentiate(products, grad_weights, starts, delta, scoring, sizes, place, salts, CONFIG)
             if grad_bias is not None:
                 store_grad_bias(grad_bias, sizes, batch, head, first_row, stop.first, block.grad_scores)
             grad_q = add_product(grad_q, block.grad_products, k, CONFIG)
             stop = key_stop(walk, step + 1, CONFIG)
 
-    grad_q *= remaining_scale(call)
+    grad_q *= remaining_scale(scoring)
     store_rows(matrix(grad_query, batch, head, sizes.q_len), first_row, grad_q, CONFIG.head_dim)

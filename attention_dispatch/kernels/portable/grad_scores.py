@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.online_softmax import replay
+from attention_dispatch.kernels.portable.arguments import Scoring, Sizes
 from attention_dispatch.kernels.portable.block_info import Place
-from attention_dispatch.kernels.portable.call import Call, Sizes
 from attention_dispatch.kernels.portable.dropout import kept
 from attention_dispatch.kernels.portable.scores import scores_of
 from attention_dispatch.kernels.views import View, matrix
@@ -20,7 +20,7 @@ class Saved(NamedTuple):
     """What every backward kernel reads.
 
     The query's kernel runs first, and writes `by_row` for the others. It holds two float32 for each row, side
-    by side: its `replay_start`, and the row's term. Rows are padded to a multiple of ROW_PADDING,
+    by side: its `replay_start`, and the row's delta. Rows are padded to a multiple of ROW_PADDING,
     so that these too load 16 bytes at a time.
     """
 
@@ -55,34 +55,34 @@ def differentiate(
     products: tl.tensor,
     grad_weights: tl.tensor,
     starts: tl.tensor,
-    row_terms: tl.tensor,
-    call: Call,
+    delta: tl.tensor,
+    scoring: Scoring,
     sizes: Sizes,
     place: Place,
     salts: tl.tuple,
     CONFIG: tl.constexpr,
     TRANSPOSED: tl.constexpr = False,
 ) -> Block:
-    """`grad_weights` is `grad_out` times the values; `starts` and `row_terms` have one number a row."""
+    """`grad_weights` is `grad_out` times the values; `starts` and `delta` have one number a row."""
     KEY_AXIS: tl.constexpr = 0 if TRANSPOSED else 1
-    scores, slope = scores_of(products, call, sizes, place, CONFIG, TRANSPOSED, CONFIG.replay_unit)
+    scores, slope = scores_of(products, scoring, sizes, place, CONFIG, TRANSPOSED, CONFIG.replay_unit)
     if CONFIG.late_scale:
-        scores *= call.scale * CONFIG.replay_unit
+        scores *= scoring.scale * CONFIG.replay_unit
     weights = replay(scores + tl.expand_dims(starts, KEY_AXIS), CONFIG.replay_unit)
     surviving = weights
-    if call.dropout is not None:
-        keep = kept(call.dropout, salts, place.first_row, place.first_key, CONFIG, TRANSPOSED)
-        factors = tl.where(keep, call.dropout.gain, 0.0)
+    if scoring.dropout is not None:
+        keep = kept(scoring.dropout, salts, place.first_row, place.first_key, CONFIG, TRANSPOSED)
+        factors = tl.where(keep, scoring.dropout.gain, 0.0)
         surviving, grad_weights = weights * factors, grad_weights * factors
-    grad_scores = weights * (grad_weights - tl.expand_dims(row_terms, KEY_AXIS))
-    if call.grad_gain is not None:
-        slope *= call.grad_gain
+    grad_scores = weights * (grad_weights - tl.expand_dims(delta, KEY_AXIS))
+    if scoring.grad_gain is not None:
+        slope *= scoring.grad_gain
     return Block(surviving, grad_scores, grad_scores * slope)
 
 
 @triton.jit
-def remaining_scale(call: Call) -> tl.tensor:
-    return call.scale if call.grad_gain is None else call.scale / call.grad_gain
+def remaining_scale(scoring: Scoring) -> tl.tensor:
+    return scoring.scale if scoring.grad_gain is None else scoring.scale / scoring.grad_gain
 
 
 @triton.jit

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.online_softmax import INFINITY
+from attention_dispatch.kernels.portable.arguments import Sizes
 from attention_dispatch.kernels.portable.block_info import Place
-from attention_dispatch.kernels.portable.call import Sizes
 from attention_dispatch.kernels.tiles.words import (
     EMPTY,
     KEYS,

@@ -68,11 +68,11 @@ def times_transposed(a: tl.tuple, b: tl.tuple, CONFIG: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def add_product(total: tl.tensor, block: tl.tensor, b: tl.tuple, CONFIG: tl.constexpr) -> tl.tensor:
-    """`total + block @ b`, where `block` is float32."""
+def add_product(acc: tl.tensor, block: tl.tensor, b: tl.tuple, CONFIG: tl.constexpr) -> tl.tensor:
+    """`acc + block @ b`, where `block` is float32."""
     if CONFIG.split:
         # Triton would fold a plain sum into the last product, whose truncations would then mount up.
-        total = tl.fma(_product_of_parts(in_three(block), b), 1.0, total)
+        acc = tl.fma(_product_of_parts(in_three(block), b), 1.0, acc)
     else:
-        total = tl.dot(block.to(b[0].dtype), b[0], total, input_precision=_PRECISION)
-    return total
+        acc = tl.dot(block.to(b[0].dtype), b[0], acc, input_precision=_PRECISION)
+    return acc

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.online_softmax import LOG2_E
+from attention_dispatch.kernels.portable.arguments import Scoring, Sizes
 from attention_dispatch.kernels.portable.block_info import Place
-from attention_dispatch.kernels.portable.call import Call, Sizes
 from attention_dispatch.kernels.portable.mask import hide, hide_transposed
 from attention_dispatch.kernels.tiles.words import BIASED, EMPTY
 from attention_dispatch.kernels.views import locate, matrix
@@ -21,12 +21,12 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bias(
-    call: Call, sizes: Sizes, place: Place, CONFIG: tl.constexpr, TRANSPOSED: tl.constexpr
+    scoring: Scoring, sizes: Sizes, place: Place, CONFIG: tl.constexpr, TRANSPOSED: tl.constexpr
 ) -> tl.tensor:
     top_biased = (place.top_state != EMPTY) & (place.top_state & BIASED != 0)
     biased = top_biased | (place.bottom_state != EMPTY) & (place.bottom_state & BIASED != 0)
     if CONFIG.bias_by_row and CONFIG.bias_by_key:
-        source = matrix(call.bias, place.batch, place.head, sizes.q_len)
+        source = matrix(scoring.bias, place.batch, place.head, sizes.q_len)
         rows, keys = tl.arange(0, CONFIG.rows)[:, None], tl.arange(0, CONFIG.keys)[None, :]
         rows_left = tl.where(biased, sizes.q_len - place.first_row, 0)
         inside = (rows < rows_left) & (keys < tl.cdiv(sizes.k_len, 8) * 8 - place.first_key)
@@ -35,10 +35,10 @@ def _bias(
         if TRANSPOSED:
             bias = tl.trans(bias)
     elif CONFIG.bias_by_key:
-        start = locate(call.bias, place.batch, place.head, 0)
+        start = locate(scoring.bias, place.batch, place.head, 0)
         bias = tl.load(start + place.keys, (place.keys < sizes.k_len) & biased, other=0.0)
     else:
-        addresses = locate(call.bias, place.batch, place.head, place.rows)
+        addresses = locate(scoring.bias, place.batch, place.head, place.rows)
         bias = tl.load(addresses, (place.rows < sizes.q_len) & biased, other=0.0)
     return bias.to(tl.float32)
 
@@ -46,7 +46,7 @@ def _bias(
 @triton.jit
 def scores_of(
     products: tl.tensor,
-    call: Call,
+    scoring: Scoring,
     sizes: Sizes,
     place: Place,
     CONFIG: tl.constexpr,
@@ -60,21 +60,21 @@ def scores_of(
     slope = 1.0
     if CONFIG.late_scale:
         scores = products
-    elif call.softcap is None:
-        scores = products * (call.scale * BASE)
+    elif scoring.softcap is None:
+        scores = products * (scoring.scale * BASE)
     else:
-        capped = _tanh(products * (call.scale / call.softcap))
-        scores = capped * (call.softcap * BASE)
+        capped = _tanh(products * (scoring.scale / scoring.softcap))
+        scores = capped * (scoring.softcap * BASE)
         slope = 1 - capped * capped
-    if call.bias is not None:
-        scores += _bias(call, sizes, place, CONFIG, TRANSPOSED) * BASE
+    if scoring.bias is not None:
+        scores += _bias(scoring, sizes, place, CONFIG, TRANSPOSED) * BASE
     if TRANSPOSED:
-        scores = hide_transposed(scores, call.bits, sizes, place, CONFIG)
+        scores = hide_transposed(scores, scoring.bits, sizes, place, CONFIG)
     else:
-        scores = hide(scores, call.bits, sizes, place, CONFIG)
+        scores = hide(scores, scoring.bits, sizes, place, CONFIG)
     return scores, slope
 
 
 @triton.jit
-def unit_of(call: Call, CONFIG: tl.constexpr) -> tl.tensor:
-    return call.scale if CONFIG.late_scale else tl.full((), 1.0, tl.float32)
+def unit_of(scoring: Scoring, CONFIG: tl.constexpr) -> tl.tensor:
+    return scoring.scale if CONFIG.late_scale else tl.full((), 1.0, tl.float32)

@@ -24,11 +24,11 @@ def advance(scores: tl.tensor, running: tl.tuple, unit: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def finish(
-    top: tl.tensor, row_sum: tl.tensor, log_sum: tl.tensor, sinks: tl.tensor | None, head: tl.tensor
+    row_max: tl.tensor, row_sum: tl.tensor, log_sum: tl.tensor, sinks: tl.tensor | None, head: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The factor that normalises each row's output, and its log-sum-exp. Its keys' is `top + log_sum`."""
+    """The factor that normalises each row's output, and its log-sum-exp. Its keys' is `row_max + log_sum`."""
     normaliser = tl.where(row_sum == 0, 0.0, 1 / row_sum)
     if sinks is not None:
-        share, top, log_sum = add_sink(top, log_sum, tl.load(sinks + head))
+        share, row_max, log_sum = add_sink(row_max, log_sum, tl.load(sinks + head))
         normaliser *= share
-    return normaliser, top + log_sum
+    return normaliser, row_max + log_sum

@@ -80,11 +80,11 @@ def _correct(
 ) -> None:
     batch, head, first = own_block(heads, q_len, ROWS, LAST_FIRST=False)
     rows = first + tl.arange(0, ROWS)
-    terms = tl.zeros((ROWS,), tl.float32)
+    delta = tl.zeros((ROWS,), tl.float32)
     if grad_lse is not None:
-        terms = tl.load(locate(grad_lse, batch, head, rows), rows < q_len)
+        delta = tl.load(locate(grad_lse, batch, head, rows), rows < q_len)
     if tl.load(uneven + (batch * heads + head) // group) != 0:
         error = load_rows(matrix(out, batch, head, q_len), first, ROWS, DIM, WIDTH).to(tl.float32)
         error -= load_rows(matrix(exact, batch, head, q_len), first, ROWS, DIM, WIDTH).to(tl.float32)
-        terms += tl.sum(error * load_rows(matrix(grad_out, batch, head, q_len), first, ROWS, DIM, WIDTH), 1)
-    tl.store(locate(corrected, batch, head, rows), terms, rows < q_len)
+        delta += tl.sum(error * load_rows(matrix(grad_out, batch, head, q_len), first, ROWS, DIM, WIDTH), 1)
+    tl.store(locate(corrected, batch, head, rows), delta, rows < q_len)

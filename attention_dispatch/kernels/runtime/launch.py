@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from attention_dispatch.kernels.runtime.tma import TensorMaps, Tiled, descriptor, make_context_current
+from attention_dispatch.kernels.runtime.tma import TensorMaps, TmaDescriptor, for_triton, make_context_current
 
 # The direct call follows the argument order of this release's C launcher. Others take Triton's own path.
 _DIRECT = triton.__version__.startswith("3.6.")
@@ -36,14 +36,14 @@ class Loaded(NamedTuple):
     map_formats: Sequence[dict[str, Any]]
     geometries: dict[tuple[Any, ...], TensorMaps]
 
-    def tensor_maps(self, index: int, tiled: Tiled) -> TensorMaps:
-        """Those of the kernel's `index`th `Tiled` argument."""
-        geometry = (index, tiled.tensor.shape, tiled.tensor.stride())
+    def tensor_maps(self, index: int, descriptor: TmaDescriptor) -> TensorMaps:
+        """Those of the kernel's `index`th `TmaDescriptor` argument."""
+        geometry = (index, descriptor.tensor.shape, descriptor.tensor.stride())
         maps = self.geometries.get(geometry)
         if maps is None:
             if len(self.geometries) >= _MAX_GEOMETRIES:
                 self.geometries.clear()
-            maps = self.geometries[geometry] = TensorMaps(tiled.tensor, self.map_formats[index])
+            maps = self.geometries[geometry] = TensorMaps(descriptor.tensor, self.map_formats[index])
         return maps
 
 
@@ -57,20 +57,20 @@ listener: ContextVar[Callable[[Loaded | None, Sequence[Any], list[Any]], None] |
 def launch(kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None:
     """`kernel[grid](*args, **options)`, on the current device and stream.
 
-    `args` are `Tiled`, `Address`, tensors, ints, floats, bools, None, or tuples of all but the first two.
+    `args` are `TmaDescriptor`, `Address`, and tensors, numbers or None, which may be in tuples.
     Keywords are the constexpr parameters, which come last in the kernel's signature, and compile options.
     """
     key = [kernel.fn, *options.items()]
-    tiled: list[int] = []
-    flat = _lower(args, key, tiled)
+    descriptors: list[int] = []
+    flat = _lower(args, key, descriptors)
     device = torch._C._cuda_getDevice() if _loaded else None
     loaded = _loaded.get((device, *key))
     if loaded is None:
         _launch_by_triton(kernel, grid, args, options, key)
     else:
-        while tiled:
-            at = tiled.pop()
-            maps = loaded.tensor_maps(len(tiled), flat[at])
+        while descriptors:
+            at = descriptors.pop()
+            maps = loaded.tensor_maps(len(descriptors), flat[at])
             flat[at : at + 1] = maps[flat[at].tensor.data_ptr()], *maps.geometry
         stream = torch._C._cuda_getCurrentRawStream(device)  # type: ignore[arg-type]
         flat = [*(*grid, 1, 1)[:STREAM_AT], stream, *loaded.header, *flat, *loaded.constants]
@@ -79,23 +79,23 @@ def launch(kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None
         tell(loaded, args, flat)
 
 
-def _lower(args: Sequence[Any], key: list[Any], tiled: list[int]) -> list[Any]:
+def _lower(args: Sequence[Any], key: list[Any], descriptors: list[int]) -> list[Any]:
     """Turns tensors into addresses, and extends `key` with all that Triton may specialise a binary on."""
     flat: list[Any] = []
     for arg in args:
         kind = type(arg)
         if kind is int:
             key.append((2 if arg == 1 else not arg & 15) if -(2**31) <= arg < 2**31 else 3 + (not arg & 15))
-        elif kind is Tiled:
+        elif kind is TmaDescriptor:
             key += (arg.tensor.dtype, arg.block)
-            tiled.append(len(flat))
+            descriptors.append(len(flat))
         elif kind is Address:
             arg = int(arg)
         elif kind is float or arg is None:
             key.append(kind)
         elif isinstance(arg, tuple):
             key += (kind, len(arg))
-            arg = tuple(_lower(arg, key, tiled))
+            arg = tuple(_lower(arg, key, descriptors))
         elif isinstance(arg, torch.Tensor):
             key += (arg.dtype, arg.get_device())
             arg = arg.data_ptr()
@@ -112,13 +112,13 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def _run(kernel: Any, grid: Sequence[int], args: Sequence[Any], options: dict[str, Any]) -> Any:
-    if any(type(arg) is Tiled for arg in args):
+    if any(type(arg) is TmaDescriptor for arg in args):
         make_context_current()
     return kernel[tuple(grid)](*args_for_triton(args), **options)
 
 
 def args_for_triton(args: Sequence[Any]) -> list[Any]:
-    convert: dict[type, Callable[[Any], Any]] = {Tiled: descriptor, Address: int}
+    convert: dict[type, Callable[[Any], Any]] = {TmaDescriptor: for_triton, Address: int}
     return [convert[type(arg)](arg) if type(arg) in convert else arg for arg in args]
 
 

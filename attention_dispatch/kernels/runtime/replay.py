@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from attention_dispatch.kernels.runtime.launch import STREAM_AT, Address, Loaded, listener
-from attention_dispatch.kernels.runtime.tma import TensorMaps, Tiled
+from attention_dispatch.kernels.runtime.tma import TensorMaps, TmaDescriptor
 
 Tensors = Sequence[Tensor | None]
 
@@ -165,7 +165,7 @@ class _Recorder(TorchDispatchMode):
         """`values` holds the launcher's form of `args`, from `place` on."""
         found = _Arguments([*values], [], [], [])
         for arg in args:
-            if type(arg) is Tiled:
+            if type(arg) is TmaDescriptor:
                 maps = loaded.tensor_maps(len(found.maps), arg)
                 found.maps.append((place, *self._locate(arg.tensor), maps))
                 place += len(maps.geometry)

@@ -8,7 +8,7 @@ import torch
 _MAX_ADDRESSES = 256
 
 
-class Tiled(NamedTuple):
+class TmaDescriptor(NamedTuple):
     """A kernel argument that arrives as a TMA descriptor with this block shape."""
 
     tensor: torch.Tensor
@@ -37,12 +37,12 @@ class TensorMaps(dict[int, Any]):
         return encoded
 
 
-def descriptor(tiled: Tiled) -> Any:
+def for_triton(described: TmaDescriptor) -> Any:
     """Triton's form. In shared memory a block has the widest swizzle that its rows allow."""
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-    tensor, block = tiled
+    tensor, block = described
     layout = NVMMASharedLayout(min(128, block[-1] * tensor.itemsize), 8 * tensor.itemsize, rank=len(block))
     return TensorDescriptor(tensor, list(tensor.shape), _strides(tensor), list(block), layout)
 

@@ -30,7 +30,7 @@ from attention_dispatch.scope.state import Choice
 
 
 @dataclass(frozen=True)
-class Call:
+class SplitCall:
     """`request` holds this rank's tensors, at its spans, and no mask. Of a whole prefix it holds a share."""
 
     request: Request
@@ -42,7 +42,7 @@ class Call:
 
 def agree(
     ranks: Ranks, layout: str, mark: CPAttention, setup: str, arguments: Arguments, choice: Choice
-) -> Call:
+) -> SplitCall:
     assert isinstance(mark.whole_prefix, int) and isinstance(mark.split_prefix, int)
     whole_prefix, prefix = mark.whole_prefix, mark.whole_prefix + mark.split_prefix
     keys_are_split = mark.whole != "keys"
@@ -99,7 +99,7 @@ def agree(
     elif len(set(mask_keys)) > 1:
         require_same([{"the key mask's length": size} for size in mask_keys])
     masking = _masking(arguments, sum(map(length, q_spans)), k_len)
-    return Call(request, masking, q_spans, k_spans, leading)
+    return SplitCall(request, masking, q_spans, k_spans, leading)
 
 
 def _facts(request: Request, arguments: Arguments, choice: Choice) -> dict[str, str]:

@@ -12,7 +12,7 @@ from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.parallel.attention import strategies
 from attention_dispatch.parallel.attention.call import agree
 from attention_dispatch.parallel.attention.marks import CPAttention
-from attention_dispatch.parallel.comm.group import ALONE, Line
+from attention_dispatch.parallel.comm.group import ALONE, Group
 from attention_dispatch.parallel.comm.layout import (
     LAYOUTS,
     end_to_end,
@@ -106,7 +106,7 @@ class ContextParallel:
         if mark.whole == "keys":
             result = strategies.attend_whole_keys(call, ranks, choice)
         else:
-            result = strategies.attend(call, ranks, *self._lines(call.request, choice), choice)
+            result = strategies.attend(call, ranks, *self._groups(call.request, choice), choice)
         tensors: list[Any] = list(result if arguments.return_lse else result[:1])
         if isinstance(mark.whole_prefix, int) and mark.whole_prefix:
             tensors = [self._with_whole_prefix(x, mark.whole_prefix) for x in tensors]
@@ -116,9 +116,9 @@ class ContextParallel:
             tensors = [x.reshape(*call.leading, *x.shape[2:]) for x in tensors]
         return tuple(tensors) if arguments.return_lse else tensors[0]
 
-    def _lines(self, request: Request, choice: Choice) -> tuple[Line, Line]:
-        """The ring's line and Ulysses'."""
-        first, *rest = self._ranks.lines
+    def _groups(self, request: Request, choice: Choice) -> tuple[Group, Group]:
+        """The ring's group and Ulysses'."""
+        first, *rest = self._ranks.groups
         if rest:
             return (rest[0], first) if self._ulysses_first else (first, rest[0])
         auto = self._strategy == "auto"

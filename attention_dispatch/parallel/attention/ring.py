@@ -21,7 +21,7 @@ from attention_dispatch.parallel.attention.dropout import seeded
 from attention_dispatch.parallel.attention.masking import Masking
 from attention_dispatch.parallel.attention.ring_gradients import Merged, block_gradients
 from attention_dispatch.parallel.attention.schedule import Schedule, part
-from attention_dispatch.parallel.comm.group import Form, Line, Transfer, pack, room_for, unpack
+from attention_dispatch.parallel.comm.group import Form, Group, Transfer, pack, room_for, unpack
 from attention_dispatch.request import Request, Result
 
 
@@ -29,7 +29,7 @@ from attention_dispatch.request import Request, Result
 class Ring:
     """One call. `busy[rank][step]` says whether that rank has work at that step."""
 
-    line: Line
+    group: Group
     schedule: Schedule
     busy: Sequence[Sequence[bool]]
     k_lens: Sequence[int]
@@ -44,37 +44,37 @@ class Ring:
 
     def source(self, step: int) -> int:
         """The rank whose keys this one has at a step."""
-        return (self.line.rank - step) % self.line.size
+        return (self.group.rank - step) % self.group.size
 
     def reader(self, step: int) -> int:
         """The rank that has this one's keys at a step."""
-        return (self.line.rank + step) % self.line.size
+        return (self.group.rank + step) % self.group.size
 
     def forms(self, key: Tensor, value: Tensor, owner: int, needed: bool) -> list[Form]:
         k_len = self.k_lens[owner] if needed else 0
         return [Form((*x.shape[:2], k_len, x.shape[3]), x.dtype) for x in (key, value)]
 
-    def send(self, parcel: Tensor, to: int, sender: int, incoming: Sequence[Form]) -> Transfer:
-        send_bytes, receive_bytes = [0] * self.line.size, [0] * self.line.size
-        send_bytes[to], receive_bytes[sender] = len(parcel), room_for(incoming)
-        return self.line.start(parcel, send_bytes, receive_bytes)
+    def send(self, buffer: Tensor, to: int, sender: int, incoming: Sequence[Form]) -> Transfer:
+        send_bytes, receive_bytes = [0] * self.group.size, [0] * self.group.size
+        send_bytes[to], receive_bytes[sender] = len(buffer), room_for(incoming)
+        return self.group.start(buffer, send_bytes, receive_bytes)
 
     def rotate(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, list[Tensor]]]:
         """Each step at which some rank works, with its key and value. The next step's are on their way."""
-        parcel = pack([key, value], key.device)
+        buffer = pack([key, value], key.device)
         step, held = 0, [key, value]
-        for following in range(1, self.line.size):
+        for following in range(1, self.group.size):
             if not any(steps[following] for steps in self.busy):
                 continue
             reader, source = self.reader(following), self.source(following)
-            forms = self.forms(key, value, source, self.busy[self.line.rank][following])
+            forms = self.forms(key, value, source, self.busy[self.group.rank][following])
             transfer = self.send(
-                parcel if self.busy[reader][following] else parcel[:0], reader, source, forms
+                buffer if self.busy[reader][following] else buffer[:0], reader, source, forms
             )
             yield step, held
             step = following
             held[:] = unpack(transfer.wait(), forms)  # In place, which frees the caller's too.
-        del parcel
+        del buffer
         yield step, held
 
 
@@ -150,19 +150,19 @@ class _RingAttention(torch.autograd.Function):
             if step == 0:
                 differentiate(step, held)
                 continue
-            parcel = pack(differentiate(step, held), key.device)
+            buffer = pack(differentiate(step, held), key.device)
             if returning:
                 receive()
             reader = ring.reader(step)
-            forms = ring.forms(key, value, ring.line.rank, ring.busy[reader][step])
-            returning.append((ring.send(parcel, ring.source(step), reader, forms), forms))
-            del parcel
+            forms = ring.forms(key, value, ring.group.rank, ring.busy[reader][step])
+            returning.append((ring.send(buffer, ring.source(step), reader, forms), forms))
+            del buffer
         if returning:
             receive()
 
         grad_sinks = None
         if ctx.needs_input_grad[8]:
-            grad_sinks = -(share(sinks[:, None], lse) * whole.row_terms).sum((0, 2))
+            grad_sinks = -(share(sinks[:, None], lse) * whole.delta).sum((0, 2))
         # Autograd casts each gradient to its input's dtype.
         return None, None, None, grad_query, grad_key, grad_value, None, grad_bias, grad_sinks
 

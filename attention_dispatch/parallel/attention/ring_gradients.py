@@ -24,9 +24,9 @@ class Merged:
     grad_lse: Tensor | None
 
     @cached_property
-    def row_terms(self) -> Tensor:
-        terms = _row_dot(self.out, self.grad_out, self.lse.dtype)
-        return terms if self.grad_lse is None else terms - self.grad_lse
+    def delta(self) -> Tensor:
+        delta = _row_dot(self.out, self.grad_out, self.lse.dtype)
+        return delta if self.grad_lse is None else delta - self.grad_lse
 
 
 def block_gradients(
@@ -58,7 +58,7 @@ def block_gradients(
     # The whole is the sum of `weight * out` over blocks, and each weight depends on every block's LSE.
     weight = share(lse.detach(), part(whole.lse, rows))
     grad_out = part(whole.grad_out, rows)
-    grad_lse = weight * (_row_dot(out.detach(), grad_out, weight.dtype) - part(whole.row_terms, rows))
+    grad_lse = weight * (_row_dot(out.detach(), grad_out, weight.dtype) - part(whole.delta, rows))
     grad_out = torch.mul(grad_out, weight.unsqueeze(-1), out=torch.empty_like(out))
     return torch.autograd.grad((out, lse), (*request.qkv, *trained), (grad_out, grad_lse.to(lse.dtype)))
 

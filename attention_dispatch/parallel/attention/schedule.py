@@ -12,7 +12,7 @@ from attention_dispatch.dispatch import execution
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.parallel.attention.blocks import Block, visible_blocks
 from attention_dispatch.parallel.attention.masking import Masking, shows_anything
-from attention_dispatch.parallel.comm.group import Line
+from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import Spans, length, narrowed
 from attention_dispatch.request import Request
 from attention_dispatch.scope.chains import Step
@@ -40,10 +40,10 @@ def part(tensor: Tensor, rows: slice) -> Tensor:
 
 
 def plan(
-    line: Line, request: Request, masking: Masking, rows: Spans, k_spans: Sequence[Spans], choice: Choice
+    group: Group, request: Request, masking: Masking, rows: Spans, k_spans: Sequence[Spans], choice: Choice
 ) -> Schedule:
     """Providers are chosen here, while they can still see that gradients will be asked of them."""
-    schedule: Schedule = [[] for _ in range(line.size)]
+    schedule: Schedule = [[] for _ in range(group.size)]
     if request.heads == 0:
         return schedule
     if holds_parameters(replace(request, score_mod=masking.score_mod)):
@@ -52,8 +52,8 @@ def plan(
             "use strategy='ulysses', or pass them as a float attn_mask"
         )
     candidates = []
-    for step in range(line.size):
-        keys = k_spans[(line.rank - step) % line.size]
+    for step in range(group.size):
+        keys = k_spans[(group.rank - step) % group.size]
         for block in visible_blocks(masking.band, rows, keys):
             candidates.append((step, Task(block, narrowed(rows, block.rows), narrowed(keys, block.keys))))
 

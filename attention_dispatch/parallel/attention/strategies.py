@@ -1,4 +1,4 @@
-"""Runs an agreed call. Ring and Ulysses are the hybrid with one of its two lines left out."""
+"""Runs an agreed call. Ring and Ulysses are the hybrid with one of its two groups left out."""
 
 import math
 from typing import Any
@@ -10,12 +10,12 @@ from attention_dispatch.dispatch import execution
 from attention_dispatch.masks.band import OPEN
 from attention_dispatch.parallel.attention import schedule
 from attention_dispatch.parallel.attention.blocks import shifted, trimmed
-from attention_dispatch.parallel.attention.call import Call
+from attention_dispatch.parallel.attention.call import SplitCall
 from attention_dispatch.parallel.attention.dropout import draw_seed, seeded
 from attention_dispatch.parallel.attention.masking import Masking
 from attention_dispatch.parallel.attention.ring import Ring
 from attention_dispatch.parallel.attention.ulysses import Ulysses
-from attention_dispatch.parallel.comm.group import Line
+from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import Spans, length, located
 from attention_dispatch.parallel.comm.ranks import Ranks
 from attention_dispatch.request import Request, Result
@@ -31,16 +31,18 @@ def prefers_ring(request: Request, size: int, choice: Choice) -> bool:
     return gives_lse and not holds_parameters(request)
 
 
-def attend(call: Call, ranks: Ranks, ring: Line, ulysses: Line, choice: Choice) -> Result:
+def attend(call: SplitCall, ranks: Ranks, ring: Group, ulysses: Group, choice: Choice) -> Result:
     request, masking = call.request, call.masking
     if request.batch * request.heads * request.value_dim * masking.q_len * masking.k_len == 0:
         return _nothing(request, masking)
     seed = draw_seed(request, ranks.rank)
-    trade = None
+    all_to_all = None
     if ulysses.size > 1:
         peers = ranks.along(ulysses)
-        trade = Ulysses(ulysses, request, [call.q_spans[n] for n in peers], [call.k_spans[n] for n in peers])
-        request, masking = trade.scatter(), masking.for_heads(trade.heads)
+        all_to_all = Ulysses(
+            ulysses, request, [call.q_spans[n] for n in peers], [call.k_spans[n] for n in peers]
+        )
+        request, masking = all_to_all.scatter(), masking.for_heads(all_to_all.heads)
     rows, all_keys = ranks.pooled(call.q_spans, ulysses)[ranks.rank], ranks.pooled(call.k_spans, ulysses)
 
     if ring.size == 1:
@@ -55,10 +57,10 @@ def attend(call: Call, ranks: Ranks, ring: Line, ulysses: Line, choice: Choice) 
         steps, notes = ranks.together(plan)
         busy = [notes[peer] for peer in ranks.along(ring)]
         result = Ring(ring, steps, busy, [length(spans) for spans in k_spans], seed).attend(request, masking)
-    return result if trade is None else trade.collect(result)
+    return result if all_to_all is None else all_to_all.collect(result)
 
 
-def attend_whole_keys(call: Call, ranks: Ranks, choice: Choice) -> Result:
+def attend_whole_keys(call: SplitCall, ranks: Ranks, choice: Choice) -> Result:
     seed = draw_seed(call.request, ranks.rank)
     rows = call.q_spans[ranks.rank]
     return ranks.together(lambda: (_on_all_keys(call.request, call.masking, rows, choice, seed), None))[0]

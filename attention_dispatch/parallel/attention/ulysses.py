@@ -1,12 +1,12 @@
-"""Ulysses: the ranks trade a slice of every head for all the slices of a few heads, and back."""
+"""Ulysses: an all-to-all turns a slice of every head into all the slices of a few heads, and back."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from attention_dispatch.parallel.comm.all_to_all import Route, Side, exchange
-from attention_dispatch.parallel.comm.group import Line
+from attention_dispatch.parallel.comm.all_to_all import Route, Side, all_to_all
+from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import Spans, end_to_end, even_sizes, joined, length, located
 from attention_dispatch.request import Request, Result
 
@@ -17,12 +17,12 @@ class Ulysses:
     """For one call. Head counts need not divide: the last ranks take one head fewer, which may be none."""
 
     def __init__(
-        self, line: Line, request: Request, q_spans: Sequence[Spans], k_spans: Sequence[Spans]
+        self, group: Group, request: Request, q_spans: Sequence[Spans], k_spans: Sequence[Spans]
     ) -> None:
-        self.line, self.request, self.q_spans, self.k_spans = line, request, q_spans, k_spans
-        self.group = request.heads // request.kv_heads
-        self.all_heads = end_to_end(even_sizes(request.heads, line.size))
-        self.heads = self.all_heads[line.rank]
+        self.group, self.request, self.q_spans, self.k_spans = group, request, q_spans, k_spans
+        self.heads_per_kv = request.heads // request.kv_heads
+        self.all_heads = end_to_end(even_sizes(request.heads, group.size))
+        self.heads = self.all_heads[group.rank]
 
     def scatter(self) -> Request:
         """The request for this rank's heads."""
@@ -33,11 +33,11 @@ class Ulysses:
             self._route(request.key.shape, kv_heads, self.k_spans),
             self._route(request.value.shape, kv_heads, self.k_spans),
         ]
-        query, key, value = exchange(self.line, routes, *request.qkv)
-        if key.shape[1] > 1 and (heads.start % self.group or heads.stop % self.group):
+        query, key, value = all_to_all(self.group, routes, *request.qkv)
+        if key.shape[1] > 1 and (heads.start % self.heads_per_kv or heads.stop % self.heads_per_kv):
             # The groups are cut unevenly, which GQA can't express.
-            owners = torch.arange(heads.start, heads.stop, device=key.device) // self.group
-            key, value = (x.index_select(1, owners - heads.start // self.group) for x in (key, value))
+            owners = torch.arange(heads.start, heads.stop, device=key.device) // self.heads_per_kv
+            key, value = (x.index_select(1, owners - heads.start // self.heads_per_kv) for x in (key, value))
         sinks = None if request.sinks is None else request.sinks[heads.start : heads.stop]
         return replace(request, query=query, key=key, value=value, sinks=sinks)
 
@@ -50,16 +50,20 @@ class Ulysses:
         routes = [
             self._route((*rows, *x.shape[3:]), self.all_heads, self.q_spans).reversed() for x in tensors
         ]
-        return Result(*exchange(self.line, routes, *tensors))
+        return Result(*all_to_all(self.group, routes, *tensors))
 
     def _kv_heads(self, heads: range) -> range:
-        return range(heads.start // self.group, -(-heads.stop // self.group)) if heads else range(0)
+        return (
+            range(heads.start // self.heads_per_kv, -(-heads.stop // self.heads_per_kv))
+            if heads
+            else range(0)
+        )
 
     def _route(self, shape: Sequence[int], heads: Sequence[range], spans: Sequence[Spans]) -> Route:
-        held, union = spans[self.line.rank], joined(span for each in spans for span in each)
+        held, union = spans[self.group.rank], joined(span for each in spans for span in each)
         sent = [[(_ALL, slice(h.start, h.stop), place) for place in located(held, held)] for h in heads]
         received = [[(_ALL, _ALL, place) for place in located(each, union)] for each in spans]
         return Route(
             Side(shape, sent, overlaps=sum(map(len, heads)) > shape[1]),
-            Side((shape[0], len(heads[self.line.rank]), length(union), *shape[3:]), received),
+            Side((shape[0], len(heads[self.group.rank]), length(union), *shape[3:]), received),
         )

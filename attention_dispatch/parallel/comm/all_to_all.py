@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import once_differentiable
 
-from attention_dispatch.parallel.comm.group import Line, forms_of, pack, room_for, unpack
+from attention_dispatch.parallel.comm.group import Group, forms_of, pack, room_for, unpack
 from attention_dispatch.parallel.comm.layout import Spans, joined, length, located
 
 Part = tuple[slice, ...]
@@ -32,50 +32,50 @@ class Route(NamedTuple):
         return Route(self.target, self.source)
 
 
-def exchange(line: Line, routes: Sequence[Route], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tensors if line.size == 1 else _Exchange.apply(line, routes, *tensors)
+def all_to_all(group: Group, routes: Sequence[Route], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tensors if group.size == 1 else _AllToAll.apply(group, routes, *tensors)
 
 
-def gather(line: Line, tensor: torch.Tensor, dim: int, spans: Sequence[Spans]) -> torch.Tensor:
-    """The line's slices in the order of their positions, which `spans` gives for each rank."""
+def gather(group: Group, tensor: torch.Tensor, dim: int, spans: Sequence[Spans]) -> torch.Tensor:
+    """The group's slices in the order of their positions, which `spans` gives for each rank."""
     dim %= tensor.dim()
     union = joined(span for held in spans for span in held)
     before = (slice(None),) * dim
-    mine = [(*before, place) for place in located(spans[line.rank], spans[line.rank])]
+    mine = [(*before, place) for place in located(spans[group.rank], spans[group.rank])]
     theirs = [[(*before, place) for place in located(held, union)] for held in spans]
     shape = (*tensor.shape[:dim], length(union), *tensor.shape[dim + 1 :])
-    route = Route(Side(tensor.shape, [mine] * line.size, overlaps=True), Side(shape, theirs))
-    return exchange(line, [route], tensor)[0]
+    route = Route(Side(tensor.shape, [mine] * group.size, overlaps=True), Side(shape, theirs))
+    return all_to_all(group, [route], tensor)[0]
 
 
-class _Exchange(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, line: Line, routes: Sequence[Route], *tensors: torch.Tensor) -> Any:
-        ctx.line, ctx.routes = line, routes
+    def forward(ctx: Any, group: Group, routes: Sequence[Route], *tensors: torch.Tensor) -> Any:
+        ctx.group, ctx.routes = group, routes
         # Checkpointing recomputes when a saved tensor is first read, and as far as the last one saved. A rank
         # with no heads saves nothing else, and must make the same transfers as the others.
         ctx.save_for_backward(torch.empty(0))
-        return _move(line, routes, tensors)
+        return _move(group, routes, tensors)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         _ = ctx.saved_tensors
-        return None, None, *_move(ctx.line, [route.reversed() for route in ctx.routes], grads)
+        return None, None, *_move(ctx.group, [route.reversed() for route in ctx.routes], grads)
 
 
-def _move(line: Line, routes: Sequence[Route], tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+def _move(group: Group, routes: Sequence[Route], tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     results = tuple(_allocate(route.target, x) for route, x in zip(routes, tensors, strict=True))
     outgoing = _by_rank([route.source for route in routes], tensors)
     incoming = _by_rank([route.target for route in routes], results)
-    parcel = line.start(
+    buffer = group.start(
         pack([part for parts in outgoing for part in parts], tensors[0].device),
         [room_for(forms_of(parts)) for parts in outgoing],
         [room_for(forms_of(parts)) for parts in incoming],
     ).wait()
     places = [place for parts in incoming for place in parts]
-    summed = [r.target.overlaps for rank in range(line.size) for r in routes for _ in r.target.parts[rank]]
-    for place, part, add in zip(places, unpack(parcel, forms_of(places)), summed, strict=True):
+    summed = [r.target.overlaps for rank in range(group.size) for r in routes for _ in r.target.parts[rank]]
+    for place, part, add in zip(places, unpack(buffer, forms_of(places)), summed, strict=True):
         (place.add_ if add else place.copy_)(part)
     return results
 

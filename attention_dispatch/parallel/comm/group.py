@@ -16,7 +16,7 @@ _side_channels: "WeakKeyDictionary[dist.ProcessGroup, Any]" = WeakKeyDictionary(
 
 
 class Form(NamedTuple):
-    """A tensor in a parcel."""
+    """A tensor in a buffer."""
 
     shape: Sequence[int]
     dtype: torch.dtype
@@ -38,20 +38,20 @@ def room_for(forms: Sequence[Form]) -> int:
     return sum(form.room for form in forms)
 
 
-def unpack(parcel: torch.Tensor, forms: Sequence[Form]) -> list[torch.Tensor]:
+def unpack(buffer: torch.Tensor, forms: Sequence[Form]) -> list[torch.Tensor]:
     tensors, start = [], 0
     for form in forms:
-        tensors.append(parcel[start : start + form.nbytes].view(form.dtype).view(form.shape))
+        tensors.append(buffer[start : start + form.nbytes].view(form.dtype).view(form.shape))
         start += form.room
     return tensors
 
 
 def pack(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
     forms = forms_of(tensors)
-    parcel = torch.empty(room_for(forms), dtype=torch.uint8, device=device)
-    for place, tensor in zip(unpack(parcel, forms), tensors, strict=True):
+    buffer = torch.empty(room_for(forms), dtype=torch.uint8, device=device)
+    for place, tensor in zip(unpack(buffer, forms), tensors, strict=True):
         place.copy_(tensor)
-    return parcel
+    return buffer
 
 
 def _wait_for(others: Callable[[], object]) -> None:
@@ -73,23 +73,25 @@ class Transfer(NamedTuple):
         return self.incoming.to(self.device)
 
 
-class Line:
-    """`stride` is the distance between neighbours in the mesh's row-major order. No group means one rank."""
+class Group:
+    """`stride` is the distance between neighbours in the mesh's row-major order. By default it is one rank."""
 
-    def __init__(self, group: dist.ProcessGroup | None = None, stride: int = 1) -> None:
-        self.group = group
+    def __init__(self, process_group: dist.ProcessGroup | None = None, stride: int = 1) -> None:
+        self.process_group = process_group
         self.stride = stride
-        self.rank = 0 if group is None else group.rank()
-        self.size = 1 if group is None else group.size()
+        self.rank = 0 if process_group is None else process_group.rank()
+        self.size = 1 if process_group is None else process_group.size()
 
-    def start(self, parcel: torch.Tensor, send_bytes: list[int], receive_bytes: list[int]) -> Transfer:
-        """Starts to send consecutive parts of `parcel` to the ranks in order. Every rank must call it."""
-        assert self.group is not None
-        device = parcel.device
-        if device.type != "cpu" and self.group._get_backend(device).name() == "gloo":
-            parcel = parcel.cpu()  # Ranks that share a GPU can't use NCCL, and gloo moves host memory.
-        incoming = parcel.new_empty(sum(receive_bytes))
-        work = dist.all_to_all_single(incoming, parcel, receive_bytes, send_bytes, self.group, async_op=True)
+    def start(self, buffer: torch.Tensor, send_bytes: list[int], receive_bytes: list[int]) -> Transfer:
+        """Starts to send consecutive parts of `buffer` to the ranks in order. Every rank must call it."""
+        assert self.process_group is not None
+        device = buffer.device
+        if device.type != "cpu" and self.process_group._get_backend(device).name() == "gloo":
+            buffer = buffer.cpu()  # Ranks that share a GPU can't use NCCL, and gloo moves host memory.
+        incoming = buffer.new_empty(sum(receive_bytes))
+        work = dist.all_to_all_single(
+            incoming, buffer, receive_bytes, send_bytes, self.process_group, async_op=True
+        )
         return Transfer(work, incoming, device)
 
     def share(self, note: Any) -> list[Any]:
@@ -113,12 +115,12 @@ class Line:
 
     def _side_channel(self) -> Any:
         """A gloo group of the same ranks, made without the rest of the world, which `new_group` needs."""
-        assert self.group is not None
-        if self.group not in _side_channels:
-            timeout = self.group._get_backend(self.group._device_types[0]).options._timeout
-            store = dist.PrefixStore("attention_dispatch", self.group.get_group_store())
-            _side_channels[self.group] = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
-        return _side_channels[self.group]
+        assert self.process_group is not None
+        if self.process_group not in _side_channels:
+            timeout = self.process_group._get_backend(self.process_group._device_types[0]).options._timeout
+            store = dist.PrefixStore("attention_dispatch", self.process_group.get_group_store())
+            _side_channels[self.process_group] = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        return _side_channels[self.process_group]
 
 
-ALONE = Line()
+ALONE = Group()

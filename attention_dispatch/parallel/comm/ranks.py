@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from attention_dispatch import errors
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.parallel.comm.all_to_all import gather
-from attention_dispatch.parallel.comm.group import Line
+from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import Spans, joined
 
 Value = TypeVar("Value")
@@ -21,10 +21,10 @@ _OTHER_PARALLELISM = re.compile(r"(^|_)(dp|ddp|fsdp|data|batch|tp|pp|ep)(_|$)|^r
 class Ranks:
     """A mesh's ranks, numbered in row-major order: the order of their slices."""
 
-    def __init__(self, lines: Sequence[Line]) -> None:
-        self.lines = tuple(lines)
-        self.rank = sum(line.rank * line.stride for line in lines)
-        self.size = lines[0].size * lines[0].stride
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self.groups = tuple(groups)
+        self.rank = sum(group.rank * group.stride for group in groups)
+        self.size = groups[0].size * groups[0].stride
 
     @classmethod
     def of(cls, mesh: DeviceMesh) -> "Ranks":
@@ -39,35 +39,35 @@ class Ranks:
                 "one sequence; pass only the one or two that do, as in mesh['cp'] or mesh['ring', 'ulysses']"
             )
         strides = [*mesh.shape[1:], 1]
-        return cls([Line(mesh.get_group(dim), stride) for dim, stride in enumerate(strides)])
+        return cls([Group(mesh.get_group(dim), stride) for dim, stride in enumerate(strides)])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
         return self  # A copy of a model runs on the same ranks.
 
-    def along(self, line: Line, through: int | None = None) -> range:
-        """The ranks of the line through this rank, or of the one parallel to it through another."""
+    def along(self, group: Group, through: int | None = None) -> range:
+        """The ranks of this rank's group, or of another rank's along the same dimension."""
         rank = self.rank if through is None else through
-        first = rank - rank // line.stride % line.size * line.stride
-        return range(first, first + line.size * line.stride, line.stride)
+        first = rank - rank // group.stride % group.size * group.stride
+        return range(first, first + group.size * group.stride, group.stride)
 
-    def pooled(self, spans: Sequence[Spans], line: Line) -> list[Spans]:
-        """Each rank's positions once it has those of its whole line."""
-        if line.size == 1:
+    def pooled(self, spans: Sequence[Spans], group: Group) -> list[Spans]:
+        """Each rank's positions once it has those of its whole group."""
+        if group.size == 1:
             return list(spans)
         return [
-            joined(x for peer in self.along(line, rank) for x in spans[peer]) for rank in range(self.size)
+            joined(x for peer in self.along(group, rank) for x in spans[peer]) for rank in range(self.size)
         ]
 
     def gather(self, tensor: torch.Tensor, dim: int, spans: Sequence[Spans]) -> torch.Tensor:
-        for line in reversed(self.lines):
-            tensor = gather(line, tensor, dim, [spans[peer] for peer in self.along(line)])
-            spans = self.pooled(spans, line)
+        for group in reversed(self.groups):
+            tensor = gather(group, tensor, dim, [spans[peer] for peer in self.along(group)])
+            spans = self.pooled(spans, group)
         return tensor
 
     def share(self, note: Any) -> list[Any]:
         notes = [note]
-        for line in reversed(self.lines):
-            notes = [each for group in line.share(notes) for each in group]
+        for group in reversed(self.groups):
+            notes = [each for shared in group.share(notes) for each in shared]
         return notes
 
     def together(self, step: Callable[[], tuple[Value, Any]]) -> tuple[Value, list[Any]]:

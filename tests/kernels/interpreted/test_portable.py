@@ -92,8 +92,8 @@ def check(q, k, v, *, keep=None, with_grad_lse=False, slack=1, **features):
     assert torch.equal(lse > -math.inf, seen)
     assert relative_error(lse[seen], expected_lse[seen]) < TOLERANCE[torch.float32]
     assert not out[~seen].any() and not grads.query[~seen].any()
-    row_terms = (expected_out * grad_out).sum(-1) - (grad_lse if with_grad_lse else 0)
-    assert relative_error(grads.row_terms, row_terms) < 2 * tolerance
+    delta = (expected_out * grad_out).sum(-1) - (grad_lse if with_grad_lse else 0)
+    assert relative_error(grads.delta, delta) < 2 * tolerance
     actual_grads = (grads.query, grads.key, grads.value, grads.bias)
     for name, x, actual, expected in zip("qkvb", given, actual_grads, expected_grads, strict=False):
         assert (actual.shape, actual.dtype) == (x.shape, x.dtype), name

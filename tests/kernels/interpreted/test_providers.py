@@ -37,11 +37,11 @@ def launched():
     """The names of the kernels launched so far."""
     names, keys, lower = [], [], launch._lower
 
-    def note(args, key, tiled):
+    def note(args, key, descriptors):
         if not any(key is seen for seen in keys):  # A tuple of arguments continues its launch's key.
             keys.append(key)
             names.append(key[0].__name__)
-        return lower(args, key, tiled)
+        return lower(args, key, descriptors)
 
     with mock.patch.object(launch, "_lower", note):
         yield names

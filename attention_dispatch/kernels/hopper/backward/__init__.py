@@ -11,7 +11,7 @@ from attention_dispatch.kernels.layout import empty_like_rows, padded_width
 from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_unit
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Gradients, Problem
 from attention_dispatch.kernels.runtime.launch import launch, multiprocessors
-from attention_dispatch.kernels.runtime.tma import Tiled
+from attention_dispatch.kernels.runtime.tma import TmaDescriptor
 from attention_dispatch.kernels.tiles.lists import by_key
 
 # dQ is summed in float32, in whole tiles. On short rows or small heads that is mostly padding.
@@ -98,11 +98,11 @@ def backward(
     sums = lse.new_empty((sum_tiles * sum_rows, SUM_COLUMNS.value))
     starts = lse.new_empty((places * 16, 8))
     tickets = lse.new_empty(1, dtype=torch.int32)
-    row_terms = lse.new_empty((batch, heads, q_len))
+    delta = lse.new_empty((batch, heads, q_len))
     launch(
         prepare,
         (sum_tiles,),
-        *(lse, grad_lse, row_terms, starts, sums, tickets),
+        *(lse, grad_lse, delta, starts, sums, tickets),
         *(unit, bias is not None),
         *(heads, q_len, places),
         *_rows(out),
@@ -119,12 +119,12 @@ def backward(
     launch(
         attention_backward,
         (min(programs, plan.whole + (plan.shares if plan.shared else 0)),),
-        Tiled(query, row_block),
-        Tiled(key, key_block),
-        Tiled(value, key_block),
-        Tiled(grad_out, row_block),
-        Tiled(starts, (16, 8)),
-        Tiled(sums, (sum_rows // 2, SUM_COLUMNS.value)),
+        TmaDescriptor(query, row_block),
+        TmaDescriptor(key, key_block),
+        TmaDescriptor(value, key_block),
+        TmaDescriptor(grad_out, row_block),
+        TmaDescriptor(starts, (16, 8)),
+        TmaDescriptor(sums, (sum_rows // 2, SUM_COLUMNS.value)),
         *(sums, tickets, scale, None if problem.softcap is None else float(problem.softcap), gain),
         *(*problem.band.bounds(q_len, k_len), places, *plan, *grad_key, *grad_value),
         *lists,
@@ -149,4 +149,4 @@ def backward(
         num_warps=8,
         launch_pdl=True,
     )
-    return Gradients(grads[0], grads[1], grads[2], row_terms)
+    return Gradients(grads[0], grads[1], grads[2], delta)

@@ -1,7 +1,7 @@
 """A consumer warpgroup of the backward. With keys as rows, P and dS come out ready to be register operands:
 
     S = K Q'        P = exp(S - lse)            dV += P dO
-    dP = V dO'      dS = P (dP - row term)      dK += dS Q      dQ += dS' K
+    dP = V dO'      dS = P (dP - delta)      dK += dS Q      dQ += dS' K
 
 dQ needs the dS of both warpgroups, and each computes half of its columns. It runs one step late, so that the
 warpgroups need not keep pace, and one's pointwise work falls under the other's products.

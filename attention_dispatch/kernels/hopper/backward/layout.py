@@ -67,11 +67,11 @@ class Item(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """A ring of `STAGES` steps."""
+    """A pipeline of `STAGES` steps."""
 
     query: gl.shared_memory_descriptor
     grad_out: gl.shared_memory_descriptor
-    starts: gl.shared_memory_descriptor  # Each row's `replay_start`, then its -row term.
+    starts: gl.shared_memory_descriptor  # Each row's `replay_start`, then its -delta.
     notes: gl.shared_memory_descriptor  # (first row, tile state, place among the sums, head * 2 + on an edge)
     ready: gl.shared_memory_descriptor
 

@@ -48,7 +48,7 @@ def _tile_of(
 def prepare(
     lse: tl.tensor,
     grad_lse: tl.tensor,
-    row_terms: tl.tensor,
+    delta: tl.tensor,
     starts: tl.tensor,
     sums: tl.tensor,
     tickets: tl.tensor,
@@ -78,16 +78,16 @@ def prepare(
         rows = tl.arange(0, ROWS)
         at, real = lane.to(tl.int64) * q_len + start + rows, start + rows < q_len
         row_starts = replay_start(tl.load(lse + at, real, _HIDDEN), biased, unit)
-        terms = tl.sum(
+        row_delta = tl.sum(
             tl.load(at_out, inside, 0.0).to(tl.float32) * tl.load(at_grad, inside, 0.0).to(tl.float32), 1
         )
         alive = ~(row_starts == _HIDDEN)
         if grad_lse is not None:
-            terms -= tl.where(alive, tl.load(grad_lse + at, real), 0.0)
-        tl.store(row_terms + at, terms, real)
+            row_delta -= tl.where(alive, tl.load(grad_lse + at, real), 0.0)
+        tl.store(delta + at, row_delta, real)
         at_starts = starts + place.to(tl.int64) * 2 * ROWS + rows
         tl.store(at_starts, row_starts)
-        tl.store(at_starts + ROWS, tl.where(alive, -terms, 0.0))
+        tl.store(at_starts + ROWS, tl.where(alive, -row_delta, 0.0))
     tl.store(sums + place.to(tl.int64) * ROWS * WIDTH + tl.arange(0, ROWS * WIDTH), 0.0)
     if place == 0:
         tl.store(tickets, 0)

@@ -123,20 +123,20 @@ def _send_work(
         first = gl.maximum(key - shape.upper, 0) // ROWS
         stop = gl.minimum(gl.minimum(key + KEYS, shape.k_len) - shape.lower, shape.q_len)
         count = gl.maximum(gl.cdiv(stop, ROWS) - first, 0)
-        total = count * together * end // order.shares - count * together * begin // order.shares
+        step_count = count * together * end // order.shares - count * together * begin // order.shares
     else:
         together = gl.where(lists.head_stride == 0, together, 1)
         listed = batch * lists.batch_stride + kv_head * shape.group * lists.head_stride + tile
-        total = 0
+        step_count = 0
         for member in range(0, shape.group, together):
             length = gl.load(lists.counts + listed + member * lists.head_stride) * together
-            total += length * end // order.shares - length * begin // order.shares
+            step_count += length * end // order.shares - length * begin // order.shares
 
-    work = Work(batch, kv_head, key, total, index - order.whole)
-    if total == 0:
+    work = Work(batch, kv_head, key, step_count, index - order.whole)
+    if step_count == 0:
         _send_item(sources, item, work)
     ahead = gl.minimum(
-        total, STAGES - 1
+        step_count, STAGES - 1
     )  # These steps load while the last item still holds the keys' buffer.
     for member in range(0, shape.group, together):
         if lists is not None:

@@ -1,4 +1,4 @@
-"""A `Problem` as kernel arguments: `Config` is compiled in, and `Call` is read at run time."""
+"""A `Problem` as kernel arguments: `Config` is compiled in, and `Scoring` is read at run time."""
 
 import math
 from typing import Any, NamedTuple
@@ -66,7 +66,7 @@ class Sizes(NamedTuple):
     upper: Any
 
 
-class Call(NamedTuple):
+class Scoring(NamedTuple):
     """All that turns products into weights. What is None is compiled out."""
 
     sizes: Sizes
@@ -78,11 +78,11 @@ class Call(NamedTuple):
     grad_gain: float | None
 
 
-def call_of(problem: Problem) -> Call:
+def scoring_of(problem: Problem) -> Scoring:
     batch, heads, q_len, _ = problem.query.shape
     _, kv_heads, k_len, _ = problem.key.shape
     sizes = (batch, heads, heads // kv_heads, q_len, k_len, *problem.band.bounds(q_len, k_len))
-    return Call(
+    return Scoring(
         Sizes(*map(pack, sizes)),
         float(problem.scale),
         None if problem.softcap is None else float(problem.softcap),
@@ -108,8 +108,8 @@ def _readable_bias(bias: torch.Tensor) -> torch.Tensor:
 
 
 @triton.jit
-def sizes_of(call: Call) -> Sizes:
-    packed = call.sizes
+def sizes_of(scoring: Scoring) -> Sizes:
+    packed = scoring.sizes
     return Sizes(
         unpack(packed.batch).to(tl.int32),
         unpack(packed.heads).to(tl.int32),

@@ -1,4 +1,4 @@
-"""Providers as `verify` and `bench` take them: `triton`, or `fp8:qk=fp8,min_seq=0` with options."""
+"""Providers as `verify`, `bench` and `tune` take them: `triton`, or `fp8:qk=fp8,min_seq=0` with options."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -6,22 +6,32 @@ from typing import NamedTuple
 from attention_dispatch import registry
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.registry import provider_name
+from attention_dispatch.scope.chains import Step, resolve
 from attention_dispatch.scope.settings import parse_options
 
 PLAIN_PYTORCH = ("native_math", "fp8_emulated")
 
 
-class Entrant(NamedTuple):
-    """`label` is what results call it, and parses to the same entrant."""
+class Candidate(NamedTuple):
+    """`label` is what results call it, and parses to the same candidate."""
 
     label: str
     provider: str
     options: dict[str, str]
 
+    @property
+    def step(self) -> Step:
+        """Raises for a wrong name or option, or a missing package."""
+        return resolve(self.provider, self.options).steps[0]
 
-def parse(texts: Iterable[str]) -> list[Entrant]:
-    """Each entrant once. Names may also be joined by commas."""
-    entrants = {}
+    @property
+    def lossy(self) -> bool:
+        return registry.load(self.provider).lossy
+
+
+def parse(texts: Iterable[str]) -> list[Candidate]:
+    """Each candidate once. Names may also be joined by commas."""
+    candidates = {}
     for text in texts:
         names, _, options_text = text.partition(":")
         try:
@@ -31,8 +41,8 @@ def parse(texts: Iterable[str]) -> list[Entrant]:
         suffix = ",".join(f"{key}={value}" for key, value in options.items())
         for name in map(provider_name, filter(str.strip, names.split(","))):
             label = f"{name}:{suffix}" if suffix else name
-            entrants[label] = Entrant(label, name, options)
-    return list(entrants.values())
+            candidates[label] = Candidate(label, name, options)
+    return list(candidates.values())
 
 
 def downloads(name: str) -> bool:
