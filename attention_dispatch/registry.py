@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from attention_dispatch.errors import InvalidArguments, UnknownProvider
+from attention_dispatch.request import Adapter
 from attention_dispatch.utils.text import normalise_name, suggest
 
 ENTRY_POINT_GROUP = "attention_dispatch.providers"
@@ -77,9 +78,6 @@ _BUILT_IN = {
     for member in AttentionProvider
 } | {"auto": "attention_dispatch.auto.rules"}
 
-# These ship with the package: where triton is missing they decline calls, and naming them is no error.
-OWN_KERNELS = frozenset({"triton", "fp8", "fp8_emulated"})
-
 # transformers', finetrainers' and diffusers' names, less their leading underscore.
 ALIASES = {
     "sdpa": "native",
@@ -101,6 +99,7 @@ class Provider(NamedTuple):
 
     name: str
     adapter: Any
+    linear: Adapter[Any, Any] | None = None
     version: str | None = None
     problem: str | None = None
 
@@ -111,6 +110,44 @@ class Provider(NamedTuple):
     @property
     def lossy(self) -> bool:
         return getattr(self.adapter, "LOSSY", False)
+
+    @property
+    def downloads(self) -> bool:
+        """Running it may download a kernel, which only a user who names it has agreed to."""
+        return getattr(self.adapter, "DOWNLOADS", False)
+
+    @property
+    def bundled(self) -> bool:
+        """It ships with the package. Where triton is missing it declines calls, and naming it is no error."""
+        return getattr(self.adapter, "BUNDLED", False)
+
+    @property
+    def reference(self) -> bool:
+        """It is there to be compared with, and far too slow to race."""
+        return getattr(self.adapter, "REFERENCE", False)
+
+    @property
+    def transformable(self) -> bool:
+        """It runs under torch.func and forward-mode differentiation."""
+        return getattr(self.adapter, "TRANSFORMABLE", False)
+
+    @property
+    def plans_each_shape(self) -> bool:
+        """On a GPU, a new shape may cost it about 50 ms, as it does cuDNN."""
+        return getattr(self.adapter, "PLANS_EACH_SHAPE", False)
+
+
+class _LinearOnly:
+    """Gives the rest of the protocol to a plugin that has only `LINEAR`."""
+
+    def __init__(self, plugin: Any) -> None:
+        self._plugin = plugin
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._plugin, name)
+
+    def decline(self, request: Any, options: Any) -> str:
+        return "it has only linear attention; use provider 'auto'"
 
 
 _registered: dict[str, Any] = {}
@@ -127,6 +164,7 @@ def register_provider(name: str, adapter: Any, *, replace: bool = False) -> None
 
     `adapter` is a module or object with `decline(request, options)` and `run(request, options)`, or its
     import path, `"package.module"` or `"package.module:attribute"`, which is imported on first use.
+    Its `LINEAR` attribute, if any, is such an adapter for `linear_attention`, and may be all that it has.
     `replace=True` overwrites an earlier plugin of that name.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", provider_name(name)):
@@ -137,7 +175,7 @@ def register_provider(name: str, adapter: Any, *, replace: bool = False) -> None
     if not replace and _registered.get(name, adapter) != adapter:
         raise InvalidArguments(f"{name!r} is already registered; choose another name, or pass replace=True")
     if not isinstance(adapter, str):
-        _check_adapter(adapter)
+        _checked(adapter)
     _registered[name] = adapter
     forget(name)
     for reload in reloaders:
@@ -181,22 +219,50 @@ def forget(name: str | None = None) -> None:
         cache.clear()
 
 
+def linear_names() -> list[str]:
+    """The providers that have linear attention, usable or not."""
+    return [name for name in names() if find(name).linear is not None]
+
+
 def _import(name: str) -> Provider:
-    adapter = None
+    provider = find(name)
+    if not hasattr(provider.adapter, "version"):
+        return provider
+    try:
+        return provider._replace(version=str(provider.adapter.version()))
+    except Exception as error:  # A broken wheel may raise anything.
+        return provider._replace(problem=f"{type(error).__name__}: {error}")
+
+
+def find(name: str) -> Provider:
+    """The provider of this canonical name, with its adapter imported but not its library."""
     try:
         source = _BUILT_IN.get(name) or (_registered[name] if name in _registered else _entry_points()[name])
-        found = source
-        if isinstance(source, str):  # Without a colon, resolve_name would swallow the import's own error.
-            found = pkgutil.resolve_name(source if ":" in source else f"{source}:")
-        if name != "auto":
-            _check_adapter(found)
-        adapter = found
-        return Provider(name, adapter, str(adapter.version()) if hasattr(adapter, "version") else None)
-    except Exception as error:  # A broken wheel may raise anything.
-        return Provider(name, adapter, problem=f"{type(error).__name__}: {error}")
+        adapter = _resolved(source)
+        return Provider(name, adapter) if name == "auto" else Provider(name, *_checked(adapter))
+    except Exception as error:
+        return Provider(name, None, problem=f"{type(error).__name__}: {error}")
 
 
-def _check_adapter(adapter: Any) -> None:
+def _resolved(source: Any) -> Any:
+    if not isinstance(source, str):
+        return source
+    # Without a colon, resolve_name would swallow the import's own error.
+    return pkgutil.resolve_name(source if ":" in source else f"{source}:")
+
+
+def _checked(adapter: Any) -> tuple[Any, Adapter[Any, Any] | None]:
+    """The adapters for softmax and for linear attention."""
+    linear = _resolved(getattr(adapter, "LINEAR", None))
+    if linear is not None:
+        _check_methods(linear)
+        if not hasattr(adapter, "decline") and not hasattr(adapter, "run"):
+            return _LinearOnly(adapter), linear
+    _check_methods(adapter)
+    return adapter, linear
+
+
+def _check_methods(adapter: Any) -> None:
     for method in ("decline", "run"):
         if not callable(getattr(adapter, method, None)):
             raise InvalidArguments(f"adapter {adapter!r} has no {method}(request, options); define it")

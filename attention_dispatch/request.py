@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch.autograd import forward_ad
@@ -154,6 +154,25 @@ class Result(NamedTuple):
     out: torch.Tensor
     lse: torch.Tensor | None = None
 
+
+Asked = TypeVar("Asked", contravariant=True)
+Answered = TypeVar("Answered", covariant=True)
+
+
+class Adapter(Protocol[Asked, Answered]):
+    """A module or object that serves a provider. docs/writing-a-provider.md lists its optional attributes.
+
+    It is an `Adapter[Request, Result]`, and its `LINEAR` is an `Adapter[LinearRequest, LinearResult]`.
+    """
+
+    def decline(self, request: Asked, options: Any, /) -> str | None:
+        """Why it can't serve this call and what to do instead, or None. It launches nothing."""
+
+    def run(self, request: Asked, options: Any, /) -> Answered: ...
+
+
+# The reason for which a call moves on with no warning, whatever `fallback` is.
+DEFERRED = "the query is shorter than min_seq"
 
 _new, _set = object.__new__, object.__setattr__
 

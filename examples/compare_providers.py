@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from attention_dispatch import UnsupportedCall, attention_provider, available_providers, install, record
-from attention_dispatch.conformance.candidates import downloads
+from attention_dispatch import UnsupportedCall, attention_provider, install, record
+from attention_dispatch.conformance.candidates import unless_named
 from attention_dispatch.utils.environment import choose_device, describe
 from attention_dispatch.utils.text import table
 from attention_dispatch.utils.timing import time_alternately
@@ -44,7 +44,7 @@ class Block(nn.Module):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("providers", nargs="*", help="default: each usable one")
-    names = parser.parse_args().providers or [x for x in available_providers() if not downloads(x)]
+    names = parser.parse_args().providers or [one.label for one in unless_named(references=True)]
     device = choose_device(None)
     heads, head_dim, length = (16, 128, 16384) if device.type == "cuda" else (2, 64, 2048)
     torch.manual_seed(0)

@@ -5,7 +5,6 @@ last column is read from the reports of `verify` in benchmarks/results/. With `-
 and the exit status says whether the page is current.
 """
 
-import pkgutil
 import re
 import sys
 from dataclasses import replace
@@ -14,10 +13,9 @@ from unittest import mock
 
 import torch
 
-from attention_dispatch import masks
+from attention_dispatch import masks, registry
 from attention_dispatch.conformance import Report
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
-from attention_dispatch.registry import ADAPTER_PATHS
 from attention_dispatch.request import Request
 from attention_dispatch.utils.files import write_atomically
 
@@ -67,9 +65,11 @@ def probes():
     }
 
 
-def support_row(name, path):
-    adapter = pkgutil.resolve_name(path)
+def support_row(name):
+    adapter = registry.find(name).adapter
     options = adapter.Options() if hasattr(adapter, "Options") else None
+    if hasattr(options, "min_seq"):
+        options = adapter.Options(min_seq=0)
 
     def takes(request):
         return adapter.decline(request, options) is None
@@ -102,8 +102,8 @@ def support_table():
         mock.patch("attention_dispatch.backends.native_cudnn._cudnn_version", lambda: 91900),
         mock.patch("attention_dispatch.backends.hub._problem", lambda *source: None),
     ):
-        paths = {str(name): path for name, path in ADAPTER_PATHS.items() if name != "auto"}
-        rows = [[*support_row(name, path), real_runs(name)] for name, path in paths.items()]
+        names = [str(name) for name in registry.AttentionProvider if name != "auto"]
+        rows = [[*support_row(name), real_runs(name)] for name in names]
     header = ["Provider", "Dtypes", "Head size", *probes(), "Run against the real library: version, GPU"]
     return markdown(header, rows)
 

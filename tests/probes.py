@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict
 
 from attention_dispatch.backends import native_math
-from attention_dispatch.request import Result
+from attention_dispatch.request import DEFERRED, Result
 from attention_dispatch.utils.timing import Timing
 from tests.paths import ROOT
 
@@ -29,10 +29,9 @@ class Times:
     def __init__(self, factor):
         self.factor = factor
 
-    def defers(self, request, options):
-        return request.q_len < options.min_seq
-
     def decline(self, request, options):
+        if request.q_len < options.min_seq:
+            return DEFERRED
         return "can't honour softcap" if request.softcap is not None else None
 
     def run(self, request, options):

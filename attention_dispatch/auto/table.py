@@ -21,8 +21,6 @@ from attention_dispatch.utils.files import read_versioned
 
 # An entry also serves calls whose every size is within this factor of its own.
 REACH = 1.5
-# cuDNN takes about 50 ms to plan for each new shape, so its timings hold for the exact shape only.
-_PLANS_EACH_SHAPE = ("native", "native_cudnn")
 _CACHE_SIZE = 4096
 
 _tables: "weakref.WeakValueDictionary[str, Table]" = weakref.WeakValueDictionary()
@@ -90,14 +88,15 @@ class Table:
             return None
         call = entries[found]
         best = call.outcomes[call.best]
-        if found != signature and device != "cpu" and best.provider in _PLANS_EACH_SHAPE:
-            return None
         try:
-            return resolve(best.provider, best.options)
+            chain = resolve(best.provider, best.options)
         except AttentionError as error:
             raise InvalidArguments(
                 f"{self.path} chose {call.best!r}; tune again, or mend this: {error}"
             ) from None
+        # Such a provider's timings hold for the exact shape only.
+        unmeasured = found != signature and device != "cpu" and registry.load(chain.first).plans_each_shape
+        return None if unmeasured else chain
 
     def _remember(self, question: tuple[Any, ...], answer: Any) -> Any:
         if len(_answers) >= _CACHE_SIZE:

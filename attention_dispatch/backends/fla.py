@@ -9,8 +9,9 @@ from attention_dispatch.request import Request
 
 
 class Fla(Library):
-    ABILITIES = frozenset({"causal", "window", "varlen", "sinks", "grad"})
+    KERNEL_FEATURES = frozenset({"causal", "window", "varlen", "sinks", "grad"})
     INSTALL = "pip install fla-core"
+    LINEAR = "attention_dispatch.linear.fla"
 
     def version(self) -> str:
         import fla

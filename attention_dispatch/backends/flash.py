@@ -8,7 +8,7 @@ from attention_dispatch.backends.lowering.call import Answer, LibraryCall, Seque
 from attention_dispatch.backends.lowering.library import Library
 from attention_dispatch.request import Request
 
-FLASH_ABILITIES = frozenset(
+FLASH_FEATURES = frozenset(
     {"open", "causal", "offset", "window", "two_sided", "varlen", "softcap", "lse", "grad"}
 )
 
@@ -49,7 +49,7 @@ def as_sequences(call: LibraryCall) -> LibraryCall:
 
 
 class Flash2(Library):
-    ABILITIES = FLASH_ABILITIES | {"dropout"}
+    KERNEL_FEATURES = FLASH_FEATURES | {"dropout"}
     INSTALL = "pip install flash-attn --no-build-isolation"
     TRACEABLE = True
 
@@ -63,15 +63,15 @@ class Flash2(Library):
     def functions(self, options: Any) -> Any:
         return self.module
 
-    def abilities(self, request: Request) -> frozenset[str]:
+    def kernel_features(self, request: Request) -> frozenset[str]:
         if not request.dropout_p:
-            return self.ABILITIES
+            return self.KERNEL_FEATURES
         # With dropout it raises on softcap, and returns the LSE only beside the whole matrix of weights.
         ruled_out = {"softcap", "lse"}
         wide = max(request.head_dim, request.value_dim) > 192
         if wide and request.capability not in ((8, 0), (9, 0)):
             ruled_out.add("grad")  # That backward needs more shared memory than these GPUs have.
-        return self.ABILITIES - ruled_out
+        return self.KERNEL_FEATURES - ruled_out
 
     def attend(self, call: LibraryCall, options: Any) -> Answer:
         functions = self.functions(options)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attention_dispatch.backends.flash import FLASH_ABILITIES, call_flash
+from attention_dispatch.backends.flash import FLASH_FEATURES, call_flash
 from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.library import Library, installed_version, wrong_gpu
 from attention_dispatch.backends.lowering.tensors import HALF
@@ -24,11 +24,11 @@ _HEAD_DIMS = (64, 96, 128, 192, 256)
 
 
 class Flash3(Library):
-    ABILITIES = FLASH_ABILITIES
+    KERNEL_FEATURES = FLASH_FEATURES
     INSTALL = "pip install fa3-fwd  # forward only; to train, build hopper/ in Dao-AILab/flash-attention"
     TRACEABLE = True
 
-    built = FLASH_ABILITIES
+    built = FLASH_FEATURES
     has_ampere = True
     max_deterministic_head_dim = 192
 
@@ -40,7 +40,7 @@ class Flash3(Library):
         if importlib.util.find_spec(f"{prefix}_config") is not None:
             flags = importlib.import_module(f"{prefix}_config").CONFIG["build_flags"]
             left_out = {name.partition("_DISABLE_")[2].upper() for name, is_set in flags.items() if is_set}
-        self.built = FLASH_ABILITIES.difference(*(_BUILD_FLAGS.get(flag, ()) for flag in left_out))
+        self.built = FLASH_FEATURES.difference(*(_BUILD_FLAGS.get(flag, ()) for flag in left_out))
         self.DTYPES = (torch.bfloat16,) if "FP16" in left_out else HALF
         sizes = [size for size in _HEAD_DIMS if f"HDIM{size}" not in left_out]
         self.MAX_HEAD_DIM = max(sizes)
@@ -56,10 +56,10 @@ class Flash3(Library):
     def functions(self, options: Any) -> Any:
         return self.module
 
-    def abilities(self, request: Request) -> frozenset[str]:
+    def kernel_features(self, request: Request) -> frozenset[str]:
         return self.built
 
-    def objection(self, request: Request) -> str | None:
+    def own_decline(self, request: Request) -> str | None:
         major = request.capability[0]
         if major != 9 and not (major == 8 and self.has_ampere):
             return wrong_gpu(request, "from Ampere to Hopper" if self.has_ampere else "a Hopper")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from attention_dispatch.backends.flash import FLASH_ABILITIES, call_flash
+from attention_dispatch.backends.flash import FLASH_FEATURES, call_flash
 from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.library import Library, installed_version, wrong_gpu
 from attention_dispatch.backends.lowering.tensors import smallest_fit
@@ -17,7 +17,7 @@ _DEEPSEEK_SIZES = (192, 128)
 
 
 class Flash4(Library):
-    ABILITIES = FLASH_ABILITIES | {"sinks", "lse_grad"}
+    KERNEL_FEATURES = FLASH_FEATURES | {"sinks", "lse_grad"}
     INSTALL = "pip install --pre flash-attn-4"
 
     def version(self) -> str:
@@ -26,17 +26,17 @@ class Flash4(Library):
         self.module = flash_attn.cute
         return installed_version("flash-attn-4")  # Its `__version__` reads 0.0.0.
 
-    def objection(self, request: Request) -> str | None:
+    def own_decline(self, request: Request) -> str | None:
         return None if 8 <= request.capability[0] <= 12 else wrong_gpu(request, "from Ampere to Blackwell")
 
-    def abilities(self, request: Request) -> frozenset[str]:
+    def kernel_features(self, request: Request) -> frozenset[str]:
         major = request.capability[0]
         if major == 8:
-            return self.ABILITIES - {"grad"}
+            return self.KERNEL_FEATURES - {"grad"}
         if major == 12 and request.needs_grad:
             deterministic = {"grad"} if torch.are_deterministic_algorithms_enabled() else set()
-            return self.ABILITIES - {"softcap", "sinks"} - deterministic
-        return self.ABILITIES
+            return self.KERNEL_FEATURES - {"softcap", "sinks"} - deterministic
+        return self.KERNEL_FEATURES
 
     def head_sizes(self, request: Request) -> tuple[int, int]:
         major = request.capability[0]

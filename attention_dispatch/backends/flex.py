@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
 from attention_dispatch.backends import native
 from attention_dispatch.backends.lowering import flex_blocks, flex_mods
+from attention_dispatch.backends.lowering.features import in_words
 from attention_dispatch.backends.lowering.lse import fold_sinks
 from attention_dispatch.backends.lowering.tensors import HALF, MAX_GRID, aligned, past_32_bits, wrong_dtype
 from attention_dispatch.request import Request, Result
@@ -34,11 +35,11 @@ _FIX = "use provider 'auto'"
 
 def decline(request: Request, options: None) -> str | None:
     if extra := request.features - FEATURES:
-        return f"can't honour {', '.join(sorted(extra))}; {_FIX}"
+        return f"can't honour {in_words(extra)}; {_FIX}"
     if reason := wrong_dtype(request.dtype, DTYPES):
         return reason
     if request.query.is_cpu:
-        return _cpu_objection(request)
+        return _decline_on_cpu(request)
     if request.capability < (8, 0):
         return f"query is on {request.device}; use the CPU, or an Ampere or newer NVIDIA GPU"
     if request.head_dim > MAX_HEAD_DIM or request.value_dim > MAX_HEAD_DIM:
@@ -48,7 +49,7 @@ def decline(request: Request, options: None) -> str | None:
     return past_32_bits(request.qkv)
 
 
-def _cpu_objection(request: Request) -> str | None:
+def _decline_on_cpu(request: Request) -> str | None:
     if request.needs_grad or flex_mods.holds_parameters(request):
         return f"it has no backward on the CPU; {_FIX}"
     if (request.return_lse or request.sinks is not None) and _is_fused(request):

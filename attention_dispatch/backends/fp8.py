@@ -3,19 +3,21 @@
 import torch
 
 from attention_dispatch.backends.lowering import fp8_options, own_kernels
-from attention_dispatch.request import Request, Result
+from attention_dispatch.request import DEFERRED, Request, Result
 
 FEATURES = own_kernels.FEATURES
 DTYPES = (torch.float16, torch.bfloat16)
 INSTALL = own_kernels.INSTALL
 LOSSY = True
+BUNDLED = True
 Options = fp8_options.Options
-defers = fp8_options.defers
 version = own_kernels.version
 
 
 def decline(request: Request, options: Options) -> str | None:
-    return own_kernels.objection(request, (8, 9), "Ada, Hopper", DTYPES, "fp8_emulated")
+    if request.query.shape[2] < options.min_seq:
+        return DEFERRED
+    return own_kernels.decline(request, (8, 9), "Ada, Hopper", DTYPES, "fp8_emulated")
 
 
 def run(request: Request, options: Options) -> Result:

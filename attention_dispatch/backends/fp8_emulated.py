@@ -13,17 +13,20 @@ from attention_dispatch.kernels.fp8 import constants, emulated
 from attention_dispatch.kernels.fp8.emulated_chunk import Chunk, Keys, attend, kept_in
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS
 from attention_dispatch.kernels.tiles.storage import tile_shape
-from attention_dispatch.request import Request, Result
+from attention_dispatch.request import DEFERRED, Request, Result
 
 FEATURES = own_kernels.FEATURES
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 LOSSY = True
+BUNDLED = True
+REFERENCE = True
 Options = fp8_options.Options
-defers = fp8_options.defers
 version = native_math.version
 
 
 def decline(request: Request, options: Options) -> str | None:
+    if request.query.shape[2] < options.min_seq:
+        return DEFERRED
     if request.dtype not in DTYPES:
         return f"query is {request.dtype}; cast to float16, bfloat16 or float32"
     if request.score_mod is not None:

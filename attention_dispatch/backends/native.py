@@ -2,11 +2,15 @@
 
 import torch
 
+from attention_dispatch.backends.lowering.features import in_words
 from attention_dispatch.backends.lowering.sdpa import SDPA_FEATURES, sdpa_mask
 from attention_dispatch.request import Request, Result
 
 FEATURES = SDPA_FEATURES
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+TRANSFORMABLE = True
+PLANS_EACH_SHAPE = True
+LINEAR = "attention_dispatch.linear.native"
 
 # Not F's attribute, which is the dispatcher once installed.
 sdpa = torch._C._nn.scaled_dot_product_attention
@@ -18,7 +22,7 @@ def version() -> str:
 
 def decline(request: Request, options: None) -> str | None:
     if extra := request.features - FEATURES:
-        return f"SDPA has no {', '.join(sorted(extra))}; use provider 'auto'"
+        return f"SDPA has no {in_words(extra)}; use provider 'auto'"
     return None
 
 

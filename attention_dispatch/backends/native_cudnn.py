@@ -17,6 +17,7 @@ from attention_dispatch.request import Request, Result
 # cuDNN rounds dropout_p to sixteenths, and its draws are correlated: counts of them spread twice as far.
 FEATURES = fused.FEATURES - {"bias_grad", "dropout"}
 DTYPES = HALF
+PLANS_EACH_SHAPE = True
 version = native.version
 # torch keeps plans by the bytes of a call's settings. So ours are not shared with its other callers, whose
 # gradients may have any layout.
@@ -26,7 +27,7 @@ _NO_DROPOUT = -0.0
 def decline(request: Request, options: None) -> str | None:
     if reason := fused.wrong_gpu(request, (8, 0), "an Ampere or newer NVIDIA GPU"):
         return reason
-    if reason := fused.objection(request, FEATURES, DTYPES):
+    if reason := fused.decline(request, FEATURES, DTYPES):
         return reason
     if _cudnn_version() < 90000:
         return "this torch has no cuDNN 9; use provider 'native_flash'"

@@ -19,7 +19,7 @@ _FAULTS = faults.INPUT_OFFSETS, faults.MASK_OFFSETS, faults.DROPOUT_OFFSETS  # `
 def decline(request: Request, options: None) -> str | None:
     least = (8, 0) if request.dtype == torch.bfloat16 else (5, 0)
     wrong_gpu = fused.wrong_gpu(request, least, "an NVIDIA GPU, Ampere or newer for bfloat16")
-    if reason := wrong_gpu or fused.objection(request, FEATURES, DTYPES):
+    if reason := wrong_gpu or fused.decline(request, FEATURES, DTYPES):
         return reason
     if in_torch_func() and faults.is_masked(request) and request.k_len % 8:
         return "vmap would copy the mask to rows that its kernel can't read; use provider 'native_math'"

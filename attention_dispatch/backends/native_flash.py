@@ -21,10 +21,10 @@ _SMALL_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))
 
 def decline(request: Request, options: None) -> str | None:
     if request.query.is_cpu:
-        return fused.objection(request, _CPU_FEATURES, DTYPES)
+        return fused.decline(request, _CPU_FEATURES, DTYPES)
     if reason := fused.wrong_gpu(request, (8, 0), "the CPU, or an Ampere or newer GPU"):
         return reason
-    if reason := fused.objection(request, _CUDA_FEATURES, HALF):
+    if reason := fused.decline(request, _CUDA_FEATURES, HALF):
         return reason
     limit = 192 if request.capability in _SMALL_SHARED_MEMORY and request.needs_grad else 256
     if request.head_dim > limit or request.value_dim > limit:

@@ -17,6 +17,8 @@ from attention_dispatch.request import Request, Result, is_transformed
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
 DTYPES = native.DTYPES
+TRANSFORMABLE = True
+REFERENCE = True
 version = native.version
 
 # Scores in a chunk. Each takes 4 bytes in a handful of temporaries; an accelerator needs more to keep busy.

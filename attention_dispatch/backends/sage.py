@@ -44,7 +44,7 @@ class Fp8CudaOptions(CudaOptions):
 class Sage(Library):
     """`sageattn`, which picks a kernel for the GPU. Version 2 ignores every option."""
 
-    ABILITIES = _BASIC | {"lse"}
+    KERNEL_FEATURES = _BASIC | {"lse"}
     INSTALL = "pip install sageattention  # version 1; for version 2, build thu-ml/SageAttention"
     LOSSY = True
     MAX_HEAD_DIM = 128
@@ -63,11 +63,11 @@ class Sage(Library):
     def functions(self, options: Any) -> Any:
         return self.module
 
-    def abilities(self, request: Request) -> frozenset[str]:
-        return self.ABILITIES - {"lse"} if self.is_version_1 else self.ABILITIES
+    def kernel_features(self, request: Request) -> frozenset[str]:
+        return self.KERNEL_FEATURES - {"lse"} if self.is_version_1 else self.KERNEL_FEATURES
 
-    def objection(self, request: Request) -> str | None:
-        if reason := super().objection(request):
+    def own_decline(self, request: Request) -> str | None:
+        if reason := super().own_decline(request):
             return reason
         if self.GPUS and not self.is_version_1 and request.capability not in self.GPUS:
             names = ", ".join([f"{major}.{minor}" for major, minor in self.GPUS])
@@ -110,7 +110,7 @@ class Sage(Library):
 
 
 class SageVarlen(Sage):
-    ABILITIES = _BASIC | {"varlen"}
+    KERNEL_FEATURES = _BASIC | {"varlen"}
     GPUS = ()  # Triton compiles it for any.
     READS_LENGTHS_ON_HOST = True
     Options = SmoothingOptions
@@ -145,7 +145,7 @@ class SageKernel(Sage):
         self.Options, self.flag, self.GPUS = options, flag, gpus
         self.function_name, self.kind = f"sageattn_qk_int8_pv_{kernel}", kernel.removesuffix("_sm90")
         if flag is None:
-            self.ABILITIES = self.ABILITIES | {"keep"}
+            self.KERNEL_FEATURES = self.KERNEL_FEATURES | {"keep"}
         super().__init__(f"sage_qk_int8_pv_{kernel}")
 
     def version(self) -> str:

@@ -45,7 +45,7 @@ def _contiguous(x: Tensor) -> Tensor:
 
 class TransformerEngine(Library):
     # No dropout: cuDNN gives groups of four queries the same draws.
-    ABILITIES = frozenset(
+    KERNEL_FEATURES = frozenset(
         {"open", "causal", "offset", "window", "two_sided", "varlen", "keep", "bias", "softcap", "grad"}
     )
     INSTALL = "pip install --no-build-isolation 'transformer-engine[pytorch]'"
@@ -64,14 +64,14 @@ class TransformerEngine(Library):
         self.trains_wide_heads = get_cudnn_version() >= (9, 19)
         return transformer_engine.__version__
 
-    def objection(self, request: Request) -> str | None:
+    def own_decline(self, request: Request) -> str | None:
         wide = max(request.head_dim, request.value_dim) > 128
         if wide and request.needs_grad and request.capability == (9, 0) and not self.trains_wide_heads:
             return "its cuDNN gets gradients wrong for head sizes over 128; upgrade that to 9.19 or newer"
-        return super().objection(request)
+        return super().own_decline(request)
 
-    def abilities(self, request: Request) -> frozenset[str]:
-        return self.ABILITIES if self.has_softcap else self.ABILITIES - {"softcap"}
+    def kernel_features(self, request: Request) -> frozenset[str]:
+        return self.KERNEL_FEATURES if self.has_softcap else self.KERNEL_FEATURES - {"softcap"}
 
     def head_sizes(self, request: Request) -> tuple[int, int]:
         # Only at 256 does it know that FlashAttention 3's widest kernel has no deterministic backward.

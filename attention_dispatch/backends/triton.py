@@ -10,11 +10,12 @@ from attention_dispatch.request import Request, Result
 FEATURES = own_kernels.FEATURES
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 INSTALL = own_kernels.INSTALL
+BUNDLED = True
 version = own_kernels.version
 
 
 def decline(request: Request, options: None) -> str | None:
-    return own_kernels.objection(request, (8, 0), "Ampere", DTYPES, "auto")
+    return own_kernels.decline(request, (8, 0), "Ampere", DTYPES, "auto")
 
 
 def run(request: Request, options: None) -> Result:

@@ -14,13 +14,13 @@ _FLASH_ONLY = frozenset({"window", "two_sided"})
 _EFFICIENT_ONLY = frozenset({"keep", "bias", "bias_grad"})
 
 
-def _flash_serves(request: Request) -> bool:
+def _uses_flash(request: Request) -> bool:
     narrow = max(request.head_dim, request.value_dim) <= (192 if request.dropout_p else 256)
     return request.dtype in HALF and request.capability >= (8, 0) and narrow
 
 
 class Xformers(Library):
-    ABILITIES = (
+    KERNEL_FEATURES = (
         _FLASH_ONLY | _EFFICIENT_ONLY | {"open", "causal", "offset", "varlen", "dropout", "lse", "grad"}
     )
     INSTALL = "pip install xformers  # from 0.0.36, with mslk from PyTorch's package index"
@@ -41,27 +41,27 @@ class Xformers(Library):
         self.biases = xformers.ops.fmha.attn_bias
         return xformers.__version__
 
-    def objection(self, request: Request) -> str | None:
+    def own_decline(self, request: Request) -> str | None:
         if request.capability < (5, 0):
             return wrong_gpu(request, "Maxwell or newer")
         if request.dtype == torch.bfloat16 and request.capability < (8, 0):
             return wrong_gpu(request, "Ampere or newer for bfloat16")
-        if request.capability > (9, 0) and not _flash_serves(request):
+        if request.capability > (9, 0) and not _uses_flash(request):
             return wrong_gpu(request, "up to Hopper for this dtype and head size")
         return past_32_bits(request.qkv)
 
-    def abilities(self, request: Request) -> frozenset[str]:
-        abilities = self.ABILITIES if _flash_serves(request) else self.ABILITIES - _FLASH_ONLY
+    def kernel_features(self, request: Request) -> frozenset[str]:
+        built_in = self.KERNEL_FEATURES if _uses_flash(request) else self.KERNEL_FEATURES - _FLASH_ONLY
         if request.capability > (9, 0):
-            abilities -= _EFFICIENT_ONLY
+            built_in -= _EFFICIENT_ONLY
         if request.needs_grad or request.dropout_p:
-            return abilities - {"lse"}
+            return built_in - {"lse"}
         if request.return_lse or request.sinks is not None:
-            return abilities - {"varlen"}  # The layout of that LSE depends on the kernel that it picks.
-        return abilities
+            return built_in - {"varlen"}  # The layout of that LSE depends on the kernel that it picks.
+        return built_in
 
     def head_sizes(self, request: Request) -> tuple[int, int]:
-        if _flash_serves(request):
+        if _uses_flash(request):
             return super().head_sizes(request)
         return round_up(request.head_dim, 8), round_up(request.value_dim, 8)
 

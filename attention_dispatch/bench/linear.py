@@ -5,13 +5,14 @@ from functools import cache, partial
 
 import torch
 
+from attention_dispatch import registry
 from attention_dispatch.bench.measure import Contender, Trial
 from attention_dispatch.bench.runner import Trials
 from attention_dispatch.conformance.linear import VARIANTS, Tensors, make_inputs, token_loop
 from attention_dispatch.conformance.reference import relative_error
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.linear.dispatch import ADAPTERS, linear_attention
-from attention_dispatch.scope.chains import default_step, resolve
+from attention_dispatch.linear.dispatch import linear_attention
+from attention_dispatch.scope.chains import resolve
 from attention_dispatch.scope.state import state
 from attention_dispatch.utils.text import suggest
 
@@ -36,7 +37,7 @@ def trials(
         if variant not in VARIANTS:
             raise InvalidArguments(f"no variant is named {variant!r}; {suggest(variant, VARIANTS)}")
     names = [resolve(name).first for name in providers]
-    names = names or [name for name in reversed(ADAPTERS) if default_step(name).problem is None]
+    names = names or [name for name in registry.linear_names() if registry.load(name).problem is None]
     state.dispatched = True  # No softmax call will come, and the runner's block would warn of that.
     return {
         _name(variant, shape): partial(prepare, variant, shape, names, device, dtype)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from attention_dispatch import attention_provider, available_providers
+from attention_dispatch import attention_provider
 from attention_dispatch.bench import linear, runner, softmax, workloads
 from attention_dispatch.bench.patterns import PATTERNS
 from attention_dispatch.bench.results import Pass, Results
@@ -166,10 +166,7 @@ def _trials(args: argparse.Namespace, device: torch.device) -> runner.Trials:
         for candidate in field:
             resolve(candidate.provider, candidate.options)  # Checks the name, the package and the options.
     else:
-        too_slow = candidates.PLAIN_PYTORCH if on_gpu else ()  # Seconds a call, on the GPU's workloads.
-        field = candidates.parse(
-            x for x in available_providers() if not (x in too_slow or candidates.downloads(x))
-        )
+        field = candidates.unless_named(references=not on_gpu)  # They take seconds on the GPU's workloads.
     return {one.name: partial(softmax.prepare, one, field, device, dtype) for one in chosen}
 
 

@@ -5,7 +5,6 @@ import argparse
 import torch
 
 from attention_dispatch import explain, registry
-from attention_dispatch.conformance.candidates import downloads
 from attention_dispatch.utils.environment import choose_device, describe
 from attention_dispatch.utils.text import table
 
@@ -35,4 +34,4 @@ def _status(name: str) -> str:
     ]
     if all(reasons):
         return f"loaded, but declines a plain call: {reasons[0]}"
-    return "usable when named; downloads its kernel" if downloads(name) else "usable"
+    return "usable when named; downloads its kernel" if registry.load(name).downloads else "usable"

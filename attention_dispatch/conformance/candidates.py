@@ -9,8 +9,6 @@ from attention_dispatch.registry import provider_name
 from attention_dispatch.scope.chains import Step, resolve
 from attention_dispatch.scope.settings import parse_options
 
-PLAIN_PYTORCH = ("native_math", "fp8_emulated")
-
 
 class Candidate(NamedTuple):
     """`label` is what results call it, and parses to the same candidate."""
@@ -45,6 +43,7 @@ def parse(texts: Iterable[str]) -> list[Candidate]:
     return list(candidates.values())
 
 
-def downloads(name: str) -> bool:
-    """Whether running it may download a kernel, which only a user who names it has agreed to."""
-    return getattr(registry.load(name).adapter, "DOWNLOADS", False)
+def unless_named(*, references: bool) -> list[Candidate]:
+    """Each usable provider that downloads nothing."""
+    usable = (registry.load(name) for name in registry.available_providers())
+    return parse(one.name for one in usable if not one.downloads and (references or not one.reference))

@@ -1,7 +1,8 @@
 """The conformance suite of `linear_attention`: every variant against the recurrence in float64."""
 
 import itertools
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +10,13 @@ import torch.nn.functional as F
 from attention_dispatch.conformance.outcomes import Wrong
 from attention_dispatch.conformance.reference import relative_error
 from attention_dispatch.errors import UnsupportedCall
-from attention_dispatch.linear.dispatch import ADAPTERS, linear_attention, select
+from attention_dispatch.linear.dispatch import linear_attention, select
 from attention_dispatch.linear.recurrent import decay_per_token, token_by_token
 from attention_dispatch.linear.request import build_request
 from attention_dispatch.scope.chains import resolve
 from attention_dispatch.scope.recording import record
 
-PROVIDERS = tuple(f"linear:{name}" for name in ADAPTERS)
+PREFIX = "linear:"
 
 # The number of dimensions of `log_decay`, and whether there is a `beta`.
 VARIANTS = {
@@ -92,17 +93,16 @@ def token_loop(inputs: Tensors, state: torch.Tensor, scale: float) -> tuple[torc
 
 
 def check(provider: str, case: Case, device: torch.device) -> dict[str, float]:
-    name = provider.removeprefix("linear:")
+    name = provider.removeprefix(PREFIX)
     resolve(name)  # Raises if its package is missing.
-    dtype = torch.float32 if name == "native" else torch.bfloat16
+    with suppress(UnsupportedCall):
+        return _check_in(torch.float32, name, case, device)
+    return _check_in(torch.bfloat16, name, case, device)
+
+
+def _check_in(dtype: torch.dtype, name: str, case: Case, device: torch.device) -> dict[str, float]:
     batch = 1 if case.offsets else 2
     inputs = make_inputs(case.variant, (batch, _HEADS, case.length, _DIM), device, dtype, case.decay_rate)
-    _, declined, _ = select(
-        build_request(inputs["query"], inputs["key"], inputs["value"], None, None, None, None, True, None),
-        name,
-    )
-    if declined:
-        raise UnsupportedCall(declined[0][1])
     sequences = len(case.offsets) - 1 if case.offsets else batch
     inputs["initial_state"] = _noise((sequences, _HEADS, _DIM, _DIM), seed=1).to(device)
 
@@ -135,14 +135,12 @@ def _attend(inputs: Tensors, case: Case, provider: str) -> tuple[torch.Tensor, t
     state, outputs = inputs["initial_state"], []
     cu_seqlens = torch.tensor(case.offsets, device=state.device) if case.offsets else None
     for start, end in itertools.pairwise((0, *case.cuts, case.length)):
-        out, state = linear_attention(
-            **_between(inputs, start, end),  # type: ignore[arg-type]
-            scale=_SCALE,
-            initial_state=state,
-            return_state=True,
-            cu_seqlens=cu_seqlens,
-            provider=provider,
-        )
+        arguments: dict[str, Any] = {"log_decay": None, "beta": None, **_between(inputs, start, end)}
+        arguments |= {"scale": _SCALE, "initial_state": state, "return_state": True, "cu_seqlens": cu_seqlens}
+        _, declined, _ = select(build_request(**arguments), provider)
+        if declined:
+            raise UnsupportedCall(declined[0][1])
+        out, state = linear_attention(**arguments, provider=provider)
         outputs.append(out)
     return torch.cat(outputs, 2), state
 

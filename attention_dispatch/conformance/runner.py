@@ -8,7 +8,7 @@ from contextlib import closing
 import torch
 
 from attention_dispatch import registry
-from attention_dispatch.conformance import candidates, suites, workers
+from attention_dispatch.conformance import candidates, linear, suites, workers
 from attention_dispatch.conformance.outcomes import Outcome, Report, served_nothing
 from attention_dispatch.errors import InvalidArguments, ProviderUnavailable
 from attention_dispatch.scope.chains import resolve
@@ -62,13 +62,12 @@ def verify(
 
 
 def _provider_names(providers: str | Sequence[str] | None) -> list[str]:
-    others = [name for suite in suites.SUITES for name in suite.PROVIDERS]
     if providers is None:
-        return [*registry.names(), *others]
+        return [*registry.names(), *(linear.PREFIX + name for name in registry.linear_names())]
     labels = []
     for text in [providers] if isinstance(providers, str) else providers:
-        if text.strip().lower() in others:
-            labels.append(text.strip().lower())
+        if text.strip().lower().startswith(linear.PREFIX):
+            labels.append(linear.PREFIX + registry.canonical(text.partition(":")[2]))
             continue
         for candidate in candidates.parse([text]):
             registry.canonical(candidate.provider)

@@ -11,7 +11,6 @@ from attention_dispatch.conformance.outcomes import Skipped
 from attention_dispatch.conformance.procedures import PROCEDURES
 from attention_dispatch.conformance.route import Route
 from attention_dispatch.errors import ProviderUnavailable
-from attention_dispatch.registry import OWN_KERNELS
 
 # Plain PyTorch would spend minutes on the 5e11 scores of the largest case.
 _MOST_PLAIN_SCORES = 2**33
@@ -20,13 +19,10 @@ _MOST_PLAIN_SCORES = 2**33
 def check(label: str, case: Case, device: torch.device) -> dict[str, float]:
     ((_, provider, options),) = candidates.parse([label])
     loaded = registry.load(provider)
-    if loaded.problem and provider not in OWN_KERNELS:
+    if loaded.problem and not loaded.bundled:
         raise ProviderUnavailable(loaded.problem + (f"; run: {loaded.install}" if loaded.install else ""))
     batch, heads, q_len, _ = case.shape
-    if (
-        provider in candidates.PLAIN_PYTORCH
-        and batch * heads * q_len * (case.k_len or q_len) > _MOST_PLAIN_SCORES
-    ):
+    if loaded.reference and batch * heads * q_len * (case.k_len or q_len) > _MOST_PLAIN_SCORES:
         raise Skipped("too slow in plain PyTorch")
     if "min_seq" in getattr(getattr(loaded.adapter, "Options", None), "model_fields", ()):
         options.setdefault("min_seq", "0")  # Or it would leave these short cases to another provider.

@@ -10,22 +10,20 @@ from types import ModuleType
 
 import torch
 
-from attention_dispatch.conformance import candidates, linear, softmax
+from attention_dispatch import registry
+from attention_dispatch.conformance import linear, softmax
 from attention_dispatch.conformance.outcomes import Outcome, Skipped, Status, Wrong
 from attention_dispatch.errors import ProviderUnavailable, UnsupportedCall
 
-# Other kinds of attention. Each lists its `PROVIDERS`, with a prefix as in "linear:native".
-SUITES: tuple[ModuleType, ...] = (linear,)
-
 
 def suite_of(provider: str) -> ModuleType:
-    return next((suite for suite in SUITES if provider in suite.PROVIDERS), softmax)
+    return linear if provider.startswith(linear.PREFIX) else softmax
 
 
 def run_case(provider: str, case_name: str, device: torch.device, named: bool) -> Outcome:
     """`named` says that the user asked for this provider, and did not leave the choice to us."""
     suite = suite_of(provider)
-    if not named and suite is softmax and candidates.downloads(provider):
+    if not named and suite is softmax and registry.load(provider).downloads:
         reason = "may download a kernel, so it is checked only when named"
         return Outcome(provider=provider, case=case_name, status="unavailable", reason=reason)
     case = next(case for case in suite.CASES if case.name == case_name)

@@ -10,7 +10,6 @@ from attention_dispatch.dispatch import checks
 from attention_dispatch.dispatch.fallback import fall_back
 from attention_dispatch.dispatch.normalise import Leading, autocast_dtype, normalise
 from attention_dispatch.dispatch.selection import (
-    DEFERRED,
     Declined,
     Selection,
     sdpa_only_kind,
@@ -20,7 +19,7 @@ from attention_dispatch.dispatch.selection import (
     walk,
 )
 from attention_dispatch.errors import AttentionError, UnsupportedCall
-from attention_dispatch.request import Arguments, Request, Result
+from attention_dispatch.request import DEFERRED, Arguments, Request, Result
 from attention_dispatch.scope import recording
 from attention_dispatch.scope.chains import Chain, Step, default_step
 from attention_dispatch.scope.state import Choice, state
@@ -130,7 +129,7 @@ def _fall_back(policy: str, declined: Declined) -> None:
 
 def run_step(step: Step, request: Request) -> Result:
     """Run a provider that has accepted this request. It needs no block, so any thread may call it."""
-    name, adapter, options, _, _ = step
+    name, adapter, options = step.name, step.adapter, step.options
     if _is_any_autocast_enabled() and autocast_dtype(request.query) is not None:
         # The inputs are cast already, and adapters choose their own precision from here on.
         with torch.autocast(request.query.device.type, enabled=False):

@@ -8,13 +8,11 @@ from torch import Tensor
 from attention_dispatch.auto import faults, rules
 from attention_dispatch.backends import native
 from attention_dispatch.compat.tracing import is_exporting, is_jit_tracing
-from attention_dispatch.request import Request, is_transformed
+from attention_dispatch.request import DEFERRED, Request, is_transformed
 from attention_dispatch.scope.chains import Chain, Step, default_step
 from attention_dispatch.scope.state import state
 
-DEFERRED = "the query is shorter than min_seq"
 _TRANSFORMED = "can't run under torch.func or forward-mode differentiation; use provider 'native_math'"
-_PLAIN_TORCH = ("native", "native_math")
 
 # (provider, reason) pairs.
 Declined = tuple[tuple[str, str], ...]
@@ -72,30 +70,26 @@ def walk(request: Request, chain: Chain) -> tuple[Step, Declined, bool]:
     for step in chain.steps:
         if step.name == "auto":
             return _choose_for_auto(request, transformed), declined, False
-        reason = objection(step, request, transformed)
+        reason = decline(step, request, transformed)
         if reason is None:
             return step, declined, False
         declined += ((step.name, reason),)
     return _choose_for_auto(request, transformed), declined, True
 
 
-def objection(step: Step, request: Request, transformed: bool = False) -> str | None:
+def decline(step: Step, request: Request, transformed: bool = False) -> str | None:
     """Why this provider passes the request on, or None if it takes it."""
-    name, adapter, options, problem, may_defer = step
-    if problem is not None:
-        return problem
-    if may_defer and adapter.defers(request, options):
-        return DEFERRED
-    if transformed and name not in _PLAIN_TORCH:
-        return _TRANSFORMED
-    return adapter.decline(request, options)
+    if step.problem is not None:
+        return step.problem
+    reason = step.adapter.decline(request, step.options)
+    return _TRANSFORMED if transformed and not step.transformable and reason != DEFERRED else reason
 
 
 def _choose_for_auto(request: Request, transformed: bool) -> Step:
     traced = is_jit_tracing()
     if traced or transformed or faults.sdpa_is_restricted():
         sdpa = default_step("native")
-        if objection(sdpa, request) is not None:
+        if decline(sdpa, request) is not None:
             return default_step("native_math")
         if traced:
             return sdpa
@@ -103,16 +97,16 @@ def _choose_for_auto(request: Request, transformed: bool) -> Step:
         return _first_without_fault(("native", *ours, "native_flash", "native_efficient"), request)
     tuning = state.tuning
     tuned = None if tuning is None else tuning.lookup(request)
-    if tuned is not None and objection_for_auto(tuned.steps[0], request) is None:
+    if tuned is not None and decline_for_auto(tuned.steps[0], request) is None:
         return tuned.steps[0]
     return by_rules(request)
 
 
-def objection_for_auto(step: Step, request: Request) -> str | None:
-    """As `objection`. Users who name `native` accept its faults, and users of `auto` do not."""
+def decline_for_auto(step: Step, request: Request) -> str | None:
+    """As `decline`. Users who name `native` accept its faults, and users of `auto` do not."""
     # An exported program picks its kernel where it runs.
     fault = faults.of_sdpa(request) if step.name == "native" and not is_exporting() else None
-    return fault or objection(step, request)
+    return fault or decline(step, request)
 
 
 def by_rules(request: Request) -> Step:
@@ -123,7 +117,7 @@ def by_rules(request: Request) -> Step:
 def _first_without_fault(names: Sequence[str], request: Request) -> Step:
     for name in names:
         step = default_step(name)
-        if objection_for_auto(step, request) is None:
+        if decline_for_auto(step, request) is None:
             return step
     return default_step("native_math")
 

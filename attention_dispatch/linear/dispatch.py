@@ -1,21 +1,22 @@
 """The entry point of linear attention: check, choose, run."""
 
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from attention_dispatch.compat.tracing import in_torch_func
 from attention_dispatch.dispatch.fallback import fall_back
-from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.linear import fla, native
-from attention_dispatch.linear.request import LinearRequest, build_request
+from attention_dispatch.linear.request import LinearRequest, LinearResult, build_request
+from attention_dispatch.request import Adapter
 from attention_dispatch.scope import recording
 from attention_dispatch.scope.blocks import current
-from attention_dispatch.scope.chains import default_step, resolve
+from attention_dispatch.scope.chains import Step, default_step, resolve
 from attention_dispatch.scope.state import state
 
-# The registry's providers that have a linear form, in the order that `auto` tries them.
-ADAPTERS: dict[str, ModuleType] = {"fla": fla, "native": native}
+if TYPE_CHECKING:
+    _adapters: list[Adapter[LinearRequest, LinearResult]] = [fla, native]
 
 
 def linear_attention(
@@ -49,7 +50,7 @@ def linear_attention(
         query, key, value, log_decay, beta, scale, initial_state, return_state, cu_seqlens
     )
     choice = current()
-    name, declined, fell_back = select(
+    step, declined, fell_back = select(
         request, state.settings.linear_provider if provider is None else provider
     )
     if fell_back:
@@ -58,47 +59,66 @@ def linear_attention(
     if checked:
         _check_inputs(request)
     if not torch.compiler.is_dynamo_compiling() and recording.active:
-        recording.notify(name, (request.query, request.key, request.value), declined, fell_back)
+        recording.notify(step.name, (request.query, request.key, request.value), declined, fell_back)
 
     if torch._C._is_any_autocast_enabled() and not request.query.is_meta:
         with torch.autocast(request.query.device.type, enabled=False):  # It would round the state to 16 bits.
-            out, last_state = ADAPTERS[name].run(request)
+            out, last_state = _run(step, request)
     else:
-        out, last_state = ADAPTERS[name].run(request)
+        out, last_state = _run(step, request)
     if checked and not out.isfinite().all():
         raise InvalidArguments(
-            f"provider {name!r} turned finite inputs into NaN or infinity; use a wider dtype, and with beta "
-            "normalise the keys"
+            f"provider {step.name!r} turned finite inputs into NaN or infinity; use a wider dtype, and with "
+            "beta normalise the keys"
         )
     return (out, last_state) if return_state else out
 
 
-def select(request: LinearRequest, provider: str) -> tuple[str, list[tuple[str, str]], bool]:
+def select(request: LinearRequest, provider: str) -> tuple[Step, list[tuple[str, str]], bool]:
     """Who serves the request, the named providers passed over and why, and whether that was all."""
     declined: list[tuple[str, str]] = []
     for step in resolve(provider).steps:
         if step.name == "auto":
             return _choose_for_auto(request), declined, False
-        if step.name in ADAPTERS:
-            reason = step.problem or ADAPTERS[step.name].decline(request)
-        else:
-            reason = f"it has no linear attention; use provider 'auto', {' or '.join(map(repr, ADAPTERS))}"
+        reason = step.problem or _decline(step, request)
         if reason is None:
-            return step.name, declined, False
+            return step, declined, False
         declined.append((step.name, reason))
     return _choose_for_auto(request), declined, True
 
 
-def _choose_for_auto(request: LinearRequest) -> str:
-    for name, adapter in ADAPTERS.items():
-        # In this order, so that a call which fla would decline never pays for importing it.
-        if adapter.decline(request) is None and default_step(name).problem is None:
-            return name
-    return "native"
+def _decline(step: Step, request: LinearRequest) -> str | None:
+    if step.linear is None:
+        return "it has no linear attention; use provider 'auto', 'fla' or 'native'"
+    if not step.transformable and (in_torch_func() or torch.autograd.forward_ad._current_level >= 0):
+        return "can't run under torch.func or forward-mode differentiation; use provider 'native'"
+    return step.linear.decline(request, step.options)
+
+
+def _choose_for_auto(request: LinearRequest) -> Step:
+    # In this order, so that a call which fla would decline never pays for importing it.
+    if fla.decline(request, None) is None:
+        step = default_step("fla")
+        if step.problem is None and _decline(step, request) is None:
+            return step
+    return default_step("native")
+
+
+def _run(step: Step, request: LinearRequest) -> LinearResult:
+    assert step.linear is not None
+    result = step.linear.run(request, step.options)
+    if not isinstance(result, tuple) or (request.return_state and result[1] is None):
+        wanted = (
+            "LinearResult(out, state), or decline return_state"
+            if request.return_state
+            else "LinearResult(out)"
+        )
+        raise AttentionError(f"the linear adapter of provider {step.name!r} must return {wanted}")
+    return LinearResult(*result)
 
 
 def _can_read_values(query: torch.Tensor) -> bool:
-    if torch.compiler.is_compiling() or query.is_meta or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or query.is_meta or in_torch_func():
         return False
     return not (query.is_cuda and torch.cuda.is_current_stream_capturing())
 

@@ -20,7 +20,7 @@ _MIN_LOG_DECAY = -30.0
 _Call = tuple[Callable[..., Any], dict[str, torch.Tensor | None]]  # A kernel and its gate arguments.
 
 
-def decline(request: LinearRequest) -> str | None:
+def decline(request: LinearRequest, options: None) -> str | None:
     query, value = request.query, request.value
     if not query.is_cuda:
         return f"query is on {query.device.type}; use a GPU, or provider 'native'"
@@ -32,12 +32,10 @@ def decline(request: LinearRequest) -> str | None:
         return f"the key dim is {query.shape[3]}; use up to {_MAX_KEY_DIM}, or provider 'native'"
     if query.numel() == 0 or value.numel() == 0:
         return "the call is empty; use provider 'native'"
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        return "can't run under torch.func or forward-mode differentiation; use provider 'native'"
     return None
 
 
-def run(request: LinearRequest) -> LinearResult:
+def run(request: LinearRequest, options: None) -> LinearResult:
     sequences, _, key_dim, value_dim = request.state_shape
     offsets, state = request.offsets, request.initial_state
     longest = request.key.shape[2] if offsets is None else max(map(operator.sub, offsets[1:], offsets))

@@ -12,11 +12,11 @@ from attention_dispatch.linear.request import LinearRequest, LinearResult
 _Tokens = list[torch.Tensor | None]  # query, key, value, log_decay and beta, each 4-D.
 
 
-def decline(request: LinearRequest) -> str | None:
+def decline(request: LinearRequest, options: None) -> str | None:
     return None
 
 
-def run(request: LinearRequest) -> LinearResult:
+def run(request: LinearRequest, options: None) -> LinearResult:
     query, key, value = request.query, request.key, request.value
     log_decay = None if request.log_decay is None else decay_per_token(request.log_decay, key)
     tokens = [query, key, value, log_decay, None if request.beta is None else request.beta[..., None]]

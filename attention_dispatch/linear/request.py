@@ -50,12 +50,23 @@ class LinearRequest:
     def needs_grad(self) -> bool:
         return torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors.values())
 
+    @property
+    def features(self) -> frozenset[str]:
+        """What the call asks beyond the plain recurrence. An adapter declines any that it does not list."""
+        asked = [name for name in self.tensors if name not in ("query", "key", "value")]
+        flags = {
+            "cu_seqlens": self.offsets is not None,
+            "return_state": self.return_state,
+            "grad": self.needs_grad,
+        }
+        return frozenset(asked + [name for name, is_set in flags.items() if is_set])
+
 
 class LinearResult(NamedTuple):
     """`out` has the shape and dtype of `value`. `state` may be None if it was not asked for."""
 
     out: torch.Tensor
-    state: torch.Tensor | None
+    state: torch.Tensor | None = None
 
 
 def build_request(

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from attention_dispatch import registry
 from attention_dispatch.compat.tracing import constant, fixed
 from attention_dispatch.errors import InvalidArguments, ProviderUnavailable
-from attention_dispatch.registry import OWN_KERNELS
+from attention_dispatch.request import Adapter, Request, Result
 from attention_dispatch.utils.text import normalise_name, suggest
 
 OptionPairs = tuple[tuple[str, Any], ...]
@@ -19,10 +19,11 @@ class Step(NamedTuple):
     """One provider of a chain. If it has a `problem`, it declines every call with that."""
 
     name: str
-    adapter: Any
+    adapter: Adapter[Request, Result]
     options: Any
     problem: str | None
-    may_defer: bool
+    transformable: bool
+    linear: Adapter[Any, Any] | None
 
 
 class Chain(NamedTuple):
@@ -97,7 +98,7 @@ def _build_while_tracing(provider: str, pairs: OptionPairs) -> str:
 def _build(provider: str, pairs: OptionPairs) -> Chain:
     parts = [part for part in provider.split(",") if part.strip()] if isinstance(provider, str) else []
     providers = [registry.load(name) for name in parts or [provider]]
-    if all(each.problem and each.name not in OWN_KERNELS for each in providers):
+    if all(each.problem and not each.bundled for each in providers):
         raise ProviderUnavailable("\n".join(f"{each.name!r} {_unusable(each)}" for each in providers))
     options = {normalise_name(str(name)): value for name, value in pairs}
     spelled = ",".join(each.name for each in providers)
@@ -128,7 +129,8 @@ def _step(provider: registry.Provider, options: Mapping[str, Any]) -> Step:
         provider.adapter,
         validate(model, own) if model else None,
         _unusable(provider) if provider.problem else None,
-        hasattr(provider.adapter, "defers"),
+        provider.transformable,
+        provider.linear,
     )
 
 

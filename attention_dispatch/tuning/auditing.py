@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from attention_dispatch.dispatch.selection import objection
+from attention_dispatch.dispatch.selection import decline
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.request import Request
 from attention_dispatch.scope import recording
@@ -62,7 +62,7 @@ class Audit:
         layer = self._layers.setdefault(call.module, _Layer())
         layer.calls += 1
         for step in self._chain.steps:
-            reason = "the chain went on to 'auto'" if step.name == "auto" else objection(step, request)
+            reason = "the chain went on to 'auto'" if step.name == "auto" else decline(step, request)
             if reason is None:
                 layer.errors.append(Sample(request, False).without_dropout(False).error(step))
                 return

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 
-from attention_dispatch import registry
 from attention_dispatch.auto.tuning_file import Outcome
 from attention_dispatch.conformance import candidates
 from attention_dispatch.conformance.candidates import Candidate
@@ -25,15 +24,10 @@ _LEAST_GAIN = 1.01
 def choose_candidates(providers: str | Iterable[str] | None, max_error: float) -> dict[str, Candidate]:
     """By label. Unless named, that leaves out the slow references and whatever would download a kernel."""
     if providers is None:
-        usable = (str(name) for name in registry.available_providers() if name != "auto")
-        providers = [
-            name
-            for name in usable
-            if name not in candidates.PLAIN_PYTORCH
-            and not candidates.downloads(name)
-            and (max_error > 0 or not registry.load(name).lossy)
-        ]
-    named = candidates.parse([providers] if isinstance(providers, str) else providers)
+        usable = candidates.unless_named(references=False)
+        named = [one for one in usable if one.provider != "auto" and (max_error > 0 or not one.lossy)]
+    else:
+        named = candidates.parse([providers] if isinstance(providers, str) else providers)
     found = {candidate.label: candidate for candidate in named}
     for label, candidate in found.items():
         if candidate.step.name == "auto":
@@ -51,7 +45,7 @@ def race(
     outcomes, runs = {}, {}
     for label, candidate in field.items():
         outcome = outcomes[label] = Outcome(provider=candidate.step.name, options=candidate.options)
-        outcome.reason = sample.objection(candidate.step) or _failure(sample, judged, candidate)
+        outcome.reason = sample.decline(candidate.step) or _failure(sample, judged, candidate)
         if outcome.reason is not None:
             continue
         runs[label] = partial(sample.run, candidate.step)
@@ -81,7 +75,7 @@ def _failure(sample: Sample, judged: Sample, candidate: Candidate) -> str | None
     """Runs the candidate once, which compiles it, and says what went wrong."""
     try:
         sample.run(candidate.step)
-        if candidate.lossy or judged.objection(candidate.step) is not None:
+        if candidate.lossy or judged.decline(candidate.step) is not None:
             return None
         error = judged.error(candidate.step)
     except Exception as fault:  # Out of memory, or a compiler's failure: the others can still be timed.

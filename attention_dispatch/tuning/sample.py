@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from attention_dispatch.dispatch.execution import run_step
-from attention_dispatch.dispatch.selection import by_rules, objection_for_auto
+from attention_dispatch.dispatch.selection import by_rules, decline_for_auto
 from attention_dispatch.request import Request
 from attention_dispatch.scope.chains import Step
 
@@ -28,9 +28,9 @@ class Sample:
         self.request = replace(request, **inputs)  # type: ignore[arg-type]
         self._leaves = [x for x in inputs.values() if x.requires_grad]
 
-    def objection(self, step: Step) -> str | None:
+    def decline(self, step: Step) -> str | None:
         with torch.set_grad_enabled(self.trains):
-            return objection_for_auto(step, self.request)
+            return decline_for_auto(step, self.request)
 
     def untuned(self) -> Step:
         with torch.set_grad_enabled(self.trains):

@@ -98,7 +98,7 @@ class _Recorder:
         # On every call: `auto` can't tell layers or steps apart, so the budget must hold for the worst.
         judged = sample.without_dropout(sample.trains)
         errors = {
-            label: _error(judged, step) for label, step in self.lossy.items() if not judged.objection(step)
+            label: _error(judged, step) for label, step in self.lossy.items() if not judged.decline(step)
         }
         with self.lock:
             groups, signature = self.groups.setdefault(request.device, {}), signature_of(request)

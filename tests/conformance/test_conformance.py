@@ -17,9 +17,10 @@ import torch
 from attention_dispatch import InvalidArguments, UnknownProvider, register_provider, registry
 from attention_dispatch.backends import native
 from attention_dispatch.cli import main
-from attention_dispatch.conformance import Report, candidates, reference, softmax, verify
+from attention_dispatch.conformance import Report, reference, softmax, verify
 from attention_dispatch.conformance.cases import CASES
 from attention_dispatch.dispatch import execution
+from attention_dispatch.request import DEFERRED
 from attention_dispatch.utils.files import read_versioned
 from tests import reference as test_reference
 from tests.conformance import planted
@@ -57,7 +58,7 @@ def statuses(report):
 def test_no_provider_is_wrong(provider):
     if problem := registry.load(provider).problem:
         pytest.skip(problem)
-    if candidates.downloads(provider):
+    if registry.load(provider).downloads:
         pytest.skip("would download a kernel")
     on_gpu = torch.cuda.is_available()
     cases = FLEX_ON_A_CPU if provider == "flex" and not on_gpu else "*"
@@ -179,7 +180,7 @@ def test_calls_take_the_route_of_unobserved_ones(provider, short_route_calls):
 
 def test_a_call_that_another_provider_served_is_wrong():
     adapter = planted.Planted(planted.exact)
-    adapter.defers = mock.Mock(side_effect=[False, True])  # It tells `explain` that it would run.
+    adapter.decline = mock.Mock(side_effect=[None, DEFERRED])  # It tells `explain` that it would run.
     register_provider("shirker", adapter)
     (outcome,) = verify("shirker", cases="plain").outcomes
     assert outcome.status == "wrong" and "another provider served it" in outcome.reason

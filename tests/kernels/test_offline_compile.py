@@ -64,7 +64,7 @@ def problem_of(dim, sizes=SIZES[0], *, dtype=torch.bfloat16, masked=False, biase
 def run(family, part, problem, **options):
     """Launches one of a family's three entry points."""
     module = getattr(routing._family(family), part)
-    assert module.serves(problem)
+    assert module.decline(problem) is None
     if part == "forward":
         module.forward(problem, True)
     elif part == "forward_8bit":
@@ -185,7 +185,7 @@ def test_the_widest_backward_fits_hopper_with_every_feature(bias_rows):
 
 def test_only_a_bias_for_each_small_head_leaves_the_exact_hopper_forward():
     def stays(dim, bias, part="forward"):
-        return getattr(routing._family("hopper"), part).serves(problem_of(dim, bias=bias))
+        return getattr(routing._family("hopper"), part).decline(problem_of(dim, bias=bias)) is None
 
     by_head = torch.empty(1, 4, 512, 512)
     assert not stays(64, by_head)

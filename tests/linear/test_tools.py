@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -9,7 +10,7 @@ from attention_dispatch.cli import main
 from attention_dispatch.conformance import verify
 from attention_dispatch.linear import native
 
-run = native.run
+run = partial(native.run, options=None)
 
 
 def test_native_passes_verify():
@@ -39,7 +40,7 @@ def overwrite_state(request):
     ],
 )
 def test_verify_catches_planted_faults(fault, case, reason, monkeypatch):
-    monkeypatch.setattr(native, "run", fault)
+    monkeypatch.setattr(native, "run", lambda request, options: fault(request))
     (outcome,) = verify("linear:native", cases=f"linear-{case}", device="cpu").outcomes
     assert outcome.status == "wrong" and reason in outcome.reason
 

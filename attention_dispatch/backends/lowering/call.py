@@ -54,23 +54,3 @@ class LibraryCall(NamedTuple):
 # The output in the query's layout, and a natural-log LSE: (batch, heads, q_len) or (heads, tokens).
 Answer = tuple[Tensor, Tensor | None]
 Attend = Callable[[LibraryCall], Answer]
-
-# What a library can do by itself, with the words for a call that needs it.
-ABILITIES = {
-    "open": "attention that is not causal",
-    "causal": "causal attention",
-    "offset": "a causal mask or window over unequal numbers of queries and keys",
-    "window": "a sliding window",
-    "two_sided": "a window that reaches past the diagonal",
-    "varlen": "sequences laid end to end",
-    "keep": "a mask of this form",
-    "bias": "a float mask",
-    "bias_grad": "a gradient for the mask",
-    "dropout": "dropout",
-    "softcap": "softcap",
-    "sinks": "sinks",
-    "score_mod": "score_mod",
-    "lse": "return_lse",
-    "lse_grad": "a gradient through the log-sum-exp",
-    "grad": "gradients",
-}

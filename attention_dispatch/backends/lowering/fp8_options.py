@@ -4,8 +4,6 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from attention_dispatch.request import Request
-
 
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -19,7 +17,3 @@ class Options(BaseModel):
         allow_inf_nan=False,
         description="Tiles with a probability at or above this are computed in 16 bits. Negative is off.",
     )
-
-
-def defers(request: Request, options: Options) -> bool:
-    return request.query.shape[2] < options.min_seq

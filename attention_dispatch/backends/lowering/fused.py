@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.backends.lowering.call import Answer, LibraryCall
+from attention_dispatch.backends.lowering.features import in_words
 from attention_dispatch.backends.lowering.lse import fold_sinks, with_lse_gradient
 from attention_dispatch.backends.lowering.sdpa import SDPA_FEATURES, sdpa_mask
 from attention_dispatch.backends.lowering.tensors import (
@@ -41,13 +42,13 @@ class Inputs(NamedTuple):
 Kernel = Callable[[Inputs], tuple[Tensor, Tensor | None]]
 
 
-def objection(request: Request, features: frozenset[str], dtypes: tuple[torch.dtype, ...]) -> str | None:
+def decline(request: Request, features: frozenset[str], dtypes: tuple[torch.dtype, ...]) -> str | None:
     """The reasons to decline that the fused kernels share."""
     if reason := wrong_dtype(request.dtype, dtypes):
         return reason
     asked = request.features
     if extra := asked - features:
-        return f"can't honour {', '.join(sorted(extra))}; {_FIX}"
+        return f"can't honour {in_words(extra)}; {_FIX}"
     if request.dropout_p == 1:
         return f"dropout_p is 1; pass less, or {_FIX}"
     if "sinks" in asked and request.dtype == torch.float64:

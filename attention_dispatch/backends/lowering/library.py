@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from attention_dispatch.backends.lowering import additive, bands, lse, opaque, packing, streams
-from attention_dispatch.backends.lowering.call import ABILITIES, Answer, Attend, LibraryCall
+from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall
+from attention_dispatch.backends.lowering.features import in_words
 from attention_dispatch.backends.lowering.tensors import (
     HALF,
     MAX_GRID,
@@ -28,9 +29,9 @@ _FIX = "use provider 'auto'"
 
 
 class Library:
-    """A subclass says what its library does by itself, and makes one `LibraryCall` to it in `attend`."""
+    """A subclass says what its kernels do by themselves, and makes one `LibraryCall` to it in `attend`."""
 
-    ABILITIES: frozenset[str]
+    KERNEL_FEATURES: frozenset[str]
     INSTALL: str
     DTYPES: tuple[torch.dtype, ...] = HALF
     MAX_HEAD_DIM = 256
@@ -40,10 +41,12 @@ class Library:
     def __init__(self, name: str) -> None:
         self.name = name
         self.option_names = tuple(self.Options.model_fields) if hasattr(self, "Options") else ()
-        served = {"gqa", "causal", "structure", "keep"} | ({"band"} if self.ABILITIES & {"window"} else set())
-        served |= {"sinks"} if "lse" in self.ABILITIES else set()
+        served = {"gqa", "causal", "structure", "keep"} | (
+            {"band"} if self.KERNEL_FEATURES & {"window"} else set()
+        )
+        served |= {"sinks"} if "lse" in self.KERNEL_FEATURES else set()
         asked = {"bias", "bias_grad", "dropout", "softcap", "sinks", "lse", "grad"}
-        self.FEATURES = frozenset(served | (self.ABILITIES & asked))
+        self.FEATURES = frozenset(served | (self.KERNEL_FEATURES & asked))
         opaque.runners[name] = self._run_compiled
 
     def version(self) -> str:
@@ -58,11 +61,11 @@ class Library:
         size = round_up(max(request.head_dim, request.value_dim), 8)
         return size, size
 
-    def abilities(self, request: Request) -> frozenset[str]:
-        """`ABILITIES`, less what this build, GPU or combination of arguments rules out."""
-        return self.ABILITIES
+    def kernel_features(self, request: Request) -> frozenset[str]:
+        """`KERNEL_FEATURES`, less what this build, GPU or combination of arguments rules out."""
+        return self.KERNEL_FEATURES
 
-    def objection(self, request: Request) -> str | None:
+    def own_decline(self, request: Request) -> str | None:
         """Any reason to decline that is the library's own."""
         return None if request.capability >= (8, 0) else wrong_gpu(request, "Ampere or newer")
 
@@ -71,18 +74,18 @@ class Library:
         return False
 
     def decline(self, request: Request, options: Any) -> str | None:
-        if reason := self.objection(request) or wrong_dtype(request.dtype, self.DTYPES):
+        if reason := self.own_decline(request) or wrong_dtype(request.dtype, self.DTYPES):
             return reason
         if max(request.head_dim, request.value_dim) > self.MAX_HEAD_DIM:
             sizes = f"query has head size {request.head_dim}, value {request.value_dim}"
             return f"{sizes}; the limit is {self.MAX_HEAD_DIM}, so {_FIX}"
         if request.dropout_p >= 1:
             return f"dropout_p is 1; pass less, or {_FIX}"
-        features, abilities = request.features, self.abilities(request)
-        route, needed = _route(request, abilities)
-        missing = sorted((needed | _needs(features, abilities)) - abilities)
+        features, built_in = request.features, self.kernel_features(request)
+        route, needed = _route(request, built_in)
+        missing = (needed | _needs(features, built_in)) - built_in
         if missing:
-            return f"can't honour {', '.join([ABILITIES.get(name, name) for name in missing])}; {_FIX}"
+            return f"can't honour {in_words(missing)}; {_FIX}"
         if request.bias is not None and request.bias.dtype != request.dtype:
             return f"attn_mask is {request.bias.dtype}, and would be rounded; cast it to {request.dtype}"
         if not torch.compiler.is_compiling():
@@ -104,7 +107,7 @@ class Library:
         return f"{cause}, which a CUDA graph can't capture; {_FIX}" if capturing else None
 
     def run(self, request: Request, options: Any) -> Result:
-        route, _ = _route(request, self.abilities(request))
+        route, _ = _route(request, self.kernel_features(request))
         labels = None
         if route == "packed":
             labels = packing.labels(request)
@@ -139,11 +142,11 @@ class Library:
             return self._lower(request, labels, options)
 
     def _lower(self, request: Request, labels: packing.Labels | None, options: Any) -> Result:
-        abilities = self.abilities(request)
+        built_in = self.kernel_features(request)
         query, scale, sinks = request.query, request.scale, request.sinks
         if scale <= 0:  # Kernels take the top score before they scale.
             query, scale = (-query, -scale) if scale < 0 else (query * 0, 1.0)
-        folds_sinks = sinks is not None and "sinks" not in abilities
+        folds_sinks = sinks is not None and "sinks" not in built_in
         head_dim, value_dim = self.head_sizes(request)
         call = LibraryCall(
             to_library(query, head_dim),
@@ -155,10 +158,10 @@ class Library:
             sinks=None if sinks is None or folds_sinks else sinks.float().contiguous(),
             want_lse=request.return_lse or folds_sinks,
         )
-        attend: Attend = partial(self._attend, options, "varlen" in abilities)
+        attend: Attend = partial(self._attend, options, "varlen" in built_in)
         if self.uses_default_stream(request, options):
             attend = partial(streams.on_default_stream, attend)
-        if call.want_lse and request.needs_grad and "lse_grad" not in abilities:
+        if call.want_lse and request.needs_grad and "lse_grad" not in built_in:
             attend = partial(lse.with_lse_gradient, attend)
 
         if labels is not None:
@@ -199,22 +202,22 @@ def wrong_gpu(request: Request, wanted: str) -> str:
     return f"query is on {where}; use an NVIDIA GPU, {wanted}"
 
 
-def _route(request: Request, abilities: frozenset[str]) -> tuple[str, set[str]]:
-    """The fastest way to give the library the mask, and the abilities that it takes."""
+def _route(request: Request, built_in: frozenset[str]) -> tuple[str, set[str]]:
+    """The fastest way to give the library the mask, and the features that it takes."""
     tensor = "additive", {"keep" if request.bias is None else "bias"}
     if request.structure is None and request.keep is None and request.bias is None:
         route = "band", bands.needs(request.band, request.q_len, request.k_len)
-    elif packing.packable(request) and ("varlen" in abilities or "keep" not in abilities):
+    elif packing.packable(request) and ("varlen" in built_in or "keep" not in built_in):
         route = "packed", packing.needs(request)
     else:
         return tensor
-    return tensor if "keep" in abilities and route[1] - abilities else route
+    return tensor if "keep" in built_in and route[1] - built_in else route
 
 
-def _needs(features: frozenset[str], abilities: frozenset[str]) -> set[str]:
-    """The abilities that the call takes, masks aside. A feature unknown here stays, and so is declined."""
+def _needs(features: frozenset[str], built_in: frozenset[str]) -> set[str]:
+    """What the call needs of the kernel, masks aside. A feature unknown here stays, and so is declined."""
     needed = set(features - _MASK_FEATURES - {"gqa"})
-    if "sinks" in needed and "sinks" not in abilities and "lse" in abilities:
+    if "sinks" in needed and "sinks" not in built_in and "lse" in built_in:
         needed = (needed - {"sinks"}) | {"lse"}
     # `with_lse_gradient` supplies it, but only for plain scores.
     if "lse" in needed and "grad" in needed and needed & {"softcap", "bias"}:

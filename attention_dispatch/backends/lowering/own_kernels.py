@@ -24,7 +24,7 @@ def version() -> str:
     return triton.__version__
 
 
-def objection(
+def decline(
     request: Request, least: tuple[int, int], gpus: str, dtypes: tuple[torch.dtype, ...], instead: str
 ) -> str | None:
     query = request.query

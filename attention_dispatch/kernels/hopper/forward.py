@@ -15,19 +15,19 @@ CONFIGS = {
 _UNMASKED_64 = CONFIGS[64]._replace(groups=3, query_in_registers=False)
 
 
-def can_run(problem: Problem) -> bool:
-    # Row maxima are taken before scaling, which needs a scale that float32 holds as positive.
-    return problem.query.itemsize == 2 and problem.scale > 1e-20 and problem.dropout_p == 0
+def decline_any_forward(problem: Problem) -> str | None:
+    if problem.query.itemsize != 2 or problem.dropout_p:
+        return "it has neither float32 nor dropout"
+    return None if problem.scale > 1e-20 else "it takes row maxima before scaling, so needs a positive scale"
 
 
-def serves(problem: Problem) -> bool:
-    """On small heads the portable kernel, which prefetches a bias, is faster where every tile has one.
-
-    A float mask has few such tiles. It is told from a true bias by being the same for all heads.
-    """
+def decline(problem: Problem) -> str | None:
     bias = problem.bias
+    # A float mask is in few tiles. It is told from a true bias by being the same for all heads.
     true_bias = bias is not None and min(bias.shape[1:]) > 1 and bias.stride(1) != 0
-    return can_run(problem) and not (true_bias and problem.softcap is None and padded_width(problem) == 64)
+    if true_bias and problem.softcap is None and padded_width(problem) == 64:
+        return "on small heads the portable kernel, which prefetches a bias, is faster"
+    return decline_any_forward(problem)
 
 
 def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tensor | None]:

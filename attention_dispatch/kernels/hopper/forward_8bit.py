@@ -23,8 +23,10 @@ _LONG_128 = Config(128, 3, 3, 3, min_saving=14, overlap=False)
 _LONG_KEYS = 16384
 
 
-def serves(problem: Problem) -> bool:
-    return exact.can_run(problem) and padded_width(problem) in CONFIGS
+def decline(problem: Problem) -> str | None:
+    if padded_width(problem) not in CONFIGS:
+        return "the head size is too large"
+    return exact.decline_any_forward(problem)
 
 
 def _attend(

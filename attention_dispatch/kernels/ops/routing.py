@@ -1,4 +1,4 @@
-"""Runs a problem on the Hopper kernels where they serve it, and else on the portable ones."""
+"""Runs a problem on the Hopper kernels or on the portable ones where those decline it."""
 
 import functools
 import importlib
@@ -57,8 +57,8 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     first, portable = families(problem.query.get_device())
     if qk is None:
-        return (first if first.forward.serves(problem) else portable).forward.forward(problem, want_lse)
-    family = first if first.forward_8bit.serves(problem) else portable
+        return (portable if first.forward.decline(problem) else first).forward.forward(problem, want_lse)
+    family = portable if first.forward_8bit.decline(problem) else first
     return family.forward_8bit.forward(problem, want_lse, qk, repair_tau)
 
 
@@ -81,8 +81,8 @@ def backward(
     bias, sinks = problem.bias, problem.sinks
     shifts_rows = bias_grad and bias is not None and bias.shape[3] == 1
     by_score = bias_grad and not shifts_rows
-    serves = first.backward.serves(inputs, bias_grad=by_score, deterministic=deterministic)
-    grads = (first if serves else portable).backward.backward(
+    declined = first.backward.decline(inputs, bias_grad=by_score, deterministic=deterministic)
+    grads = (portable if declined else first).backward.backward(
         inputs, out, replayed_lse, grad_out, corrected, bias_grad=by_score, deterministic=deterministic
     )
 

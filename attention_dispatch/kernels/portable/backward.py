@@ -18,8 +18,8 @@ from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.views import view
 
 
-def serves(problem: Problem, *, bias_grad: bool = False, deterministic: bool = False) -> bool:
-    return tiling.covers(problem)
+def decline(problem: Problem, *, bias_grad: bool = False, deterministic: bool = False) -> str | None:
+    return tiling.decline(problem)
 
 
 def backward(

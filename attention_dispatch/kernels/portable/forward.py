@@ -32,8 +32,8 @@ from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.views import View, locate, matrix, store_rows, view, zeros
 
 
-def serves(problem: Problem) -> bool:
-    return tiling.covers(problem)
+def decline(problem: Problem) -> str | None:
+    return tiling.decline(problem)
 
 
 def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tensor | None]:

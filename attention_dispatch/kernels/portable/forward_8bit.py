@@ -43,8 +43,8 @@ MAX_COLUMNS = 128
 PARTIAL_KEYS = 32  # A step of the 16-bit tiles, which must fit in the same shared memory.
 
 
-def serves(problem: Problem) -> bool:
-    return tiling.covers(problem) and problem.query.dtype != torch.float32
+def decline(problem: Problem) -> str | None:
+    return "it has no float32" if problem.query.dtype == torch.float32 else tiling.decline(problem)
 
 
 def forward(

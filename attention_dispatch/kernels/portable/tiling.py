@@ -45,10 +45,10 @@ def blocks_in(length: int, size: int) -> int:
     return -(-length // size)
 
 
-def covers(problem: Problem) -> bool:
-    query = problem.query
-    small = max(query.shape[3], problem.value.shape[3]) <= MAX_DIM
-    return small and query.dtype in (torch.float16, torch.bfloat16, torch.float32)
+def decline(problem: Problem) -> str | None:
+    if max(problem.query.shape[3], problem.value.shape[3]) > MAX_DIM:
+        return f"the head size is over {MAX_DIM}"
+    return "it has no float64" if problem.query.dtype == torch.float64 else None
 
 
 def splits(problem: Problem) -> bool:

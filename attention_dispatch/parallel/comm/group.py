@@ -74,7 +74,7 @@ class Transfer(NamedTuple):
 
 
 class Group:
-    """`stride` is the distance between neighbours in the mesh's row-major order. By default it is one rank."""
+    """`stride` is the distance between neighbours in the mesh's row-major order. The default is one rank."""
 
     def __init__(self, process_group: dist.ProcessGroup | None = None, stride: int = 1) -> None:
         self.process_group = process_group

@@ -79,7 +79,7 @@ def check(q, k, v, *, keep=None, with_grad_lse=False, slack=1, **features):
     loss = (expected_out * grad_out).sum() + ((expected_lse * grad_lse)[seen].sum() if with_grad_lse else 0)
     expected_grads = torch.autograd.grad(loss, leaves)
 
-    assert forward.serves(problem) and backward.serves(problem, bias_grad=True, deterministic=True)
+    assert not (forward.decline(problem) or backward.decline(problem, bias_grad=True, deterministic=True))
     out, lse = forward.forward(problem, True)
     by_key = problem.bias is not None and problem.bias.shape[3] > 1
     grads = backward.backward(problem, out, lse, grad_out, grad_lse, bias_grad=by_key)

@@ -46,7 +46,7 @@ def without_ties(q):
 def check(q, k, v, *, qk="int8", tau=-1.0, keep=None, **features):
     q = without_ties(q) if qk == "int8" else q
     problem = problem_of(q, k, v, keep=keep, **features)
-    assert forward_8bit.serves(problem)
+    assert forward_8bit.decline(problem) is None
     out, lse = forward_8bit.forward(problem, True, qk, tau)
     expected, expected_lse = expected_of(
         problem, keep, [x.double() for x in (q, k, v, problem.bias) if x is not None]

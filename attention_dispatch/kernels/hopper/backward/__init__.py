@@ -42,15 +42,16 @@ def plan_work(lanes: int, k_tiles: int, steps: int, even: bool, programs: int) -
     return Plan(lanes, section, items - shared, shared, shares)
 
 
-def serves(problem: Problem, *, bias_grad: bool = False, deterministic: bool = False) -> bool:
+def decline(problem: Problem, *, bias_grad: bool = False, deterministic: bool = False) -> str | None:
+    if problem.query.itemsize != 2 or padded_width(problem) > 128:
+        return "it takes only 16-bit heads of size 128 or less"
+    if problem.dropout_p or bias_grad or deterministic:
+        return "it has no dropout, no gradient for a bias, and no fixed order of sums"
     batch, heads, q_len, _ = problem.query.shape
     sums_bytes = 4 * batch * heads * (q_len + -q_len % TILE_ROWS) * padded_width(problem)
-    return (
-        problem.query.itemsize == 2
-        and padded_width(problem) <= 128
-        and not (problem.dropout_p or bias_grad or deterministic)
-        and sums_bytes <= max(_SUMS_PER_QUERY_BYTE * problem.query.nbytes, _SMALL_SUMS_BYTES)
-    )
+    if sums_bytes > max(_SUMS_PER_QUERY_BYTE * problem.query.nbytes, _SMALL_SUMS_BYTES):
+        return "its float32 sums of dQ would take too much memory"
+    return None
 
 
 def _rows(tensor: torch.Tensor) -> tuple:

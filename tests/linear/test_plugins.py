@@ -1,0 +1,97 @@
+"""Providers of linear attention come from the same registry as the others."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from pydantic import BaseModel
+
+from attention_dispatch import (
+    AttentionError,
+    FallbackWarning,
+    InvalidArguments,
+    explain,
+    linear_attention,
+    record,
+    register_provider,
+)
+from attention_dispatch.conformance import verify
+from attention_dispatch.linear.request import LinearResult
+from tests import reference
+from tests.probes import Times
+
+QKV = torch.randn(3, 1, 2, 9, 4, generator=torch.Generator().manual_seed(0))
+EXPECTED = (QKV[0].double() @ QKV[1].double().mT).tril() @ QKV[2].double() / 2
+
+
+class Quadratic:
+    """The plain recurrence as two products."""
+
+    def decline(self, request, options):
+        extra = request.features - {"grad", "initial_state", "return_state"}
+        return f"can't honour {', '.join(sorted(extra))}" if extra else None
+
+    def run(self, request, options):
+        query, key, value = request.query * request.scale, request.key, request.value
+        state = key.new_zeros(request.state_shape) if request.initial_state is None else request.initial_state
+        out = (query @ key.mT).tril() @ value + query @ state
+        return LinearResult(out * getattr(options, "gain", 1), state + key.mT @ value)
+
+
+@pytest.fixture(autouse=True)
+def quadratic():
+    register_provider("quadratic", SimpleNamespace(LINEAR=Quadratic()))
+
+
+def test_it_runs_eagerly_and_compiled():
+    with record() as calls:
+        out = linear_attention(*QKV, provider="Quadratic")
+    assert [call.provider for call in calls] == ["quadratic"]
+    assert reference.relative_error(out, EXPECTED) < 1e-6
+
+    class Options(BaseModel):
+        gain: float = 3
+
+    register_provider("thrice", SimpleNamespace(LINEAR=Quadratic(), Options=Options))
+    compiled = torch.compile(linear_attention, backend="eager", fullgraph=True)
+    assert reference.relative_error(compiled(*QKV, provider="thrice"), 3 * EXPECTED) < 1e-6
+
+
+def test_what_it_declines_goes_on():
+    with pytest.warns(FallbackWarning, match="can't honour beta, log_decay"), record() as calls:
+        linear_attention(*QKV, beta=torch.ones(1, 2, 9), log_decay=-torch.ones(2), provider="quadratic")
+    with pytest.warns(FallbackWarning, match="torch.func"):
+        torch.func.grad(lambda q: linear_attention(q, *QKV[1:], provider="quadratic").sum())(QKV[0])
+    assert [call.provider for call in calls] == ["native"]
+    assert "only linear" in explain(*QKV, provider="quadratic").declined["quadratic"]
+
+
+def test_one_provider_may_serve_both_kinds():
+    both = Times(2)
+    both.LINEAR = f"{__name__}:QUADRATIC"
+    register_provider("both", both)
+    assert explain(*QKV, provider="both").provider == "both"
+    with record() as calls:
+        linear_attention(*QKV, provider="both")
+    assert [call.provider for call in calls] == ["both"]
+
+
+QUADRATIC = Quadratic()
+
+
+def test_verify_checks_it():
+    report = verify("linear:quadratic", cases=["linear-plain-63", "linear-delta-63"], device="cpu")
+    assert {one.case: one.status for one in report.outcomes} == {
+        "linear-plain-63": "right",
+        "linear-delta-63": "declined",
+    }
+    assert "linear:quadratic" in {one.provider for one in verify(cases="linear-plain-1").outcomes}
+
+
+def test_an_incomplete_adapter_is_told_what_it_lacks():
+    with pytest.raises(InvalidArguments, match="has no decline"):
+        register_provider("half", SimpleNamespace(LINEAR=SimpleNamespace(run=QUADRATIC.run)))
+    stateless = SimpleNamespace(decline=QUADRATIC.decline, run=lambda request, _: LinearResult(request.value))
+    register_provider("stateless", SimpleNamespace(LINEAR=stateless))
+    with pytest.raises(AttentionError, match="or decline return_state"):
+        linear_attention(*QKV, return_state=True, provider="stateless")
