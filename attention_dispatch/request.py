@@ -8,6 +8,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from attention_dispatch.compat.torch_names import may_have_tangents
 from attention_dispatch.compat.tracing import constant, in_torch_func
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
 
@@ -188,11 +189,10 @@ def make_request(fields: dict[str, Any]) -> Request:
 
 def is_transformed(request: Request) -> bool:
     """Whether the call is under torch.func or forward-mode differentiation, which need plain torch ops."""
-    if in_torch_func():
-        return True
-    if forward_ad._current_level < 0:
-        return False
-    inputs = (*request.qkv, request.bias, request.sinks)
+    return in_torch_func() or (may_have_tangents() and has_tangent(*request.qkv, request.bias, request.sinks))
+
+
+def has_tangent(*inputs: torch.Tensor | None) -> bool:
     return any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in inputs)
 
 

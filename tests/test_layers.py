@@ -25,8 +25,8 @@ LAYERS = {
         registry kernels
         request
         masks
-        compat
         utils
+        compat
         errors
     """,
     "attention_dispatch.kernels": """

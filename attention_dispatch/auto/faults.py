@@ -1,7 +1,5 @@
 """Which of torch's known faults SDPA may meet on a call, whichever kernel it picks."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -13,9 +11,22 @@ from attention_dispatch.backends.lowering.faults import (
     is_masked,
 )
 from attention_dispatch.backends.lowering.tensors import HALF
+from attention_dispatch.compat.torch_names import (
+    cudnn_enabled,
+    efficient_enabled,
+    flash_enabled,
+    math_enabled,
+)
 from attention_dispatch.compat.tracing import constant
 from attention_dispatch.masks.band import OPEN
 from attention_dispatch.request import Request
+
+_SWITCHES = {
+    "cudnn": cudnn_enabled,
+    "flash": flash_enabled,
+    "efficient": efficient_enabled,
+    "math": math_enabled,
+}
 
 
 def of_sdpa(request: Request) -> str | None:
@@ -30,7 +41,7 @@ def _possible_kernels(request: Request) -> list[str]:
     cudnn, flash, efficient, math = (
         _switch("cudnn"),
         _switch("flash"),
-        _switch("mem_efficient"),
+        _switch("efficient"),
         _switch("math"),
     )
     if not request.query.is_cuda:
@@ -54,19 +65,13 @@ def _possible_kernels(request: Request) -> list[str]:
 
 @constant
 def _switch(kernel: str) -> bool:
-    return getattr(torch._C, f"_get_{kernel}_sdp_enabled")()
+    return _SWITCHES[kernel]()
 
 
 @constant
 def sdpa_is_restricted() -> bool:
     """Whether `sdpa_kernel` has switched a backend off. The user then wants SDPA's own choice."""
-    flags: Any = torch._C
-    return not (
-        flags._get_flash_sdp_enabled()
-        and flags._get_mem_efficient_sdp_enabled()
-        and flags._get_math_sdp_enabled()
-        and flags._get_cudnn_sdp_enabled()
-    )
+    return not (flash_enabled() and efficient_enabled() and math_enabled() and cudnn_enabled())
 
 
 def are_harmless(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> bool:

@@ -2,9 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch._C import _SDPBackend as SDPBackend
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.nn.attention import SDPBackend
 
+from attention_dispatch.compat.torch_names import (
+    dispatch_mode_count,
+    fused_sdp_choice,
+    without_dispatch_modes,
+)
 from attention_dispatch.compat.tracing import constant, hint, in_torch_func
 from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.request import Request
@@ -51,8 +55,8 @@ def _is_sdpa_call(request: Request) -> bool:
 def _kernel_of(request: Request) -> int:
     mask = request.keep if request.bias is None else request.bias
     causal = mask is None and request.band == CAUSAL
-    if not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()):
-        return torch._fused_sdp_choice(*request.qkv, mask, request.dropout_p, causal, enable_gqa=True)
+    if not (torch.compiler.is_compiling() or dispatch_mode_count()):
+        return fused_sdp_choice(*request.qkv, mask, request.dropout_p, causal, enable_gqa=True)
     tensors = [x for x in (*request.qkv, mask) if x is not None]
     forms = [(tuple([hint(size) for size in x.shape]), x.requires_grad) for x in tensors]
     dropout, causal = (0.5 if request.dropout_p > 0 else 0.0), (True if causal else False)  # noqa: SIM210
@@ -64,11 +68,9 @@ def _kernel_of_stand_ins(
     device: str, dtype: torch.dtype, dropout_p: float, causal: bool, *forms: tuple[tuple[int, ...], bool]
 ) -> int:
     """A trace can't ask about its own tensors."""
-    with _disable_current_modes():
+    with without_dispatch_modes():
         query, key, value, *mask = (
             torch.empty(shape[3], dtype=dtype, device=device).expand(shape).requires_grad_(grad)
             for shape, grad in forms
         )
-        return torch._fused_sdp_choice(
-            query, key, value, (*mask, None)[0], dropout_p, causal, enable_gqa=True
-        )
+        return fused_sdp_choice(query, key, value, (*mask, None)[0], dropout_p, causal, enable_gqa=True)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
 from attention_dispatch.backends import native
@@ -17,6 +16,7 @@ from attention_dispatch.backends.lowering import flex_blocks, flex_mods
 from attention_dispatch.backends.lowering.features import in_words
 from attention_dispatch.backends.lowering.lse import fold_sinks
 from attention_dispatch.backends.lowering.tensors import HALF, MAX_GRID, aligned, past_32_bits, wrong_dtype
+from attention_dispatch.compat.dynamo_names import RecompileLimit
 from attention_dispatch.request import Request, Result
 
 FEATURES = (native.FEATURES - {"dropout"}) | {"softcap", "sinks", "score_mod", "lse"}
@@ -103,7 +103,7 @@ def _compiled(request: Request, fused: bool, arguments: tuple[Any, ...]) -> Any:
     if slot:
         try:
             return slot[0](*arguments)
-        except FailOnRecompileLimitHit:
+        except RecompileLimit:
             pass
     # Dynamo learns which sizes vary by the function's name.
     code = _flex.__code__.replace(co_name=f"flex_{next(_numbers)}")

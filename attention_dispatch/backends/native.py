@@ -4,6 +4,7 @@ import torch
 
 from attention_dispatch.backends.lowering.features import in_words
 from attention_dispatch.backends.lowering.sdpa import SDPA_FEATURES, sdpa_mask
+from attention_dispatch.compat.torch_names import sdpa as sdpa
 from attention_dispatch.request import Request, Result
 
 FEATURES = SDPA_FEATURES
@@ -11,9 +12,6 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 TRANSFORMABLE = True
 PLANS_EACH_SHAPE = True
 LINEAR = "attention_dispatch.linear.native"
-
-# Not F's attribute, which is the dispatcher once installed.
-sdpa = torch._C._nn.scaled_dot_product_attention
 
 
 def version() -> str:

@@ -11,6 +11,7 @@ from attention_dispatch.backends import native
 from attention_dispatch.backends.lowering import faults, fused
 from attention_dispatch.backends.lowering.fused import Inputs
 from attention_dispatch.backends.lowering.tensors import HALF
+from attention_dispatch.compat.torch_names import cudnn
 from attention_dispatch.compat.tracing import constant
 from attention_dispatch.request import Request, Result
 
@@ -25,6 +26,8 @@ _NO_DROPOUT = -0.0
 
 
 def decline(request: Request, options: None) -> str | None:
+    if cudnn is None:
+        return fused.GONE
     if reason := fused.wrong_gpu(request, (8, 0), "an Ampere or newer NVIDIA GPU"):
         return reason
     if reason := fused.decline(request, FEATURES, DTYPES):
@@ -65,10 +68,7 @@ def _attend(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
             bias = F.pad(bias.expand(-1, -1, -1, key.shape[2]), (0, padding), value=-torch.inf)
             key, value = (F.pad(x, (0, 0, 0, padding)) for x in (key, value))
         bias = fused.aligned_bias(bias, query, key.shape[2])
-    # Through `torch.ops`: the plain function returns its sizes as tensors, which Dynamo can't trace.
-    results = torch.ops.aten._scaled_dot_product_cudnn_attention(
-        query, key, value, bias, want_lse, _NO_DROPOUT, causal, scale=scale
-    )
+    results = cudnn(query, key, value, bias, want_lse, _NO_DROPOUT, causal, scale=scale)
     out = _with_pinned_gradient(results[0])
     out = out if empty is None else torch.where(empty, 0, out)
     return out, results[1].reshape(query.shape[:3]) if want_lse else None

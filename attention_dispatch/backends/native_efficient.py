@@ -7,6 +7,7 @@ from attention_dispatch.backends import native
 from attention_dispatch.backends.lowering import faults, fused
 from attention_dispatch.backends.lowering.fused import Inputs
 from attention_dispatch.backends.lowering.tensors import HALF
+from attention_dispatch.compat.torch_names import efficient
 from attention_dispatch.compat.tracing import in_torch_func, is_exporting
 from attention_dispatch.request import Request, Result
 
@@ -17,6 +18,8 @@ _FAULTS = faults.INPUT_OFFSETS, faults.MASK_OFFSETS, faults.DROPOUT_OFFSETS  # `
 
 
 def decline(request: Request, options: None) -> str | None:
+    if efficient is None:
+        return fused.GONE
     least = (8, 0) if request.dtype == torch.bfloat16 else (5, 0)
     wrong_gpu = fused.wrong_gpu(request, least, "an NVIDIA GPU, Ampere or newer for bfloat16")
     if reason := wrong_gpu or fused.decline(request, FEATURES, DTYPES):
@@ -39,7 +42,5 @@ def _attend(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         key, value = (x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
     if bias is not None:
         bias = fused.aligned_bias(bias, query, key.shape[2]).expand(batch, heads, -1, -1)
-    out, lse, _, _ = torch._scaled_dot_product_efficient_attention(
-        query, key, value, bias, want_lse, dropout_p, causal, scale=scale
-    )
+    out, lse, _, _ = efficient(query, key, value, bias, want_lse, dropout_p, causal, scale=scale)
     return out, lse[..., :q_len] if want_lse else None  # It pads the rows to a multiple of 32.

@@ -7,6 +7,7 @@ from attention_dispatch.backends import native
 from attention_dispatch.backends.lowering import fused
 from attention_dispatch.backends.lowering.fused import Inputs
 from attention_dispatch.backends.lowering.tensors import HALF
+from attention_dispatch.compat.torch_names import flash_on_cpu, flash_on_cuda
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
 from attention_dispatch.request import Request, Result
 
@@ -20,6 +21,8 @@ _SMALL_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))
 
 
 def decline(request: Request, options: None) -> str | None:
+    if (flash_on_cpu if request.query.is_cpu else flash_on_cuda) is None:
+        return fused.GONE
     if request.query.is_cpu:
         return fused.decline(request, _CPU_FEATURES, DTYPES)
     if reason := fused.wrong_gpu(request, (8, 0), "the CPU, or an Ampere or newer GPU"):
@@ -49,17 +52,12 @@ def _on_cpu(inputs: Inputs) -> tuple[Tensor, Tensor]:
     query, key, value, bias, causal, scale, _, _ = inputs
     if bias is not None:
         bias = bias.expand(-1, -1, query.shape[2], key.shape[2])
-    return torch._scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, 0.0, causal, attn_mask=bias, scale=scale
-    )
+    return flash_on_cpu(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)
 
 
 def _bottom_right(inputs: Inputs) -> tuple[Tensor, Tensor]:
     query, key, value, _, causal, scale, dropout_p, _ = inputs
-    # Through `torch.ops`: the plain function returns its sizes as tensors, which Dynamo can't trace.
-    results = torch.ops.aten._scaled_dot_product_flash_attention(
-        query, key, value, dropout_p, causal, scale=scale
-    )
+    results = flash_on_cuda(query, key, value, dropout_p, causal, scale=scale)
     return results[0], results[1]
 
 

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from attention_dispatch.compat.torch_names import functorch_is_active, is_tracing
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 _UNKNOWN_SIZE = 8192  # For one that depends on a tensor's values, as Inductor guesses.
 
@@ -24,9 +26,9 @@ def assign(owner: object, name: str, value: Any) -> None:
     Inside a traced checkpoint Dynamo refuses any side effect, since a recompute would not repeat it.
     """
     if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
-            setattr, owner, name, value
-        )
+        from attention_dispatch.compat.dynamo_names import allowing_side_effects
+
+        allowing_side_effects(setattr, owner, name, value)
     else:
         setattr(owner, name, value)
 
@@ -62,12 +64,12 @@ def is_exporting() -> bool:
 
 @constant
 def in_torch_func() -> bool:
-    return torch._C._are_functorch_transforms_active()
+    return functorch_is_active()
 
 
 def is_jit_tracing() -> bool:
     """Under `torch.jit.trace`, and the ONNX exporter that is built on it."""
-    return not torch.compiler.is_dynamo_compiling() and torch._C._is_tracing()
+    return not torch.compiler.is_dynamo_compiling() and is_tracing()
 
 
 _traced_alignment = [True]
@@ -80,7 +82,11 @@ def starts_aligned(tensor: torch.Tensor, step: int) -> bool:
     """
     if not torch.compiler.is_dynamo_compiling():
         return tensor.storage_offset() % step == 0
-    torch._dynamo.comptime.comptime(_note_alignment)
+    from attention_dispatch.compat.dynamo_names import comptime
+
+    if comptime is None:
+        return False
+    comptime(_note_alignment)
     return _noted_alignment()
 
 

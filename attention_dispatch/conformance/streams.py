@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from attention_dispatch.compat.torch_names import end_allocating_to_pool, stall_gpu
 from attention_dispatch.conformance.calls import CaseCall
 from attention_dispatch.conformance.comparison import Comparison, Errors, worst
 
@@ -35,7 +36,7 @@ def side_stream(comparison: Comparison, device: torch.device) -> Errors:
             try:
                 if stalled is not None:
                     with torch.cuda.stream(stalled):
-                        torch.cuda._sleep(_STALL_CYCLES)
+                        stall_gpu(_STALL_CYCLES)
                 with torch.cuda.stream(side):
                     _fill(given, call)
                     results = comparison.run(given)
@@ -102,7 +103,7 @@ def _end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
         broken_graphs.append(graph)
         # torch raises before it tells its allocator and its generator that the capture is over.
         with suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            end_allocating_to_pool(torch.cuda.current_device(), pool)
         with suppress(RuntimeError), torch.cuda.stream(torch.cuda.Stream()):
             sound = torch.cuda.CUDAGraph()
             sound.capture_begin()

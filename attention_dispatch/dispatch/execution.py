@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch._C import _is_any_autocast_enabled
 
 from attention_dispatch.auto import sdpa_layout
+from attention_dispatch.compat.torch_names import is_any_autocast_enabled
 from attention_dispatch.dispatch import checks
 from attention_dispatch.dispatch.fallback import fall_back
 from attention_dispatch.dispatch.normalise import Leading, autocast_dtype, normalise
@@ -130,7 +130,7 @@ def _fall_back(policy: str, declined: Declined) -> None:
 def run_step(step: Step, request: Request) -> Result:
     """Run a provider that has accepted this request. It needs no block, so any thread may call it."""
     name, adapter, options = step.name, step.adapter, step.options
-    if _is_any_autocast_enabled() and autocast_dtype(request.query) is not None:
+    if is_any_autocast_enabled() and autocast_dtype(request.query) is not None:
         # The inputs are cast already, and adapters choose their own precision from here on.
         with torch.autocast(request.query.device.type, enabled=False):
             result = adapter.run(request, options)

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import torch
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
+from attention_dispatch.compat.torch_names import is_any_autocast_enabled
 from attention_dispatch.errors import InvalidArguments, InvalidDtype, InvalidRank, InvalidType
 from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.masks.parts import split
@@ -24,7 +24,7 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
     query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, softcap, sinks, mod, lse = (
         arguments
     )
-    cast_to = autocast_dtype(query) if _is_any_autocast_enabled() else None
+    cast_to = autocast_dtype(query) if is_any_autocast_enabled() else None
     if cast_to is not None:
         query, key, value = _autocast(query, cast_to), _autocast(key, cast_to), _autocast(value, cast_to)
     dtype, device = query.dtype, query.device

@@ -11,19 +11,24 @@ from typing import Any
 
 import torch
 
+from attention_dispatch.compat.probing import tolerating
 from attention_dispatch.dispatch.entry import attention_dispatch
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.integrations.entries import NAME, add
 
 
+@tolerating(f"diffusers has no backend {NAME!r}, though its default one still dispatches")
 def register(undo: ExitStack, library: Any) -> None:
     names, registry = library.AttentionBackendName, library._AttentionBackendRegistry
     member = _member(names)
-    add(undo, names._member_map_, member.name, member)
-    add(undo, names._value2member_map_, NAME, member)
-    add(undo, registry._backends, member, attend)
-    add(undo, registry._constraints, member, [])
-    add(undo, registry._supported_arg_names, member, set(inspect.signature(attend).parameters))
+    for table, key, value in (
+        (names._member_map_, member.name, member),
+        (names._value2member_map_, NAME, member),
+        (registry._backends, member, attend),
+        (registry._constraints, member, []),
+        (registry._supported_arg_names, member, set(inspect.signature(attend).parameters)),
+    ):
+        add(undo, table, key, value)
 
 
 @functools.cache  # Compiled graphs are tied to the member, and should outlive a second `install`.

@@ -22,8 +22,12 @@ _ASKERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEnco
 def get_fastpath_enabled() -> bool:
     """Stands in for torch's function. TorchScript compiles only the last line, as it does there."""
     if not torch.jit.is_scripting():
-        return torch.backends.mha._is_fastpath_enabled and _may_skip_dispatcher()
+        return is_switched_on() and _may_skip_dispatcher()
     return True
+
+
+def is_switched_on() -> bool:
+    return torch.backends.mha._is_fastpath_enabled
 
 
 def _may_skip_dispatcher() -> bool:

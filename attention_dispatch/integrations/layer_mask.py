@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
+from attention_dispatch.compat.torch_names import tree_map
 from attention_dispatch.masks import Mask
 from attention_dispatch.masks.base import Combination
 from attention_dispatch.masks.kinds import Documents, KeyPadding, Window

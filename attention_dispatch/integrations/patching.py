@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from attention_dispatch.compat.probing import tolerating
+from attention_dispatch.compat.torch_names import sdpa
 from attention_dispatch.dispatch.entry import attention_dispatch
 from attention_dispatch.integrations import diffusers_backend, fast_path, transformers_attention
 from attention_dispatch.scope import checkpointing
@@ -41,7 +43,7 @@ def uninstall() -> None:
         undo, _undo = _undo, None
         undo.close()
     if F.scaled_dot_product_attention is attention_dispatch:  # It was assigned by hand.
-        F.scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
+        F.scaled_dot_product_attention = sdpa
     # A default that was set still holds for direct calls, whose recomputes must keep it.
     default = vars(state).get("default")
     if default is None or default.chain is None or default.chain.provider == "auto":
@@ -54,10 +56,13 @@ def _route_sdpa(undo: ExitStack) -> None:
 
 
 def _keep_torch_working(undo: ExitStack) -> None:
-    # TorchScript can't run the dispatcher, so scripted code keeps SDPA.
-    torch.jit._builtins._register_builtin(attention_dispatch, "aten::scaled_dot_product_attention")
-    undo.callback(torch.jit._builtins._get_builtin_table().pop, id(attention_dispatch), None)
-    replace(undo, torch.backends.mha, "get_fastpath_enabled", fast_path.get_fastpath_enabled)
+    with tolerating("torch.jit.script can't compile a call to SDPA after install()"):
+        # TorchScript can't run the dispatcher, so scripted code keeps SDPA.
+        undo.callback(torch.jit._builtins._get_builtin_table().pop, id(attention_dispatch), None)
+        torch.jit._builtins._register_builtin(attention_dispatch, "aten::scaled_dot_product_attention")
+    with tolerating("nn.Transformer's inference fast path goes round the chosen provider"):
+        fast_path.is_switched_on()
+        replace(undo, torch.backends.mha, "get_fastpath_enabled", fast_path.get_fastpath_enabled)
     when_imported(undo, "torch.nn.attention.bias", partial(_keep_causal_bias, undo))
     when_imported(undo, "torch._dynamo.trace_rules", partial(_trace_into_multi_head_attention, undo))
 
@@ -72,15 +77,16 @@ def _keep_causal_bias(undo: ExitStack, module: Any) -> None:
     original = module.CausalBias.__torch_function__.__func__
 
     def torch_function(cls: type, func: Any, *args: Any, **kwargs: Any) -> Any:
-        is_sdpa = func is torch._C._nn.scaled_dot_product_attention
+        is_sdpa = func is sdpa
         return original(cls, F.scaled_dot_product_attention if is_sdpa else func, *args, **kwargs)
 
     replace(undo, module.CausalBias, "__torch_function__", classmethod(torch_function))
 
 
+@tolerating("a compiled nn.MultiheadAttention keeps the provider that it was first compiled under")
 def _trace_into_multi_head_attention(undo: ExitStack, rules: Any) -> None:
     """Dynamo keeps this function whole, so neither its guards nor its disk cache would see the provider."""
-    table = rules.torch_non_c_binding_in_graph_functions
+    table, forget = rules.torch_non_c_binding_in_graph_functions, rules.get_torch_obj_rule_map.cache_clear
     ours = {
         "torch.nn.functional.multi_head_attention_forward": rules.UserFunctionVariable,
         # This part stays whole: Dynamo can't trace its message.
@@ -92,8 +98,8 @@ def _trace_into_multi_head_attention(undo: ExitStack, rules: Any) -> None:
         for name in ours:
             del table[name]
         table.update(earlier)
-        rules.get_torch_obj_rule_map.cache_clear()
+        forget()
 
     undo.callback(restore)
     table.update(ours)
-    rules.get_torch_obj_rule_map.cache_clear()
+    forget()

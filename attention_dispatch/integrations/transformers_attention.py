@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from attention_dispatch import masks
+from attention_dispatch.compat.probing import tolerating
 from attention_dispatch.dispatch.entry import attention_dispatch
 from attention_dispatch.errors import InvalidArguments, UnsupportedCall
 from attention_dispatch.integrations import transformers_masks
@@ -25,6 +26,7 @@ from attention_dispatch.utils.replacing import replace
 _KEY_SELECTIONS = ("indices", "block_indices")
 
 
+@tolerating(f"transformers has no attn_implementation {NAME!r}, though its 'sdpa' still dispatches")
 def register(undo: ExitStack, modeling: Any) -> None:
     if importlib.util.find_spec("transformers.masking_utils") is None:
         return
@@ -33,9 +35,10 @@ def register(undo: ExitStack, modeling: Any) -> None:
     # Older releases describe masks in other ways. Their SDPA models still dispatch.
     supported = "q_length" in inspect.signature(masking.sdpa_mask).parameters
     if supported:
-        # Without a mask function under the same name, transformers builds no mask at all.
-        add(undo, masking.AttentionMaskInterface._global_mapping, NAME, transformers_masks.build_mask)
+        builders = masking.AttentionMaskInterface._global_mapping
         add(undo, modeling.AttentionInterface._global_mapping, NAME, attend)
+        # Without a mask function under the same name, transformers builds no mask at all.
+        add(undo, builders, NAME, transformers_masks.build_mask)
         transformers_masks.note_factories(undo, masking)
 
     settle = getattr(modeling.PreTrainedModel, "get_correct_attn_implementation", None)

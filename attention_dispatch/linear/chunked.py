@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from attention_dispatch.compat.tracing import in_torch_func
+
 # Scores cost a chunk's length per token and states cost its inverse. Both sizes are powers of two.
 _CHUNK = 64
 _CPU_CHUNK = 32
@@ -95,7 +97,7 @@ def _span(
 
 def _is_mild(log_decay: torch.Tensor) -> bool:
     """Whether log decays average under 1 in each chunk. Only an eager CPU can look without a stall."""
-    if not log_decay.is_cpu or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if not log_decay.is_cpu or torch.compiler.is_compiling() or in_torch_func():
         return False
     return bool(log_decay.detach().abs().sum(-2).max() < log_decay.shape[-2])
 

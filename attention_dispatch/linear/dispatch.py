@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from attention_dispatch.compat.torch_names import is_any_autocast_enabled, may_have_tangents
 from attention_dispatch.compat.tracing import in_torch_func
 from attention_dispatch.dispatch.fallback import fall_back
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.linear import fla, native
 from attention_dispatch.linear.request import LinearRequest, LinearResult, build_request
-from attention_dispatch.request import Adapter
+from attention_dispatch.request import Adapter, has_tangent
 from attention_dispatch.scope import recording
 from attention_dispatch.scope.blocks import current
 from attention_dispatch.scope.chains import Step, default_step, resolve
@@ -61,7 +62,7 @@ def linear_attention(
     if not torch.compiler.is_dynamo_compiling() and recording.active:
         recording.notify(step.name, (request.query, request.key, request.value), declined, fell_back)
 
-    if torch._C._is_any_autocast_enabled() and not request.query.is_meta:
+    if is_any_autocast_enabled() and not request.query.is_meta:
         with torch.autocast(request.query.device.type, enabled=False):  # It would round the state to 16 bits.
             out, last_state = _run(step, request)
     else:
@@ -90,7 +91,8 @@ def select(request: LinearRequest, provider: str) -> tuple[Step, list[tuple[str,
 def _decline(step: Step, request: LinearRequest) -> str | None:
     if step.linear is None:
         return "it has no linear attention; use provider 'auto', 'fla' or 'native'"
-    if not step.transformable and (in_torch_func() or torch.autograd.forward_ad._current_level >= 0):
+    transformed = in_torch_func() or (may_have_tangents() and has_tangent(*request.tensors.values()))
+    if transformed and not step.transformable:
         return "can't run under torch.func or forward-mode differentiation; use provider 'native'"
     return step.linear.decline(request, step.options)
 

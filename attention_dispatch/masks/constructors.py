@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attention_dispatch.compat.torch_names import assert_async, dispatch_mode_count
 from attention_dispatch.compat.tracing import in_torch_func
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.base import Mask
@@ -109,7 +110,7 @@ def _readable(tensor: Tensor) -> bool:
     """Whether the values can be read without waiting for a GPU or breaking a trace."""
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or not tensor.is_cpu:
         return False
-    return not (torch._C._len_torch_dispatch_stack() or in_torch_func())
+    return not (dispatch_mode_count() or in_torch_func())
 
 
 def _require(valid: Tensor, values: Tensor, fault: str, fix: str) -> None:
@@ -123,7 +124,7 @@ def _require(valid: Tensor, values: Tensor, fault: str, fix: str) -> None:
             valid = torch.func.debug_unwrap(valid)
         elif in_torch_func():
             return
-        torch._assert_async(valid.all(), f"attention_dispatch.masks: {fault}; {fix}")
+        assert_async(valid.all(), f"attention_dispatch.masks: {fault}; {fix}")
 
 
 def _require_flags(name: str, flags: Tensor, fix: str) -> None:

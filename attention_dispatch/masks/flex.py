@@ -73,7 +73,7 @@ def _table(counts: Tensor, indices: Tensor, key_blocks: int) -> Tensor:
 
 def pointwise(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
     """Applies a function of scalars to tensors that broadcast. What it ignores adds nothing to the shape."""
-    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+    from attention_dispatch.compat.dynamo_names import gather_on_indexing
 
     rank = max([argument.dim() for argument in arguments])
     padded = [argument[(None,) * (rank - argument.dim())] for argument in arguments]
@@ -82,6 +82,6 @@ def pointwise(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
     for dim in reversed(range(rank)):
         if mapped[dim]:
             function = torch.vmap(function, in_dims=tuple([0 if row[dim] else None for row in varies]))
-    with TransformGetItemToIndex():  # Without it, `table[index]` asks for the index's value.
+    with gather_on_indexing():
         result = function(*[argument.squeeze() for argument in padded])
     return unexpanded(result[tuple([slice(None) if used else None for used in mapped])])

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from attention_dispatch.compat.torch_names import make_subclass
 from attention_dispatch.masks.bindings import bindings
 
 _CONSTANTS = (int, float, type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, Number)
@@ -150,4 +151,4 @@ class _Tracer(TorchFunctionMode):
 
 
 def _stand_in() -> Tensor:
-    return Tensor._make_subclass(Tensor, _EMPTY)  # Unlike a factory, no dispatch mode sees it.
+    return make_subclass(Tensor, _EMPTY)  # Unlike a factory, no dispatch mode sees it.

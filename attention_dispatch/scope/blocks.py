@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 
+from attention_dispatch.compat.torch_names import graph_task_id, sdpa
 from attention_dispatch.compat.tracing import assign, constant
 from attention_dispatch.scope import checkpointing, recording
 from attention_dispatch.scope.chains import resolve
@@ -102,7 +103,7 @@ class _Passes:
     def block(self) -> Iterator[None]:
         if torch.compiler.is_dynamo_compiling():
             yield
-        elif torch._C._current_graph_task_id() >= 0:
+        elif graph_task_id() >= 0:
             with self.switches.restored():
                 yield
         else:
@@ -169,7 +170,7 @@ def note_choice_on(module: torch.nn.Module) -> None:
 
 def is_routed() -> bool:
     """Whether SDPA has been replaced, by `install` or by hand."""
-    return F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention
+    return F.scaled_dot_product_attention is not sdpa
 
 
 def _warn_if_unrouted() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils import checkpoint
 
+from attention_dispatch.compat.probing import tolerating
 from attention_dispatch.scope.switches import Switches
 from attention_dispatch.utils.replacing import replace
 
@@ -25,7 +26,8 @@ def bind_recomputes(bind: Bind) -> None:
         if _undo is None:
             _undo = ExitStack()
             replace(_undo, checkpoint.CheckpointFunction, "forward", staticmethod(_reentrant_forward(bind)))
-            replace(_undo, checkpoint, "_CheckpointFrame", _non_reentrant_frame(bind))
+            with tolerating("a checkpoint keeps its provider only if its function is wrapped in `bind`"):
+                replace(_undo, checkpoint, "_CheckpointFrame", _non_reentrant_frame(bind))
 
 
 def enter_block(block: object, bind: Bind) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from attention_dispatch.compat.torch_names import graph_task_id
 from attention_dispatch.utils.text import table
 
 Shape = tuple[int | None, ...]
@@ -98,7 +99,7 @@ def observing(observer: Observer, *, all_threads: bool = False) -> Iterator[None
 
 def waiting_for_backward(thread: int) -> list[Observer]:
     """On autograd's own thread, the observers that `thread` has open round its call of `backward`."""
-    if thread == threading.get_ident() or torch._C._current_graph_task_id() < 0:
+    if thread == threading.get_ident() or graph_task_id() < 0:
         return []
     return [observer for observer, opener in _opened_by.copy().items() if opener == thread]
 

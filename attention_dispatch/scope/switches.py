@@ -6,10 +6,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.backends import cuda
 
+from attention_dispatch.compat import torch_names
 from attention_dispatch.scope.state import state
 
-_C: Any = torch._C
 _UNREAD = object()  # Nothing has asked for the tuning table yet, and its file may not exist.
 
 
@@ -22,16 +23,17 @@ def _set_tuning(table: Any) -> None:
 
 # How each is read and set.
 _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
-    **{
-        kernel: (getattr(_C, f"_get_{kernel}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{kernel}"))
-        for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
-    },
-    "priority": (_C._get_sdp_priority_order, _C._set_sdp_priority_order),
-    "half_math": (_C._get_math_sdp_allow_fp16_bf16_reduction, _C._set_math_sdp_allow_fp16_bf16_reduction),
+    "flash": (torch_names.flash_enabled, cuda.enable_flash_sdp),
+    "efficient": (torch_names.efficient_enabled, cuda.enable_mem_efficient_sdp),
+    "math": (torch_names.math_enabled, cuda.enable_math_sdp),
+    "cudnn": (torch_names.cudnn_enabled, cuda.enable_cudnn_sdp),
+    "overrideable": torch_names.overrideable_switch,
+    "priority": torch_names.priority_switch,
+    "half_math": (cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp),
     # SDPA passes over cuDNN under this flag.
     "deterministic": (
-        lambda: (_C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()),
-        lambda flags: _C._set_deterministic_algorithms(flags[0], warn_only=flags[1]),
+        lambda: (torch_names.is_deterministic(), torch.is_deterministic_algorithms_warn_only_enabled()),
+        lambda flags: torch_names.set_deterministic(flags[0], warn_only=flags[1]),
     ),
     "tuning": (lambda: vars(state).get("tuning", _UNREAD), _set_tuning),
 }

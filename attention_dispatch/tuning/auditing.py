@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from attention_dispatch.compat.torch_names import graph_task_id
 from attention_dispatch.dispatch.selection import decline
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.request import Request
@@ -57,7 +58,7 @@ class Audit:
         return f"{listing}\n\n# {over}.\n{self.code}"
 
     def _add(self, call: recording.Call, request: Request) -> None:
-        if call.module is None or torch._C._current_graph_task_id() != -1:
+        if call.module is None or graph_task_id() != -1:
             return  # Another model's call, or a checkpoint's recompute.
         layer = self._layers.setdefault(call.module, _Layer())
         layer.calls += 1

@@ -5,8 +5,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from attention_dispatch.compat.torch_names import without_dispatch_modes
+from attention_dispatch.compat.tracing import in_torch_func
 from attention_dispatch.dispatch import checks
 from attention_dispatch.dispatch.normalise import normalise
 from attention_dispatch.dispatch.selection import sdpa_only_kind
@@ -24,11 +25,11 @@ def watching(watcher: Callable[[recording.Call, Request], None], *, all_threads:
     def observe(call: recording.Call, given: Any) -> None:
         if given is None or (not isinstance(given, Request) and sdpa_only_kind(given) is not None):
             return
-        if torch._C._are_functorch_transforms_active():
+        if in_torch_func():
             return
         # A checkpoint counts the operators and saved tensors of its forward pass, and must not count ours.
         own_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
-        with _disable_current_modes(), own_hooks:
+        with without_dispatch_modes(), own_hooks:
             request = given if isinstance(given, Request) else normalise(given)[0]
             if not request.is_empty and checks.can_read_values(request):
                 watcher(call, request)

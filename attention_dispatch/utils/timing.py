@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from attention_dispatch.compat.torch_names import stall_gpu
+
 ROUNDS = 5
 # What triton's `do_bench` clears: several times the L2 cache of any present GPU.
 _FLUSH_BYTES = 256 * 2**20
@@ -78,7 +80,7 @@ def _turn(
         call()  # Untimed: it fills the GPU's queue, and cuDNN plans anew for each thread.
         for start, end in events:
             if head_start_ms:
-                torch.cuda._sleep(int(head_start_ms * _CYCLES_PER_MS))
+                stall_gpu(int(head_start_ms * _CYCLES_PER_MS))
             flush.zero_()
             start.record(stream)
             host_ms.append(_host_ms(call))

@@ -17,7 +17,8 @@ def launched(request):
     with (
         mock.patch.object(replay, "_tapes", {}),
         mock.patch.object(replay, "_allocate", lambda *form: torch.empty_strided(*form[:2], dtype=form[2])),
-        mock.patch("torch._C._cuda_getCurrentRawStream", lambda device: STREAM, create=True),
+        mock.patch.object(replay, "raw_stream", lambda device: STREAM),
+        mock.patch.object(launch, "raw_stream", lambda device: STREAM),
         torch.inference_mode(request.param),
     ):
         yield []

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from attention_dispatch.backends.lowering.flex_mods import mask_mod
+from attention_dispatch.compat.torch_names import dispatch_mode_count
 from attention_dispatch.masks.band import OPEN, Band
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.masks.flex import FlexBlocks
@@ -56,7 +57,7 @@ def _is_lasting(request: Request) -> bool:
     mask = request.structure
     if request.keep is not None or isinstance(mask, FlexBlocks) or not (mask is None or mask.is_fixed):
         return False
-    return not (is_capturing() or torch._C._len_torch_dispatch_stack())
+    return not (is_capturing() or dispatch_mode_count())
 
 
 def _is_usable(given: BlockMask, request: Request) -> bool:

@@ -23,6 +23,7 @@ from attention_dispatch.request import Request, Result
 
 FEATURES = SDPA_FEATURES | {"sinks", "lse"}
 _FIX = "use provider 'auto'"
+GONE = f"this release of torch has no such kernel; {_FIX}"
 
 
 class Inputs(NamedTuple):

@@ -19,6 +19,7 @@ from attention_dispatch.backends.lowering.tensors import (
     to_library,
     wrong_dtype,
 )
+from attention_dispatch.compat.torch_names import exclude_dispatch_key
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.masks.band import OPEN
 from attention_dispatch.masks.dense import visible
@@ -92,6 +93,8 @@ class Library:
             return self._uncapturable(request, route == "packed", options)
         if features & {"dropout", "bias_grad"} and not self._traces(request, route):
             return f"can't compile dropout or a gradient for the mask; {_FIX}"
+        if exclude_dispatch_key is None and "grad" in features and not self._traces(request, route):
+            return f"can't compile its backward on this release of torch; {_FIX}"
         return None
 
     def _uncapturable(self, request: Request, packed: bool, options: Any) -> str | None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.backends.lowering.packing import Labels
+from attention_dispatch.compat.torch_names import exclude_dispatch_key
 from attention_dispatch.masks.band import Band
 from attention_dispatch.request import Request, Result
 
@@ -48,10 +49,10 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor
 
 def _backward(grad_out_blhd: Tensor, grad_lse: Tensor, *args: Any) -> list[Tensor]:
     # Operators run with autograd switched off, which `enable_grad` alone does not undo.
-    keys = torch._C.DispatchKey
+    keys = torch.DispatchKey
     with (
-        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        exclude_dispatch_key(keys.AutogradFunctionality, False),
+        exclude_dispatch_key(keys.ADInplaceOrView, False),
         torch.enable_grad(),
     ):
         inputs = [None if x is None else x.detach().requires_grad_() for x in args[:4]]

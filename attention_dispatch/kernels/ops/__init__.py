@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attention_dispatch.compat.torch_names import dispatch_mode_count
 from attention_dispatch.kernels.ops import eager, flops, library
 from attention_dispatch.masks.band import OPEN
 from attention_dispatch.request import Request, Result
@@ -27,7 +28,7 @@ def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) ->
     # Tracers and selective checkpointing must see an op. Plain eager calls save its 30 µs.
     traced = (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
+        or dispatch_mode_count()
         or type(query).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     )
     if traced and not torch.compiler.is_compiling():

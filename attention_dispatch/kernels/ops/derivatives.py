@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
 
+from attention_dispatch.compat.torch_names import is_functorch_wrapped, is_legacy_batched
 from attention_dispatch.kernels.ops import plain
 from attention_dispatch.kernels.problem import Problem
 
@@ -21,7 +21,7 @@ Grads = Sequence[Tensor | None]
 
 def is_batched(grad: Tensor | None) -> bool:
     """As under `is_grads_batched` or vmap. Such a tensor has no memory for a kernel to read."""
-    return grad is not None and (is_legacy_batchedtensor(grad) or is_functorch_wrapped_tensor(grad))
+    return grad is not None and (is_legacy_batched(grad) or is_functorch_wrapped(grad))
 
 
 def differentiable(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attention_dispatch.compat.torch_names import current_device, dispatch_mode_count, is_deterministic
 from attention_dispatch.kernels.ops import derivatives, flops, library, plain, routing
 from attention_dispatch.kernels.ops.routing import conform, conformed
 from attention_dispatch.kernels.problem import Problem, TileMask
@@ -34,7 +35,7 @@ def attend(
     repair_tau: float,
 ) -> Any:
     index = query.get_device()
-    if index >= 0 and index != torch._C._cuda_getDevice():
+    if index >= 0 and index != current_device():
         with torch.cuda.device(index):
             return attend(request, query, key, value, sinks, seed, qk, repair_tau)
 
@@ -56,7 +57,7 @@ def gradients(request: Request, qkv: Tensors, results: Tensors) -> Tensors:
 
 
 def _run(function: Any, tensors: Tensors, structure: TileMask | None, *settings: Any) -> Tensors:
-    if structure is None and not torch._C._len_torch_dispatch_stack():  # A mode must see every allocation.
+    if structure is None and not dispatch_mode_count():  # A mode must see every allocation.
         return replay.call(function, tensors, None, *settings)
     return function(*tensors, structure, *settings)
 
@@ -146,11 +147,11 @@ def _first_derivatives(
     shape: tuple[int, ...],
     settings: Settings,
 ) -> Tensors:
-    if structure is None and torch._C._len_torch_dispatch_stack():  # A mode that began after the forward.
+    if structure is None and dispatch_mode_count():  # A mode that began after the forward.
         flops.teach_counters()
         scale, band, *others = settings
         return library.gradients((*tensors[:-4], [], shape, [], *band, scale, *others), tensors[-4:], wanted)
-    deterministic = torch._C._get_deterministic_algorithms()
+    deterministic = is_deterministic()
     return _run(_backward, tensors, structure, shape, settings, wanted, deterministic)
 
 

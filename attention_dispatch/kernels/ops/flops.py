@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 import attention_dispatch.kernels.ops.library  # noqa: F401 - it defines the ops.
+from attention_dispatch.compat.torch_names import dispatch_modes
 
 _OPS = torch.ops.attention_dispatch.attention, torch.ops.attention_dispatch.attention_backward
 
@@ -25,7 +25,7 @@ def _backward(*arguments: Any, **_: Any) -> int:
 
 def teach_counters() -> None:
     """A counter copies the formulas when it is made, which may be before the first call has loaded ours."""
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in dispatch_modes():
         formulas = getattr(getattr(mode, "counter", None), "flop_registry", None)
         if formulas is not None:
             for op in _OPS:

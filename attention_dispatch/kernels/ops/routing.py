@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attention_dispatch.compat.probing import tolerating
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.portable.backward_8bit_inputs import add_means, centred
 from attention_dispatch.kernels.portable.uneven_offsets import redo
@@ -34,7 +35,10 @@ def families(device_index: int) -> tuple[Family, Family]:
     They are imported here, so that other GPUs don't depend on Gluon, whose names move between releases.
     """
     on_hopper = device_index >= 0 and torch.cuda.get_device_capability(device_index) == (9, 0)
-    return _family("hopper" if on_hopper else "portable"), _family("portable")
+    portable = _family("portable")
+    with tolerating("Hopper GPUs get the slower portable kernels"):
+        return _family("hopper") if on_hopper else portable, portable
+    return portable, portable
 
 
 def conform(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from attention_dispatch.compat.torch_names import current_device, raw_stream
 from attention_dispatch.kernels.runtime.tma import TensorMaps, TmaDescriptor, for_triton, make_context_current
 
 # The direct call follows the argument order of this release's C launcher. Others take Triton's own path.
@@ -63,7 +64,7 @@ def launch(kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None
     key = [kernel.fn, *options.items()]
     descriptors: list[int] = []
     flat = _lower(args, key, descriptors)
-    device = torch._C._cuda_getDevice() if _loaded else None
+    device = current_device() if _loaded else None
     loaded = _loaded.get((device, *key))
     if loaded is None:
         _launch_by_triton(kernel, grid, args, options, key)
@@ -72,7 +73,7 @@ def launch(kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None
             at = descriptors.pop()
             maps = loaded.tensor_maps(len(descriptors), flat[at])
             flat[at : at + 1] = maps[flat[at].tensor.data_ptr()], *maps.geometry
-        stream = torch._C._cuda_getCurrentRawStream(device)  # type: ignore[arg-type]
+        stream = raw_stream(device)
         flat = [*(*grid, 1, 1)[:STREAM_AT], stream, *loaded.header, *flat, *loaded.constants]
         loaded.call(*flat)
     if tell := listener.get():

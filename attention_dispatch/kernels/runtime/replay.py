@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from attention_dispatch.compat.torch_names import raw_stream
 from attention_dispatch.kernels.runtime.launch import STREAM_AT, Address, Loaded, listener
 from attention_dispatch.kernels.runtime.tma import TensorMaps, TmaDescriptor
 
@@ -104,7 +105,7 @@ def _play(tape: _Tape, inputs: Tensors, addresses: list[int], device: int) -> Te
         addresses.append(start + allocation if tensor is None else tensor.data_ptr())
     for slot in zeroed:
         slots[slot].zero_()
-    stream = torch._C._cuda_getCurrentRawStream(device)
+    stream = raw_stream(device)
     for launcher, recorded in launches:
         arguments = recorded.at(addresses)
         arguments[STREAM_AT] = stream

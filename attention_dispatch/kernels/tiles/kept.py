@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attention_dispatch.compat.torch_names import write_count
 from attention_dispatch.kernels.problem import TileMask
 from attention_dispatch.kernels.tiles.evaluated import by_evaluating
 from attention_dispatch.kernels.tiles.storage import KeptTiles, budget_for, current_queue
@@ -55,10 +56,10 @@ def _flex_tiles(mask: FlexBlocks, query: Tensor, k_len: int, queue: Any) -> Tile
     if traced is None:
         return _analyse(mask, query, k_len)
     tensors = mask.lists + traced.tensors
-    stamps = [(id(x), x.data_ptr(), None if x.is_inference() else x._version) for x in tensors]
+    stamps = [(id(x), x.data_ptr(), write_count(x)) for x in tensors]
     state = traced.steps, traced.result, mask.block_rows, mask.block_keys, stamps
     # Comparing contents waits for the GPU, so there it is only for tensors that count no writes.
-    compared = [x for x in tensors if x.is_cpu or x.is_inference()]
+    compared = [x for x in tensors if x.is_cpu or write_count(x) is None]
 
     analyses, place = _flex_analyses.setdefault(mask.block_mask, {}), (queue, query.shape[2], k_len)
     kept, last_state, copies, _ = analyses.get(place, (None,) * 4)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from attention_dispatch.compat.torch_names import is_capturing, raw_stream
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, TileMask
 
 SLOT_BYTES = TILE_ROWS * TILE_KEYS // 8
@@ -69,9 +70,9 @@ def current_queue(device: torch.device) -> Hashable | None:
     """
     if device.type != "cuda":
         return device.type
-    if torch._C._cuda_isCurrentStreamCapturing():
+    if is_capturing():
         return None
-    return device.index, torch._C._cuda_getCurrentRawStream(device.index)
+    return device.index, raw_stream(device.index)
 
 
 def derived_from(tiles: TileMask) -> dict[Hashable, Any] | None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from attention_dispatch.compat.torch_names import disable_dynamo
 from attention_dispatch.dispatch import checks, execution
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.parallel.attention import strategies
@@ -79,13 +80,13 @@ class ContextParallel:
                 stacklevel=2,
             )
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def split(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
         """This rank's slice of a tensor that every rank holds whole. The length need not divide."""
         lengths = even_lengths(tensor.shape[dim], self._ranks.size, self._layout)
         return take(tensor, dim, spans_of(lengths, self._layout)[self._ranks.rank]).contiguous()
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def gather(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
         """The whole tensor, from each rank's slice. A slice's gradient is the sum of every rank's."""
 
@@ -147,7 +148,7 @@ class Sharding:
     mark: CPAttention = CPAttention()
     tally: Tally = field(default_factory=Tally)
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def __call__(self, arguments: Arguments, choice: Choice) -> Any:
         self.tally.calls += 1
         if self.mark.whole == "all" or self.context._ranks.size == 1:

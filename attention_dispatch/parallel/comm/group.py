@@ -3,11 +3,14 @@
 import json
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+
+from attention_dispatch.compat.probing import tolerating
 
 _ALIGNMENT = 16  # Bytes. Kernels read a received tensor where it lies.
 _NOTE_BYTES = 1024  # Enough for a call's description; a longer note takes a second round.
@@ -86,13 +89,17 @@ class Group:
         """Starts to send consecutive parts of `buffer` to the ranks in order. Every rank must call it."""
         assert self.process_group is not None
         device = buffer.device
-        if device.type != "cpu" and self.process_group._get_backend(device).name() == "gloo":
+        if device.type != "cpu" and f"{device.type}:gloo" in self._backends:
             buffer = buffer.cpu()  # Ranks that share a GPU can't use NCCL, and gloo moves host memory.
         incoming = buffer.new_empty(sum(receive_bytes))
         work = dist.all_to_all_single(
             incoming, buffer, receive_bytes, send_bytes, self.process_group, async_op=True
         )
         return Transfer(work, incoming, device)
+
+    @cached_property
+    def _backends(self) -> str:
+        return dist.get_backend_config(self.process_group)
 
     def share(self, note: Any) -> list[Any]:
         """Every rank's note, each made of JSON's types. This never waits for a GPU."""
@@ -117,7 +124,11 @@ class Group:
         """A gloo group of the same ranks, made without the rest of the world, which `new_group` needs."""
         assert self.process_group is not None
         if self.process_group not in _side_channels:
-            timeout = self.process_group._get_backend(self.process_group._device_types[0]).options._timeout
+            timeout = dist.default_pg_timeout
+            with tolerating("ranks wait for each other for torch's default time, not their group's"):
+                timeout = self.process_group._get_backend(
+                    self.process_group._device_types[0]
+                ).options._timeout
             store = dist.PrefixStore("attention_dispatch", self.process_group.get_group_store())
             _side_channels[self.process_group] = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
         return _side_channels[self.process_group]

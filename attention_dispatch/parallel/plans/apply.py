@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from attention_dispatch.compat.torch_names import disable_dynamo
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.parallel.attention.context import ContextParallel, Sharding, context_parallel
 from attention_dispatch.parallel.plans.entries import ModulePlan, Plan, uncompiled_frame
@@ -125,7 +126,7 @@ class _PlannedForward:
                 own["forward"] = self.replaced
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _require_attention(name: str) -> None:
     sharding: Any = state.interceptor
     if not sharding.tally.calls:

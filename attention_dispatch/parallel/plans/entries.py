@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from attention_dispatch.compat.torch_names import disable_dynamo
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.parallel.attention.context import ContextParallel
 from attention_dispatch.parallel.attention.marks import CPAttention, ParamId
@@ -19,7 +20,7 @@ Plan = Mapping[str, Any]
 
 # Every planned module shares these functions, so torch.compile would soon reach its limit of recompiles.
 # What they call, the model's own code, is still compiled.
-uncompiled_frame = torch._disable_dynamo(recursive=False)
+uncompiled_frame = disable_dynamo(recursive=False)
 
 
 @dataclass(frozen=True)
@@ -151,13 +152,13 @@ class ModulePlan:
             output = self._changed(output, param, action, context)
         return output
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def _split_inputs(self, context: ContextParallel, inputs: Inputs) -> None:
         for param, split in self.inputs:
             if (value := inputs.get(param)) is not None:
                 inputs.set(param, self._each(value, split, context, f"argument {_label(param)}"))
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def _measured(self, mark: CPAttention, inputs: Inputs) -> CPAttention:
         def measure(size: int | ParamId) -> int:
             if not isinstance(size, ParamId):
@@ -178,7 +179,7 @@ class ModulePlan:
             )
         return None
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def _changed(
         self, output: Any, param: ParamId, action: CPInput | CPOutput, context: ContextParallel
     ) -> Any:
