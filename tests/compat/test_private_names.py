@@ -58,9 +58,9 @@ def test_private_names_stand_only_where_they_may_go():
     }
     # The tests below remove theirs.
     assert users == {
+        "compat/gluon_names.py",
         "integrations/fast_path.py",
         "integrations/patching.py",
-        "kernels/hopper/backward/epilogue.py",
         "kernels/runtime/replay.py",
     }
 
@@ -110,12 +110,17 @@ def test_hopper_gets_the_portable_kernels_if_gluon_has_changed(monkeypatch):
     pytest.importorskip("triton")
     from attention_dispatch.kernels.ops import routing
 
-    for name in [name for name in sys.modules if name.startswith("attention_dispatch.kernels.hopper.")]:
+    for name in [
+        name for name in sys.modules if re.match(r"attention_dispatch.*(hopper\.|gluon_names)", name)
+    ]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setitem(sys.modules, "triton.experimental.gluon.language._core", None)
+    for name in ("reinterpret", "_reinterpret"):
+        monkeypatch.delattr(
+            f"triton.experimental.gluon.language.shared_memory_descriptor.{name}", raising=False
+        )
     with (
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
-        pytest.warns(RuntimeWarning, match="_core.*portable kernels"),
+        pytest.warns(RuntimeWarning, match="_reinterpret.*portable kernels"),
     ):
         assert routing.families.__wrapped__(0) == (routing._family("portable"),) * 2
 

@@ -14,7 +14,7 @@ import attention_dispatch
 
 attention_dispatch.install()
 assert "transformers" not in sys.modules and "diffusers" not in sys.modules
-from tests.models import tiny
+from tests.integrations import tiny
 
 flux, inputs, count = tiny.flux()
 flux.set_attention_backend("attention_dispatch")

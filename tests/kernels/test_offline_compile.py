@@ -13,6 +13,8 @@ pytest.importorskip("triton")
 if os.environ.get("TRITON_INTERPRET") == "1":
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)
 
+import triton
+
 from attention_dispatch import masks
 from attention_dispatch.kernels import merge_kernel
 from attention_dispatch.kernels.fp8 import quantise
@@ -89,26 +91,25 @@ def assert_no_recompile(binaries):
     assert len(names) == len(set(names)) < len(binaries), names
 
 
-@pytest.mark.parametrize(
-    ("part", "dim", "features", "options", "products"),
-    [
-        ("forward", 128, {}, {}, ["HGMMA"]),
-        ("forward", 64, {"masked": True, "band": CAUSAL, "dtype": torch.half}, {}, ["HGMMA"]),
-        ("forward", 256, {"biased": True, "softcap": 30.0}, {}, ["HGMMA"]),
-        ("forward_8bit", 128, {}, {}, ["IGMMA", "QGMMA"]),
-        (
-            "forward_8bit",
-            64,
-            {"masked": True, "band": CAUSAL, "dtype": torch.half},
-            {"qk": "fp8", "tau": 0.1},
-            ["QGMMA"],
-        ),
-        ("forward_8bit", 128, {"band": CAUSAL}, {}, ["HGMMA", "IGMMA", "QGMMA"]),
-        ("backward", 128, {}, {}, ["HGMMA"]),
-        ("backward", 64, {"biased": True, "band": CAUSAL}, {}, ["HGMMA"]),
-    ],
-    ids=str,
-)
+HOPPER_CALLS = [
+    ("forward", 128, {}, {}, ["HGMMA"]),
+    ("forward", 64, {"masked": True, "band": CAUSAL, "dtype": torch.half}, {}, ["HGMMA"]),
+    ("forward", 256, {"biased": True, "softcap": 30.0}, {}, ["HGMMA"]),
+    ("forward_8bit", 128, {}, {}, ["IGMMA", "QGMMA"]),
+    (
+        "forward_8bit",
+        64,
+        {"masked": True, "band": CAUSAL, "dtype": torch.half},
+        {"qk": "fp8", "tau": 0.1},
+        ["QGMMA"],
+    ),
+    ("forward_8bit", 128, {"band": CAUSAL}, {}, ["HGMMA", "IGMMA", "QGMMA"]),
+    ("backward", 128, {}, {}, ["HGMMA"]),
+    ("backward", 64, {"biased": True, "band": CAUSAL}, {}, ["HGMMA"]),
+]
+
+
+@pytest.mark.parametrize(("part", "dim", "features", "options", "products"), HOPPER_CALLS, ids=str)
 def test_hopper_kernels(part, dim, features, options, products):
     with compiling(90) as binaries:
         run("hopper", part, problem_of(dim, **features), **options)
@@ -116,6 +117,14 @@ def test_hopper_kernels(part, dim, features, options, products):
     for instruction in (*products, "UTMALDG", "USETMAXREG"):  # Then TMA, and warps with their own registers.
         assert instruction in kernel.sass
     assert not waits_after_every_product(kernel)
+
+
+@pytest.mark.parametrize(("part", "dim", "features", "options", "products"), HOPPER_CALLS, ids=str)
+def test_hopper_kernels_spill_little(part, dim, features, options, products, request):
+    if triton.__version__.startswith("3.9.") and (dim == 256 or (part == "forward_8bit" and not features)):
+        request.applymarker(pytest.mark.xfail(reason="ptxas 13.4 spills more than 12.9", strict=True))
+    with compiling(90) as binaries:
+        run("hopper", part, problem_of(dim, **features), **options)
     assert max(binary.stack_bytes for binary in binaries) <= (128 if features else 32)
 
 
@@ -157,6 +166,7 @@ def test_portable_kernels_on_hopper_serve_every_length(part):
     [
         (80, "forward", 64, torch.half, ["HMMA.16816.F32 "]),
         (86, "forward", 256, torch.float32, ["HMMA.1688.F32.TF32"]),
+        (86, "backward", 256, torch.float32, ["HMMA.1688.F32.TF32"]),
         (86, "backward", 128, torch.bfloat16, ["HMMA.16816.F32.BF16"]),
         (89, "forward_8bit", 128, torch.bfloat16, ["IMMA", "QMMA"]),
         (90, "forward", 128, torch.float32, ["HGMMA"]),

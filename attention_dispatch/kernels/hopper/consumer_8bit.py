@@ -10,16 +10,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from attention_dispatch.compat.gluon_names import sync_warps
 from attention_dispatch.kernels.hopper.epilogue import Results, store_block
 from attention_dispatch.kernels.hopper.partial_tiles import attend_partial, mean_products, tile_offset
-from attention_dispatch.kernels.hopper.pipeline import (
-    Pipeline,
-    matrix,
-    release,
-    sync_warps,
-    tile_of,
-    wait_ready,
-)
+from attention_dispatch.kernels.hopper.pipeline import Pipeline, matrix, release, tile_of, wait_ready
 from attention_dispatch.kernels.hopper.producer import MEANS, Tiles
 from attention_dispatch.kernels.hopper.rounding import Rounding, round_query
 from attention_dispatch.kernels.hopper.scores import (

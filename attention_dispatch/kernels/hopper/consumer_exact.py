@@ -4,13 +4,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
+from attention_dispatch.compat.gluon_names import sync_warps
 from attention_dispatch.kernels.hopper.epilogue import Results, store_block
 from attention_dispatch.kernels.hopper.pipeline import (
     Pipeline,
     hidden_zero,
     matrix,
     release,
-    sync_warps,
     tile_of,
     wait_ready,
 )

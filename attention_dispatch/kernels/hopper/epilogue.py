@@ -8,7 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from attention_dispatch.kernels.hopper.pipeline import matrix, sync_warps
+from attention_dispatch.compat.gluon_names import sync_warps, tma_store
+from attention_dispatch.kernels.hopper.pipeline import matrix
 from attention_dispatch.kernels.hopper.scores import HIDDEN
 from attention_dispatch.kernels.hopper.tile_scheduler import KEYS, ROWS, Shape, Work
 from attention_dispatch.kernels.online_softmax import FLOAT32_MIN, add_sink
@@ -54,13 +55,13 @@ def store_block(
     rows = GROUP * ROWS + gl.arange(0, ROWS, row_max.type.layout)
     if work.slot < 0:
         at = (work.batch, work.head, work.row + GROUP * ROWS, 0)
-        tma.async_copy_shared_to_global(results.out, at, results.staging.index(GROUP))
+        tma_store(results.out, at, results.staging.index(GROUP))
         if results.lse != 0:
             first = (work.batch * shape.heads + work.head).to(gl.int64) * shape.q_len + work.row
             gl.store(results.lse.to(FLOATS) + first + rows, row_max + log_sum, work.row + rows < shape.q_len)
     else:
         at = (0, work.slot, GROUP * ROWS, 0)
-        tma.async_copy_shared_to_global(results.split_out, at, results.staging.index(GROUP))
+        tma_store(results.split_out, at, results.staging.index(GROUP))
         pairs = results.split_lse.to(FLOATS) + 2 * (work.slot * results.staging.shape[0] * ROWS + rows)
         gl.store(pairs, row_max)
         gl.store(pairs + 1, log_sum)

@@ -12,19 +12,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from attention_dispatch.compat.gluon_names import sync_warps
 from attention_dispatch.kernels.hopper.consumer_exact import (
     begin_softmax,
     rescale,
     softmax_step,
     start_scores,
 )
-from attention_dispatch.kernels.hopper.pipeline import (
-    Pipeline,
-    release,
-    sync_warps,
-    tile_of,
-    wait_ready,
-)
+from attention_dispatch.kernels.hopper.pipeline import Pipeline, release, tile_of, wait_ready
 from attention_dispatch.kernels.hopper.producer import MEANS
 from attention_dispatch.kernels.hopper.scores import (
     Rules,

@@ -6,9 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-# Renamed in triton 3.7.
-sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
-
+from attention_dispatch.compat.gluon_names import reinterpret, tma_load
 
 # Hardware barriers, of which there are 16. Triton takes the first five.
 KEYS_FREE = gl.constexpr(8)
@@ -83,7 +81,7 @@ def beside(pipeline: Pipeline, desc: tma.tensor_descriptor) -> Pipeline:
 def within(pipeline: Pipeline, desc: tma.tensor_descriptor, HALF: gl.constexpr) -> Pipeline:
     """A pipeline in half of each buffer of another, whose tiles are twice as large."""
     SHAPE: gl.constexpr = [2 * pipeline.ready.shape[0], 1, 1, desc.block_shape[2], desc.block_shape[3]]
-    buffers = pipeline.buffers._reinterpret(desc.dtype, SHAPE, desc.layout)
+    buffers = reinterpret(pipeline.buffers, desc.dtype, SHAPE, desc.layout)
     return Pipeline(buffers, pipeline.ready, pipeline.free, pipeline.threads, HALF)
 
 
@@ -105,7 +103,7 @@ def _start(copy: Copy | None, stage: gl.tensor) -> None:
     if copy is not None:
         pipeline = copy.pipeline
         buffer = pipeline.buffers.index(_slot(pipeline, stage))
-        tma.async_copy_global_to_shared(copy.source, copy.coordinates, pipeline.ready.index(stage), buffer)
+        tma_load(copy.source, copy.coordinates, pipeline.ready.index(stage), buffer)
 
 
 @gluon.jit

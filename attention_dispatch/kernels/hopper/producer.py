@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from attention_dispatch.compat.gluon_names import tma_load
 from attention_dispatch.kernels.hopper.pipeline import Copy, fill
 from attention_dispatch.kernels.hopper.tile_scheduler import (
     KEYS,
@@ -155,7 +156,7 @@ def _load_work(
     mbarrier.expect(ready, GROUPS * q_desc.block_type.nbytes)
     for group in gl.static_range(GROUPS):
         at = (work.batch, work.head, work.row + group * ROWS, 0)
-        tma.async_copy_global_to_shared(q_desc, at, ready, queries.buffers.index(group))
+        tma_load(q_desc, at, ready, queries.buffers.index(group))
     if descs.key_16bit is not None:
         for position in range(work.begin):
             tile_at = (work.batch, kv_head, tile * KEYS, 0)

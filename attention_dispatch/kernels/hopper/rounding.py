@@ -11,12 +11,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
+from attention_dispatch.compat.gluon_names import sync_warps
 from attention_dispatch.kernels.fp8 import constants
 from attention_dispatch.kernels.fp8.quantise import scale_for
-from attention_dispatch.kernels.hopper.pipeline import (
-    matrix,
-    sync_warps,
-)
+from attention_dispatch.kernels.hopper.pipeline import matrix
 from attention_dispatch.kernels.hopper.scores import accumulator_layout, row_max
 from attention_dispatch.kernels.hopper.tile_scheduler import KEYS, ROWS, Queries
 

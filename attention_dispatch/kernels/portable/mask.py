@@ -99,6 +99,8 @@ def hide_transposed(
             if CONFIG.bits_by_row:
                 addresses += _places(CONFIG.rows) * WORDS
             words = _load_words(addresses, None, None, keys, CONFIG.keys // 32)
+            if CONFIG.keys < 32:  # The block may start in the middle of its word.
+                keys += place.first_key
             scores = tl.where(words & (1 << (keys & 31)) != 0, scores, -INFINITY)
     if _cut_by_band(sizes, place, CONFIG):
         last = tl.where(place.keys < sizes.k_len, place.keys - sizes.lower - place.first_row, -1)

@@ -12,7 +12,10 @@ MAX_DIM = 256
 
 
 class Tiling(NamedTuple):
-    """`keys` is 32, 64 or 128. `rows` is at most 128, and at most 64 for the key's and bias's gradients."""
+    """`keys` is 32, 64 or 128, or 16 for the key's gradient.
+
+    `rows` is at most 128, and at most 64 for the key's and bias's gradients.
+    """
 
     rows: int
     keys: int
@@ -80,6 +83,7 @@ HOPPER = {
     ),
     ("split", 64): _tilings((128, 64, 8, 2), (128, 32, 8, 2), (32, 128, 8, 2), (64, 64, 4, 1)),
     ("split", 128): _tilings((128, 32, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (64, 32, 4, 1)),
+    ("float", 256): _tilings(*[(32, 32, 4, 1)] * 4),
 }
 # Without dropout, more of these fit in the 128 registers that allow four programs to a multiprocessor.
 _BIASED_32 = _tilings((64, 64, 4, 3, 128), (64, 64, 4, 2, 128), (32, 64, 4, 2, 128), (64, 64, 4, 2))
@@ -90,7 +94,8 @@ ANY_GPU = {
     ("half", 256): _tilings(*[(32, 32, 4, 1)] * 4),
     ("float", 64): _tilings(*[(32, 32, 4, 1)] * 4),
     ("float", 128): _tilings(*[(32, 32, 4, 1)] * 4),
-    ("float", 256): _tilings(*[(32, 32, 4, 1)] * 4),
+    # At 32 by 32 the backward takes 160 KiB of shared memory, where sm_86, sm_89 and sm_120 have 99.
+    ("float", 256): _tilings((32, 32, 4, 1), (16, 32, 4, 1), (32, 16, 4, 1), (32, 32, 4, 1)),
 }
 
 

@@ -157,6 +157,15 @@ def test_every_shape_of_block_reads_tiles_bias_and_dropout_alike(device, monkeyp
 
 
 @pytest.mark.parametrize("bias_rows", [1, 70])
+def test_the_small_blocks_of_wide_float32_heads(device, monkeypatch, bias_rows):
+    monkeypatch.setattr(tiling, "on_hopper", lambda index: False)
+    bias = torch.randn(1, 1, bias_rows, 140, device=device)
+    features = {"dropout_p": 0.2, "seed": torch.tensor([7], device=device), "softcap": 5.0}
+    q, k, v = inputs(device, 70, 140, kv_heads=1, dims=(136, 160), dtype=torch.float32)
+    check(q, k, v, keep=patchy(70, 140, device), bias=bias, band=Band(-50, 90), **features)
+
+
+@pytest.mark.parametrize("bias_rows", [1, 70])
 def test_wide_heads_on_hopper_sum_key_and_value_gradients_apart(device, monkeypatch, bias_rows):
     if device == "cpu":
         monkeypatch.setattr(tiling, "on_hopper", lambda index: True)

@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from attention_dispatch.compat.gluon_names import sync_warps
 from attention_dispatch.kernels.hopper.backward.epilogue import (
     add_from_registers,
     send_staged,
@@ -44,7 +45,7 @@ from attention_dispatch.kernels.hopper.backward.layout import (
     read_note,
 )
 from attention_dispatch.kernels.hopper.backward.scores import Rules, adjust
-from attention_dispatch.kernels.hopper.pipeline import matrix, sync_warps
+from attention_dispatch.kernels.hopper.pipeline import matrix
 from attention_dispatch.kernels.hopper.scores import accumulator_layout
 from attention_dispatch.kernels.online_softmax import replay
 

@@ -1,15 +1,11 @@
 """How gradients leave the backward's registers: as rows of the result, or added to float32 sums."""
 
-from typing import Any
-
-from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from attention_dispatch.compat.gluon_names import sync_warps, tma_add
 from attention_dispatch.kernels.hopper.backward.layout import HALF, SUM_COLUMNS, Rows
-from attention_dispatch.kernels.hopper.pipeline import sync_warps
 
 # Transposes a 4 x 4 matrix of registers among four neighbouring threads.
 _TRADE = gl.constexpr("""{
@@ -23,15 +19,6 @@ selp.b32 x, a, c, high; selp.b32 y, b, d, high;
 shfl.sync.bfly.b32 x, x, 2, 31, -1; shfl.sync.bfly.b32 y, y, 2, 31, -1;
 selp.b32 $0, x, a, high; selp.b32 $2, c, x, high; selp.b32 $1, y, b, high; selp.b32 $3, d, y, high;
 }""")
-
-
-@builtin
-def _tma_add(sums: Any, coordinates: Any, tile: Any, _semantic: Any = None) -> None:
-    """`tma.async_atomic_add`, which triton 3.6 and 3.7 have in the compiler but not in Gluon."""
-    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(
-        ir.DESCRIPTOR_REDUCE_KIND.ADD, sums.handle, coordinates, tile.handle
-    )
 
 
 @gluon.jit
@@ -51,7 +38,7 @@ def stage_sums(tile: gl.tensor, staging: gl.shared_memory_descriptor) -> None:
 def send_staged(sums: tma.tensor_descriptor, block: gl.tensor, staging: gl.shared_memory_descriptor) -> None:
     fence_async_shared()
     sync_warps()
-    _tma_add(sums, [block * staging.shape[0], 0], staging)
+    tma_add(sums, [block * staging.shape[0], 0], staging)
 
 
 @gluon.jit

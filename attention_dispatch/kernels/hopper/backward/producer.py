@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from attention_dispatch.compat.gluon_names import tma_load
 from attention_dispatch.kernels.hopper.backward.layout import (
     ITEM_FREE,
     KEYS,
@@ -57,7 +58,7 @@ def _load(
     ready: gl.shared_memory_descriptor,
     tile: gl.shared_memory_descriptor,
 ) -> None:
-    tma.async_copy_global_to_shared(source, [batch, head, row, 0], ready, tile)
+    tma_load(source, [batch, head, row, 0], ready, tile)
 
 
 @gluon.jit
@@ -93,7 +94,7 @@ def _send_step(
     meet(STEP_FREE + stage, 288, True)
     write_note(steps.notes.index(stage), row, state, place, head * 2 + on_edge.to(gl.int32))
     mbarrier.expect(ready, 2 * sources.query.block_type.nbytes + sources.starts.block_type.nbytes)
-    tma.async_copy_global_to_shared(sources.starts, [place * 16, 0], ready, steps.starts.index(stage))
+    tma_load(sources.starts, [place * 16, 0], ready, steps.starts.index(stage))
     _load(sources.query, work.batch, head, row, ready, steps.query.index(stage))
     _load(sources.grad_out, work.batch, head, row, ready, steps.grad_out.index(stage))
 
