@@ -11,12 +11,14 @@ from torch import Tensor
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.tensors import (
     MAX_LENGTH,
+    Test,
     as_4d,
     common_size,
     index_grid,
     is_capturing,
     look_up,
     moved,
+    table_test,
     together,
     unexpanded,
 )
@@ -65,6 +67,10 @@ class Mask:
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
         """Whether each query sees each key. Indices are in range and broadcast, as does the result."""
         raise NotImplementedError
+
+    def as_test(self, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test | None:
+        """`keeps` as one test of a `Rule`, if it has that form. Its vectors broadcast to that rule's."""
+        return None
 
     def tensors(self) -> list[Tensor]:
         """The tensors that the mask holds."""
@@ -213,6 +219,9 @@ class Dense(Mask):
 
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
         return look_up(self.keep, b, h, q_idx, k_idx)
+
+    def as_test(self, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test:
+        return table_test(self.keep, q_idx, k_idx)
 
     def __repr__(self) -> str:
         return f"bool{tuple(self.keep.shape)}"

@@ -6,7 +6,9 @@ from torch import Tensor
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.band import Band
 from attention_dispatch.masks.base import Mask
-from attention_dispatch.masks.tensors import common_size, look_up, moved
+from attention_dispatch.masks.tensors import Test, common_size, look_up, moved, table_test
+
+_FAR = 1 << 60
 
 
 class Window(Mask):
@@ -28,6 +30,10 @@ class Window(Mask):
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
         return self.band(q_len, k_len).keeps(q_idx, k_idx)
 
+    def as_test(self, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test:
+        lower, upper = self.band(q_len, k_len)
+        return q_idx + (-_FAR if lower is None else lower), q_idx + (_FAR if upper is None else upper), k_idx
+
     def __repr__(self) -> str:
         align = ["align='bottom_right'"] if self.bottom_right else []
         if self.left is None and self.right == 0:
@@ -47,6 +53,10 @@ class KeyPadding(Mask):
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
         return look_up(self.keep, b, k_idx)
 
+    def as_test(self, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test:
+        one = torch.ones_like(q_idx)
+        return one, one, moved(self.keep, q_idx.device)[:, k_idx]
+
     def __repr__(self) -> str:
         return f"key_padding({tuple(self.keep.shape)})"
 
@@ -64,6 +74,10 @@ class Documents(Mask):
 
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
         return look_up(self.ids, b, q_idx) == look_up(self.key_ids, b, k_idx)
+
+    def as_test(self, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test:
+        ids = moved(self.ids, q_idx.device)[:, None, q_idx]
+        return ids, ids, moved(self.key_ids, q_idx.device)[:, k_idx]
 
     def __repr__(self) -> str:
         return f"documents({tuple(self.ids.shape)})"
@@ -105,6 +119,10 @@ class Packed(Mask):
         start, end = self.key_range(q_idx)
         return (k_idx >= start) & (k_idx < end)
 
+    def as_test(self, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test:
+        start, end = self.key_range(q_idx)
+        return start, end - 1, k_idx
+
     def __repr__(self) -> str:
         return f"packed({self.cu_seqlens.shape[0] - 1} runs)"
 
@@ -120,6 +138,10 @@ class PrefixLM(Mask):
 
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
         return (k_idx < look_up(self.lengths, b)) | (k_idx <= q_idx)
+
+    def as_test(self, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test:
+        last_of_prefix = moved(self.lengths, q_idx.device)[:, None, None] - 1
+        return torch.zeros_like(q_idx), torch.maximum(q_idx, last_of_prefix), k_idx
 
     def __repr__(self) -> str:
         return f"prefix_lm({tuple(self.lengths.shape)})"
@@ -149,6 +171,9 @@ class BlockSparse(Mask):
 
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
         return look_up(self.blocks, b, h, q_idx // self.block_rows, k_idx // self.block_keys)
+
+    def as_test(self, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test:
+        return table_test(self.blocks, q_idx // self.block_rows, k_idx // self.block_keys)
 
     def __repr__(self) -> str:
         return f"block_sparse({tuple(self.blocks.shape)}, {(self.block_rows, self.block_keys)})"

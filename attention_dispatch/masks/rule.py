@@ -5,22 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attention_dispatch.masks.base import AllOf, AnyOf, Dense, Mask
+from attention_dispatch.masks.base import AllOf, AnyOf, Mask
 from attention_dispatch.masks.kinds import (
     AtPositions,
-    BlockSparse,
-    Documents,
-    KeyPadding,
-    Packed,
-    PrefixLM,
-    Window,
 )
-from attention_dispatch.masks.tensors import look_up, moved
+from attention_dispatch.masks.tensors import Test, look_up
 
 _MAX_TESTS = 24  # Multiplying out many `|` under `&` grows exponentially.
-_FAR = 1 << 60
 
-Test = tuple[Tensor, Tensor, Tensor]
 Terms = list[list[Test]]
 
 
@@ -71,37 +63,5 @@ def _terms(mask: Mask, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> 
         whole = _terms(mask.mask, q_in, k_in, mask.whole_q_len, mask.whole_k_len)
         no_padding = (torch.ones_like(q_at), q_at == q_in, k_at == k_in)
         return None if whole is None else [[*term, no_padding] for term in whole]
-    test = single_test(mask, q_idx, k_idx, q_len, k_len)
+    test = mask.as_test(q_idx, k_idx, q_len, k_len)
     return None if test is None else [[test]]
-
-
-def single_test(mask: Mask, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test | None:
-    """The test of a mask that has no parts. Its vectors broadcast to the shapes in `Rule`."""
-    device = q_idx.device
-    if isinstance(mask, Documents):
-        ids = moved(mask.ids, device)[:, None, q_idx]
-        return ids, ids, moved(mask.key_ids, device)[:, k_idx]
-    if isinstance(mask, Packed):
-        start, end = mask.key_range(q_idx)
-        return start, end - 1, k_idx
-    if isinstance(mask, Window):
-        lower, upper = mask.band(q_len, k_len)
-        return q_idx + (-_FAR if lower is None else lower), q_idx + (_FAR if upper is None else upper), k_idx
-    if isinstance(mask, PrefixLM):
-        last_of_prefix = moved(mask.lengths, device)[:, None, None] - 1
-        return torch.zeros_like(q_idx), torch.maximum(q_idx, last_of_prefix), k_idx
-    if isinstance(mask, KeyPadding):
-        one = torch.ones_like(q_idx)
-        return one, one, moved(mask.keep, device)[:, k_idx]
-    if isinstance(mask, BlockSparse):
-        return _table_test(mask.blocks, q_idx // mask.block_rows, k_idx // mask.block_keys)
-    if isinstance(mask, Dense):
-        return _table_test(mask.keep, q_idx, k_idx)
-    return None
-
-
-def _table_test(table: Tensor, rows: Tensor, columns: Tensor) -> Test:
-    batch, heads, height, width = table.shape
-    planes = torch.arange(batch * heads, device=rows.device).view(batch, heads, 1)
-    row_starts = (planes * height + rows.clamp(max=height - 1)) * width
-    return moved(table, rows.device).flatten().contiguous(), row_starts, columns.clamp(max=width - 1)

@@ -6,6 +6,9 @@ from attention_dispatch.errors import InvalidArguments
 
 MAX_LENGTH = 2**31 - 1  # Kernels and libraries count tokens in int32.
 
+# See `Rule`.
+Test = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
 
 def as_4d(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dim() >= 4 else tensor[(None,) * (4 - tensor.dim())]
@@ -64,3 +67,10 @@ def common_size(name: str, sizes: list[int]) -> int:
             )
         common = common if size == 1 else size
     return common
+
+
+def table_test(table: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> Test:
+    batch, heads, height, width = table.shape
+    planes = torch.arange(batch * heads, device=rows.device).view(batch, heads, 1)
+    row_starts = (planes * height + rows.clamp(max=height - 1)) * width
+    return moved(table, rows.device).flatten().contiguous(), row_starts, columns.clamp(max=width - 1)

@@ -14,7 +14,6 @@ from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.base import AllOf, Combination, Dense, Mask
 from attention_dispatch.masks.flex import FlexBlocks
 from attention_dispatch.masks.kinds import BlockSparse, KeyPadding
-from attention_dispatch.masks.rule import single_test
 
 # Patches or scores, times the mask's terms: some seconds on one core.
 MAX_WORK = 2**30
@@ -128,7 +127,7 @@ def _judge_term(mask: Mask, rows: Axis, keys: Axis, batch: int, head: int) -> _V
         return _Verdict(listed.some, full.every, no)
     if isinstance(mask, Dense) and mask.q_len is None and mask.k_len is not None:
         mask = KeyPadding(mask.keep[:, head % mask.heads, 0])
-    test = single_test(mask, rows.positions, keys.positions, q_len, k_len)
+    test = mask.as_test(rows.positions, keys.positions, q_len, k_len)
     if test is None:
         return _Verdict(yes, no, no)
 
