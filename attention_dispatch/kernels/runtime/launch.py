@@ -126,7 +126,8 @@ def args_for_triton(args: Sequence[Any]) -> list[Any]:
 def _launch_by_triton(
     kernel: Any, grid: Sequence[int], args: Sequence[Any], options: dict[str, Any], key: list[Any]
 ) -> None:
-    compiled = _run(kernel, grid, args, options)
+    # Triton 3.9 warns that its default is about to change.
+    compiled = _run(kernel, grid, args, {"enable_fp_fusion": True, **options})
     if compiled is None or not _DIRECT:  # The interpreter compiles nothing.
         return
     launcher = compiled.run
