@@ -2,14 +2,27 @@
 PYTHON ?= python3
 INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable
 TORCHRUN = .venv/bin/torchrun --standalone --nproc-per-node 2
+# Each process imports torch, and on a GPU they share its memory.
+PYTEST = .venv/bin/python -m pytest --numprocesses logical --maxprocesses 8 --dist worksteal
+# The oldest and the newest that the package supports.
+TRITONS = 3.6.0 3.9.0
 
-.PHONY: demo test lint list verify bench examples docs
+.PHONY: demo test quick kernels lint list verify bench examples docs
 
 demo: .venv/plot.installed
 	.venv/bin/python examples/compare_providers.py
 
 test: .venv/dev.installed
-	.venv/bin/python -m pytest $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
+
+quick: .venv/dev.installed
+	$(PYTEST) -m 'not slow and not gpu and not hopper' $(PYTEST_ARGS)
+
+# Compiles the kernels under each of TRITONS, and checks their machine code.
+kernels: .venv/dev.installed $(TRITONS:%=.venv/triton-%)
+	set -e; for version in $(TRITONS); do \
+		PYTHONPATH=.venv/triton-$$version $(PYTEST) tests/kernels/test_offline_compile.py; \
+	done
 
 lint: .venv/dev.installed
 	.venv/bin/ruff check .
@@ -35,6 +48,9 @@ examples: .venv/examples.installed
 docs: .venv/plot.installed
 	.venv/bin/python benchmarks/report.py
 	.venv/bin/python scripts/support_table.py
+
+.venv/triton-%: | .venv/dev.installed
+	.venv/bin/python -m pip install --quiet --no-deps --target $@ triton==$*
 
 .venv/%.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

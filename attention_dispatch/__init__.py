@@ -25,6 +25,7 @@ if _typing.TYPE_CHECKING:
     from attention_dispatch import parallel
     from attention_dispatch.tuning import audit, tune
 
+__version__ = "0.1.0"
 __all__ = [
     "AttentionError",
     "AttentionProvider",

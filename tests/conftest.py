@@ -1,4 +1,5 @@
 import importlib.util
+import os
 from unittest import mock
 
 import pytest
@@ -8,6 +9,14 @@ from attention_dispatch import install, register_provider, registry, uninstall
 from attention_dispatch.dispatch import fallback
 from attention_dispatch.scope.state import state
 from tests.probes import PROBES
+
+
+def pytest_configure(config):
+    if hasattr(
+        config, "workerinput"
+    ):  # The workers fill the cores already, as do the processes that they start.
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """What users install runs outside the checkout."""
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -9,7 +10,10 @@ from pathlib import Path
 
 import pytest
 
+import attention_dispatch
 from tests.paths import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def pip(*arguments):
@@ -37,6 +41,8 @@ def test_an_install_runs_bench_outside_the_checkout_with_and_without_triton(sour
     site = tmp_path / "site"
     pip("install", source(tmp_path), "--target", site)
     assert list(site.glob("attention_dispatch/bench/*.py"))  # Or an editable install could stand in.
+    (installed,) = importlib.metadata.distributions(name="attention-dispatch", path=[str(site)])
+    assert installed.version == attention_dispatch.__version__
     command = [site / "bin" / "attention-dispatch", "bench", "--shape", "1,2,64,64", "--budget", "0.001"]
     command += ["--providers", "auto", "triton", "--json", "results.json"]
     for hide_triton in ("", "import sys; sys.modules['triton'] = None"):

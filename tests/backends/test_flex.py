@@ -14,6 +14,9 @@ from attention_dispatch.masks.parts import split
 from attention_dispatch.request import Request
 from tests.backends.checks import check, inputs, reason
 
+pytestmark = pytest.mark.slow
+
+
 LENGTH = 420
 ROWS, KEYS = torch.arange(LENGTH)[:, None], torch.arange(LENGTH)
 IDS = torch.stack([KEYS // 260, KEYS // 100])

@@ -3,7 +3,12 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.paths import ROOT
+
+pytestmark = pytest.mark.slow
+
 
 EXAMPLE = ROOT / "examples" / "plugin"
 

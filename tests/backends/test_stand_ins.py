@@ -10,6 +10,9 @@ from attention_dispatch.conformance import verify
 from tests.backends.checks import check, inputs, reason
 from tests.backends.stand_ins import PAIRS, core
 
+pytestmark = pytest.mark.slow
+
+
 pairs = pytest.mark.parametrize(("provider", "library"), PAIRS)
 
 _NO_BACKWARD = "causal-gqa keys-left-padded keys-and-causal documents-causal bottom-right-fewer-keys"

@@ -11,7 +11,10 @@ from attention_dispatch import cli, uninstall
 from tests.paths import ROOT
 
 pytest.importorskip("matplotlib")
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the scripts run at full size on a GPU")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="the scripts run at full size on a GPU"),
+]
 
 
 @pytest.fixture

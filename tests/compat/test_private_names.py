@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from attention_dispatch import attention_provider, install, record, uninstall
 from attention_dispatch.compat import probing
+from attention_dispatch.scope import checkpointing
 from tests import reference
 from tests.paths import ROOT
 from tests.probes import qkv, run_python
@@ -93,6 +94,8 @@ def test_install_goes_on_without(path):
     for attribute in owners:
         owner = getattr(owner, attribute)
     uninstall()
+    checkpointing._open_blocks.clear()  # Other tests leave generators in the middle of a block.
+    checkpointing.release()
     with pytest.MonkeyPatch.context() as patch, pytest.warns(RuntimeWarning, match=name) as caught:
         for holder in getattr(owner, "__mro__", [owner]):
             if name in vars(holder):

@@ -26,6 +26,9 @@ from tests import reference as test_reference
 from tests.conformance import planted
 from tests.paths import FIXTURES
 
+pytestmark = pytest.mark.slow
+
+
 # On a CPU flex spends many seconds in the C++ compiler for each case, so here it gets a few.
 FLEX_ON_A_CPU = ["causal-more-keys", "documents-causal", "grad-plain"]
 

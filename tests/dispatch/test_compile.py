@@ -22,7 +22,7 @@ from tests import reference
 from tests.probes import qkv, run_python, stack
 from tests.reference import relative_error
 
-pytestmark = pytest.mark.usefixtures("probes", "installed")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("probes", "installed")]
 whole = partial(torch.compile, fullgraph=True, backend="aot_eager")
 X = torch.randn(2, 5, 16)
 CUDA_PROVIDERS = ["auto", "native_cudnn", "native_efficient", "native_flash", "native_math"]

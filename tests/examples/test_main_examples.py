@@ -9,6 +9,9 @@ import pytest
 from attention_dispatch import uninstall
 from tests.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
+
 EXAMPLES = ROOT / "examples"
 
 

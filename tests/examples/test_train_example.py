@@ -8,6 +8,8 @@ import torch
 
 from tests.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_packed_gpt_learns_alike_under_each_provider(tmp_path, monkeypatch, installed):
     pytest.importorskip("matplotlib")

@@ -21,6 +21,9 @@ from attention_dispatch.scope import recording
 from tests.integrations import architectures
 from tests.integrations.comparing import TOLERANCE, assert_close, error, with_gradients
 
+pytestmark = pytest.mark.slow
+
+
 LENGTH, CACHED, KEPT, NEW = 14, 8, 6, 3
 PADDINGS = {"none": slice(0), "left": slice(4), "right": slice(-4, None)}
 

@@ -6,6 +6,8 @@ from attention_dispatch import attention_provider, masks, record
 from tests.integrations.comparing import EXACT, assert_close, assert_served, dispatching, with_gradients
 from tests.integrations.tiny import DENOISERS
 
+pytestmark = pytest.mark.slow
+
 
 def run(model, inputs):
     return with_gradients(model, model(**inputs).sample)

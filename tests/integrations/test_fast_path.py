@@ -23,7 +23,11 @@ from attention_dispatch.scope.state import state
 from tests.probes import providers, run_python, use_planted_times
 from tests.reference import relative_error
 
-pytestmark = [pytest.mark.usefixtures("probes"), pytest.mark.filterwarnings("ignore:.*nested tensors")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("probes"),
+    pytest.mark.filterwarnings("ignore:.*nested tensors"),
+]
 X = torch.randn(2, 5, 16, generator=torch.Generator().manual_seed(0))
 PADDING = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
 

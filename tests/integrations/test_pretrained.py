@@ -9,6 +9,9 @@ import transformers
 
 from tests.integrations.comparing import EXACT, assert_close, assert_served, dispatching, with_gradients
 
+pytestmark = pytest.mark.slow
+
+
 # Each model's class, and its attention calls in one forward pass.
 MODELS = {
     "openai-community/gpt2": ("AutoModelForCausalLM", 12),

@@ -14,6 +14,9 @@ from attention_dispatch.scope import recording
 from tests.integrations import architectures, tiny
 from tests.integrations.comparing import EXACT, assert_close, assert_served, dispatching, with_gradients
 
+pytestmark = pytest.mark.slow
+
+
 OURS = "attention_dispatch"
 # SDPA has no soft-capping or sinks, so neither has `native`, and transformers' "sdpa" route can't be right.
 CASES = [

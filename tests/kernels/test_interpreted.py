@@ -7,6 +7,9 @@ import torch
 
 from tests.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
+
 pytest.importorskip("triton")
 
 
@@ -14,11 +17,13 @@ pytest.importorskip("triton")
 @pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") == "1", reason="tests/kernels/interpreted runs in this process"
 )
-def test_kernels_pass_in_the_interpreter():
-    root = ROOT
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/kernels/interpreted/test_*.py")), ids=lambda x: x.stem
+)
+def test_kernels_pass_in_the_interpreter(path):
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "tests/kernels/interpreted"],
-        cwd=root,
+        [sys.executable, "-m", "pytest", "-q", path],
+        cwd=ROOT,
         env={**os.environ, "TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,

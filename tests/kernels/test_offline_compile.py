@@ -26,6 +26,9 @@ from attention_dispatch.masks.band import CAUSAL, OPEN, Band
 from attention_dispatch.masks.rule import rule_of
 from tests.kernels import offline
 
+pytestmark = pytest.mark.slow
+
+
 # The most that one program may use, in KiB.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 

@@ -29,6 +29,9 @@ from tests import reference
 from tests.parallel.cases import FLOAT32_ROUNDING, check, errors_of, positions, summed
 from tests.parallel.worlds import SETUPS, mesh, mesh_for, on_ranks, world
 
+pytestmark = pytest.mark.slow
+
+
 every_setup = pytest.mark.parametrize("size, strategy", SETUPS)
 every_strategy = pytest.mark.parametrize("strategy", ["ring", "ulysses", "hybrid"])
 LAYOUTS = ("contiguous", "zigzag")

@@ -19,6 +19,9 @@ from tests.parallel.models import MODEL_ROUNDING
 from tests.parallel.worlds import LOOPBACK, world
 from tests.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
+
 EXAMPLES = ROOT / "examples" / "parallel"
 pytest.importorskip("diffusers")
 pytest.importorskip("transformers")

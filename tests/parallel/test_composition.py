@@ -12,6 +12,9 @@ from attention_dispatch import attention_provider, parallel, record
 from tests.parallel.models import assert_same_gradients, causal_lm, check_model, flux, step, wan
 from tests.parallel.worlds import mesh, on_ranks
 
+pytestmark = pytest.mark.slow
+
+
 pytest.importorskip("diffusers")
 pytest.importorskip("transformers")
 

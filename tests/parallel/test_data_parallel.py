@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -27,6 +28,8 @@ from tests import reference
 from tests.parallel.worlds import World
 from tests.probes import PROBES, Lossy, gradients, providers, qkv, stack, use_planted_times
 from tests.reference import relative_error
+
+pytestmark = pytest.mark.slow
 
 
 def check_training(rank, mesh, wrapper):

@@ -21,6 +21,8 @@ from attention_dispatch.parallel.comm.group import Group
 from tests.parallel.cases import check
 from tests.parallel.worlds import World, mesh, mesh_for, on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def attend(shape=(2, 4, 8, 16), dtype=torch.float32, trained=False, k_shape=None, **arguments):
     query, key = (

@@ -9,6 +9,9 @@ from attention_dispatch import AttentionError, InvalidArguments, UnsupportedCall
 from tests.parallel.models import causal_lm, check_model, flux, wan
 from tests.parallel.worlds import SETUPS, mesh, on_ranks
 
+pytestmark = pytest.mark.slow
+
+
 pytest.importorskip("diffusers")
 pytest.importorskip("transformers")
 

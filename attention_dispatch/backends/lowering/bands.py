@@ -47,7 +47,7 @@ def pieces(band: Band, q_len: int, k_len: int) -> list[Piece]:
 
 
 def needs(band: Band, q_len: int, k_len: int) -> set[str]:
-    """The built_in that `attend_band` calls on."""
+    """The features that `attend_band` calls on."""
     if band == OPEN:
         return {"open"}
     needed = set()

@@ -36,7 +36,7 @@ def packable(request: Request) -> bool:
 
 
 def needs(request: Request) -> set[str]:
-    """The built_in that `attend_packed` may call on."""
+    """The features that `attend_packed` may call on."""
     structure, band = request.structure, request.band
     if band == OPEN:
         return {"open"}
