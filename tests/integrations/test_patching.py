@@ -24,7 +24,7 @@ from tests import reference
 from tests.probes import providers, qkv, run_python, stack
 from tests.reference import relative_error
 
-pytestmark = pytest.mark.usefixtures("probes")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("probes")]
 X = torch.randn(2, 5, 16)
 
 

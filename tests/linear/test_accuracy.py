@@ -9,6 +9,9 @@ import torch
 from attention_dispatch import linear_attention, record
 from tests.linear.linear_reference import VARIANTS, errors, make_inputs, tokens_between
 
+pytestmark = pytest.mark.slow
+
+
 GATED = [name for name, (decay_dims, _) in VARIANTS.items() if decay_dims]
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
 

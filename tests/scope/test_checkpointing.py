@@ -25,7 +25,7 @@ from attention_dispatch.scope import recording
 from tests.probes import gradients, providers, stack, use_planted_times
 from tests.reference import relative_error
 
-pytestmark = pytest.mark.usefixtures("probes", "installed")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("probes", "installed")]
 SAVE_PRODUCTS = partial(
     create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default, torch.ops.aten.bmm.default]
 )
