@@ -12,6 +12,7 @@ from attention_dispatch.request import Adapter
 from attention_dispatch.utils.text import normalise_name, suggest
 
 ENTRY_POINT_GROUP = "attention_dispatch.providers"
+LINEAR_ONLY = "it has only linear attention; use provider 'auto'"
 
 
 class AttentionProvider(str, Enum):
@@ -137,17 +138,17 @@ class Provider(NamedTuple):
         return getattr(self.adapter, "PLANS_EACH_SHAPE", False)
 
 
-class _LinearOnly:
-    """Gives the rest of the protocol to a plugin that has only `LINEAR`."""
+class _Declining:
+    """Stands for the kind of attention that a plugin lacks, and has that plugin's other attributes."""
 
-    def __init__(self, plugin: Any) -> None:
-        self._plugin = plugin
+    def __init__(self, plugin: Any, reason: str) -> None:
+        self._plugin, self._reason = plugin, reason
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._plugin, name)
 
     def decline(self, request: Any, options: Any) -> str:
-        return "it has only linear attention; use provider 'auto'"
+        return self._reason
 
 
 _registered: dict[str, Any] = {}
@@ -251,15 +252,23 @@ def _resolved(source: Any) -> Any:
     return pkgutil.resolve_name(source if ":" in source else f"{source}:")
 
 
-def _checked(adapter: Any) -> tuple[Any, Adapter[Any, Any] | None]:
-    """The adapters for softmax and for linear attention."""
-    linear = _resolved(getattr(adapter, "LINEAR", None))
-    if linear is not None:
+def _checked(adapter: Any) -> tuple[Any, Any]:
+    """The adapters for softmax and for linear attention. A fault in the second does not spoil the first."""
+    source = getattr(adapter, "LINEAR", None) or None
+    linear_only = source is not None and not hasattr(adapter, "decline") and not hasattr(adapter, "run")
+    if not linear_only:
+        _check_methods(adapter)
+    if source is None:
+        return adapter, None
+    try:
+        linear = _resolved(source)
         _check_methods(linear)
-        if not hasattr(adapter, "decline") and not hasattr(adapter, "run"):
-            return _LinearOnly(adapter), linear
-    _check_methods(adapter)
-    return adapter, linear
+    except Exception as error:
+        problem = f"LINEAR={source!r} can't be used ({type(error).__name__}: {error})"
+        if linear_only:
+            raise InvalidArguments(problem) from error
+        return adapter, _Declining(adapter, problem)
+    return _Declining(adapter, LINEAR_ONLY) if linear_only else adapter, linear
 
 
 def _check_methods(adapter: Any) -> None:

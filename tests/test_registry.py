@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from attention_dispatch import (
     AttentionError,
@@ -6,6 +7,7 @@ from attention_dispatch import (
     InvalidArguments,
     ProviderUnavailable,
     attention_dispatch,
+    attention_provider,
     available_providers,
     explain,
     register_provider,
@@ -13,6 +15,7 @@ from attention_dispatch import (
     set_default_provider,
 )
 from attention_dispatch.request import Result
+from tests import reference
 from tests.probes import Picky, Times, qkv, run_python
 
 
@@ -89,3 +92,14 @@ def test_the_default_follows_a_replaced_provider():
     before = attention_dispatch(*inputs)
     register_provider("my_kernel", Times(4), replace=True)
     assert attention_dispatch(*inputs).equal(2 * before)
+
+
+def test_a_plugin_is_not_asked_under_torch_func_and_a_short_lossy_call_stays_silent():
+    plugin = Times(2)
+    plugin.decline = lambda request, options: "unaligned" if request.query.data_ptr() % 16 else None
+    register_provider("by_address", plugin)
+    x = torch.randn(3, 1, 2, 8, 16)
+    for chain in ("by_address,native_math", "fp8_emulated"):
+        with attention_provider(chain, fallback="error"):
+            out = torch.vmap(attention_dispatch)(x, x, x)
+        assert reference.relative_error(out, reference.attention(x, x, x)[0]) < 1e-5

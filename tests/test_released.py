@@ -1,5 +1,6 @@
 """What users stored with a release opens whole. `fixtures/write_stored.py` wrote these files."""
 
+import pkgutil
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from attention_dispatch import attention_dispatch, explain, linear_attention, masks, record
+from attention_dispatch.parallel import CPInput, CPOutput, ParamId
 from tests import reference
 from tests.paths import RELEASED
 
@@ -42,9 +44,19 @@ def test_a_module_keeps_its_providers_and_its_handle(installed):
     assert providers_of(stored["model"]) == ["native_math", "native", "native_flash"]
 
 
-def test_a_module_opens_before_the_package_is_imported():
-    code = "import sys, torch; torch.load(sys.argv[1], weights_only=False)['model'](torch.ones(1, 4, 16))"
-    subprocess.run([sys.executable, "-W", "ignore", "-c", code, RELEASED / "module.pt"], check=True)
+def test_every_public_name_and_result_opens():
+    stored = load("results.pt")
+    assert len(stored["names"]) > 30
+    assert all(found is pkgutil.resolve_name(path) for path, found in stored["names"].items())
+    assert stored["plan"] == {"": {ParamId("x", 0): CPInput(1)}, "out": [CPOutput(1)]}
+    assert "native_math" in str(stored["calls"]) and "softcap" in stored["explanation"].declined["native"]
+    assert "native" in str(stored["tuning"]) and stored["report"].passed
+
+
+@pytest.mark.parametrize("name", ["module.pt", "results.pt"])
+def test_it_opens_before_the_package_is_imported(name):
+    code = "import sys, torch; torch.load(sys.argv[1], weights_only=False)"
+    subprocess.run([sys.executable, "-c", code, RELEASED / name], check=True)
 
 
 @pytest.mark.parametrize("name", MEANINGS)

@@ -8,6 +8,7 @@ import torch
 from attention_dispatch import registry
 from attention_dispatch.bench.measure import Contender, Trial
 from attention_dispatch.bench.runner import Trials
+from attention_dispatch.conformance.candidates import unless_named
 from attention_dispatch.conformance.linear import VARIANTS, Tensors, make_inputs, token_loop
 from attention_dispatch.conformance.reference import relative_error
 from attention_dispatch.errors import InvalidArguments
@@ -37,7 +38,9 @@ def trials(
         if variant not in VARIANTS:
             raise InvalidArguments(f"no variant is named {variant!r}; {suggest(variant, VARIANTS)}")
     names = [resolve(name).first for name in providers]
-    names = names or [name for name in registry.linear_names() if registry.load(name).problem is None]
+    if not names:
+        usable = unless_named(registry.linear_names(), references=device.type != "cuda")
+        names = [one.provider for one in usable]
     state.dispatched = True  # No softmax call will come, and the runner's block would warn of that.
     return {
         _name(variant, shape): partial(prepare, variant, shape, names, device, dtype)

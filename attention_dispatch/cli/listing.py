@@ -32,6 +32,8 @@ def _status(name: str) -> str:
     reasons = [
         explain(query, query, query, is_causal=x, provider=name).declined.get(name) for x in (True, False)
     ]
+    if reasons[0] == registry.LINEAR_ONLY:
+        return "usable, for linear attention only"
     if all(reasons):
         return f"loaded, but declines a plain call: {reasons[0]}"
     return "usable when named; downloads its kernel" if registry.load(name).downloads else "usable"

@@ -38,10 +38,12 @@ cudnn_enabled = probe("torch._C:_get_cudnn_sdp_enabled", cuda.cudnn_sdp_enabled)
 functorch_is_active = probe(
     "torch._C:_are_functorch_transforms_active",
     lambda: True,
-    "any call might be under torch.func, and only torch's own kernels run",
+    "every call counts as under torch.func: only torch's kernels run, with no checks, tune or audit",
 )
 dispatch_mode_count = probe(
-    "torch._C:_len_torch_dispatch_stack", lambda: 1, "calls to our kernels take more host time"
+    "torch._C:_len_torch_dispatch_stack",
+    lambda: 1,
+    "our kernels take more host time, and masks check their values by an assertion",
 )
 dispatch_modes = probe(
     "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",

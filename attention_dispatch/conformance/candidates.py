@@ -43,7 +43,7 @@ def parse(texts: Iterable[str]) -> list[Candidate]:
     return list(candidates.values())
 
 
-def unless_named(*, references: bool) -> list[Candidate]:
+def unless_named(among: Iterable[str] | None = None, *, references: bool) -> list[Candidate]:
     """Each usable provider that downloads nothing."""
-    usable = (registry.load(name) for name in registry.available_providers())
+    usable = (one for one in map(registry.load, among or registry.names()) if one.problem is None)
     return parse(one.name for one in usable if not one.downloads and (references or not one.reference))

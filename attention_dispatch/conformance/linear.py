@@ -109,7 +109,7 @@ def _check_in(dtype: torch.dtype, name: str, case: Case, device: torch.device) -
     given = {label: x.clone().requires_grad_(case.grad) for label, x in inputs.items()}
     with record() as calls:
         actual = _with_gradients(*_attend(given, case, name), given)
-    if others := {call.provider for call in calls} - {name}:
+    if name != "auto" and (others := {call.provider for call in calls} - {name}):
         raise Wrong(f"the call went to {', '.join(others)}")
     if changed := [label for label, x in inputs.items() if not torch.equal(x, given[label])]:
         raise Wrong(f"overwrote {', '.join(changed)}")

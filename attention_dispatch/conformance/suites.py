@@ -23,7 +23,7 @@ def suite_of(provider: str) -> ModuleType:
 def run_case(provider: str, case_name: str, device: torch.device, named: bool) -> Outcome:
     """`named` says that the user asked for this provider, and did not leave the choice to us."""
     suite = suite_of(provider)
-    if not named and suite is softmax and registry.load(provider).downloads:
+    if not named and registry.find(provider.removeprefix(linear.PREFIX)).downloads:
         reason = "may download a kernel, so it is checked only when named"
         return Outcome(provider=provider, case=case_name, status="unavailable", reason=reason)
     case = next(case for case in suite.CASES if case.name == case_name)

@@ -81,8 +81,11 @@ def decline(step: Step, request: Request, transformed: bool = False) -> str | No
     """Why this provider passes the request on, or None if it takes it."""
     if step.problem is not None:
         return step.problem
-    reason = step.adapter.decline(request, step.options)
-    return _TRANSFORMED if transformed and not step.transformable and reason != DEFERRED else reason
+    if transformed and not step.transformable:
+        # Another's `decline` may read what such a tensor lacks, as its address.
+        deferred = step.bundled and step.adapter.decline(request, step.options) == DEFERRED
+        return DEFERRED if deferred else _TRANSFORMED
+    return step.adapter.decline(request, step.options)
 
 
 def _choose_for_auto(request: Request, transformed: bool) -> Step:

@@ -109,7 +109,7 @@ def _choose_for_auto(request: LinearRequest) -> Step:
 def _run(step: Step, request: LinearRequest) -> LinearResult:
     assert step.linear is not None
     result = step.linear.run(request, step.options)
-    if not isinstance(result, tuple) or (request.return_state and result[1] is None):
+    if not isinstance(result, tuple) or (request.return_state and LinearResult(*result).state is None):
         wanted = (
             "LinearResult(out, state), or decline return_state"
             if request.return_state

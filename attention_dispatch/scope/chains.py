@@ -23,6 +23,7 @@ class Step(NamedTuple):
     options: Any
     problem: str | None
     transformable: bool
+    bundled: bool
     linear: Adapter[Any, Any] | None
 
 
@@ -130,6 +131,7 @@ def _step(provider: registry.Provider, options: Mapping[str, Any]) -> Step:
         validate(model, own) if model else None,
         _unusable(provider) if provider.problem else None,
         provider.transformable,
+        provider.bundled,
         provider.linear,
     )
 

@@ -15,6 +15,7 @@ from attention_dispatch import (
     record,
     register_provider,
 )
+from attention_dispatch.cli import main
 from attention_dispatch.conformance import verify
 from attention_dispatch.linear.request import LinearResult
 from tests import reference
@@ -89,9 +90,29 @@ def test_verify_checks_it():
 
 
 def test_an_incomplete_adapter_is_told_what_it_lacks():
-    with pytest.raises(InvalidArguments, match="has no decline"):
+    with pytest.raises(InvalidArguments, match="LINEAR=.*has no decline"):
         register_provider("half", SimpleNamespace(LINEAR=SimpleNamespace(run=QUADRATIC.run)))
     stateless = SimpleNamespace(decline=QUADRATIC.decline, run=lambda request, _: LinearResult(request.value))
     register_provider("stateless", SimpleNamespace(LINEAR=stateless))
     with pytest.raises(AttentionError, match="or decline return_state"):
         linear_attention(*QKV, return_state=True, provider="stateless")
+
+
+@pytest.mark.parametrize("linear", ["missing.module", False, 3])
+def test_a_bad_linear_adapter_leaves_softmax_attention_alone(linear):
+    plugin = Times(2)
+    plugin.LINEAR = linear
+    register_provider("mostly", plugin)
+    assert explain(*QKV, provider="mostly").provider == "mostly"
+    with pytest.warns(FallbackWarning, match="can't be used" if linear else "no linear attention"):
+        linear_attention(*QKV, provider="mostly")
+
+
+def test_the_commands_know_it_and_run_none_that_downloads(capsys):
+    register_provider("fetched", SimpleNamespace(LINEAR=QUADRATIC, DOWNLOADS=True))
+    assert "only when named" in verify(cases="linear-plain-1").unavailable["linear:fetched"]
+    assert main(["bench", "--linear=plain", "--shape=1,1,8,8", "--device=cpu", "--budget=0.001"]) == 0
+    printed = capsys.readouterr().out
+    assert "quadratic" in printed and "fetched" not in printed
+    assert main(["list"]) == 0 and "for linear attention only" in capsys.readouterr().out
+    assert verify("linear:auto", cases="linear-plain-1").passed
