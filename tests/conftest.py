@@ -25,6 +25,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     if needs_hopper and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
 
 
 @pytest.fixture(autouse=True)

@@ -156,6 +156,7 @@ def test_auto_may_leave_sdpa_on_lengths_that_depend_on_values():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.torchscript
 def test_a_trace_of_one_token_stays_causal_with_a_scale_from_the_shape():
     def attend(x):
         return attention_dispatch(x, x, x, is_causal=True, scale=x.shape[-1] ** -0.5)

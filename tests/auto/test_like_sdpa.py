@@ -117,6 +117,7 @@ class Masked(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.torchscript
 def test_traces_and_exports_hold_sdpa():
     call = *inputs(1, 2, 64, 64, 64, FLOAT, "cuda", grad=False), key_mask(64)
     assert explain(*call).provider == "triton"

@@ -182,6 +182,7 @@ def test_nested_input_falls_back_from_a_named_provider():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.torchscript
 def test_it_can_be_scripted():
     expected = padded(encoder())
     install()

@@ -181,6 +181,7 @@ def test_multihead_attention_dispatches_in_inference(installed):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.torchscript
 def test_torchscript_and_fx_keep_sdpa(installed):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)

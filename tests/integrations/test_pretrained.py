@@ -77,7 +77,8 @@ def test_outputs_gradients_and_generated_tokens_equal_the_unpatched_models(case,
     with dispatching(provider, model, route, fallback="quiet" if declines_some else "error") as calls:
         assert_close(with_gradients(model, forward(model, case.inputs)), case.expected)
     declined = [call for call in calls if call.fallback]
-    assert all("bias" in call.fallback for call in declined) and len(declined) == 12 * declines_some
+    assert all("a gradient for the mask" in call.fallback for call in declined)
+    assert len(declined) == 12 * declines_some
     assert_served([call for call in calls if not call.fallback], provider, case.calls - len(declined))
 
     if case.tokens is not None:

@@ -51,6 +51,13 @@ def mended():
             return interpreter.TensorHandle(exact, tl.float32)
         return create_dot(a, b, *rest)
 
+    compare = builder.binary_op
+
+    def compare_to_bool(a, b, operation):
+        # A comparison keeps its operands' type, so a broadcast turns it into a mask that Triton 3.9 refuses.
+        result = compare(a, b, operation)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     reduce_by_element = interpreter.ReduceOps.generic_reduce
 
     def reduce_at_once(self, tensors):
@@ -63,6 +70,7 @@ def mended():
     # The interpreter works out whether each sum overflows, and then asserts nothing unless it is debugging.
     with (
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", reduce_at_once),
+        mock.patch.object(builder, "binary_op", compare_to_bool),
         mock.patch.object(builder, "create_dot", dot_in_bfloat16_too),
         mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor_for_new_numpy),

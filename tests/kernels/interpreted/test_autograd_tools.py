@@ -101,6 +101,7 @@ def test_flops_are_counted_as_for_a_fused_kernel(given, counted, checkpointed):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.torchscript
 def test_a_jit_trace_under_our_kernels_holds_sdpa(given):
     qkv, keep = given
     traced = torch.jit.trace(lambda *tensors: call("triton", *tensors), (*qkv, keep))
