@@ -24,7 +24,8 @@ PACKAGE = ROOT / "attention_dispatch"
 def run_without(*names):
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "tests.compat.without_a_name", *names]
-    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    # A fork has no threads.
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
     return dict(zip(names, map(json.loads, printed.splitlines()), strict=True))
 

@@ -84,7 +84,6 @@ def without(gone):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)  # A fork has no threads.
     torch.compile(lambda x: checkpoint(torch.sin, x, use_reentrant=False), backend="eager")(torch.ones(2))
     with mended():
         for name in sys.argv[1:]:
