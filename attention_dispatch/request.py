@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from attention_dispatch.compat.torch_names import may_have_tangents
 from attention_dispatch.compat.tracing import constant, in_torch_func
-from attention_dispatch.masks.band import CAUSAL, OPEN, Band
+from attention_dispatch.masks.band import OPEN, Band
 
 if TYPE_CHECKING:
     from attention_dispatch.masks.base import Mask
@@ -122,8 +122,8 @@ class Request:
     def features(self) -> frozenset[str]:
         """What the call asks beyond plain attention. An adapter declines any that it does not list."""
         asked = []
-        if self.band != OPEN:
-            asked.append("causal" if self.band == CAUSAL else "band")
+        if not self.band.is_open:
+            asked.append("causal" if self.band.is_causal else "band")
         if self.structure is not None:
             asked.append("structure")
         if self.keep is not None:

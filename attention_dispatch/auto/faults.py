@@ -18,7 +18,6 @@ from attention_dispatch.compat.torch_names import (
     math_enabled,
 )
 from attention_dispatch.compat.tracing import constant
-from attention_dispatch.masks.band import OPEN
 from attention_dispatch.request import Request
 
 _SWITCHES = {
@@ -51,7 +50,7 @@ def _possible_kernels(request: Request) -> list[str]:
         return ["flash"] if flash or efficient else []
     flash = flash and half and generation >= 8 and not is_masked(request)
     # Flash goes before the efficient kernel. These are the calls that it takes on every GPU.
-    takes_flash = flash and request.head_dim == request.value_dim <= 192 and request.band == OPEN
+    takes_flash = flash and request.head_dim == request.value_dim <= 192 and request.band.is_open
     possible = {
         "cudnn": cudnn
         and half

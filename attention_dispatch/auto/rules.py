@@ -12,7 +12,6 @@ from attention_dispatch.backends import native, native_cudnn
 from attention_dispatch.backends.lowering import faults
 from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.compat.tracing import in_torch_func, is_dynamic, is_exporting, is_jit_tracing
-from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.request import Request, capability_of
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
@@ -70,9 +69,9 @@ def candidates(request: Request) -> Sequence[str]:
     """Provider names, best first. The first that accepts with no known fault runs, or `native_math`."""
     if request.scale <= 0:
         return ("native_math",)
-    structured = request.structure is not None or request.band not in (OPEN, CAUSAL)
+    structured = request.structure is not None or not request.band.is_plain
     masked = faults.is_masked(request)
-    made_dense = structured or (masked and request.band == CAUSAL)
+    made_dense = structured or (masked and request.band.is_causal)
     too_large = made_dense and request.q_len * request.k_len > DENSE_MASK_SCORES
     if request.capability == (0, 0):  # The CPU, or any other device that is not NVIDIA's.
         return ("native_math",) if too_large else ("native", "native_flash")

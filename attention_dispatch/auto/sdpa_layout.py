@@ -10,7 +10,6 @@ from attention_dispatch.compat.torch_names import (
     without_dispatch_modes,
 )
 from attention_dispatch.compat.tracing import constant, hint, in_torch_func
-from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.request import Request
 
 # Batch, heads and length, from the outermost.
@@ -49,12 +48,12 @@ def as_math(out: Tensor) -> Tensor:
 
 def _is_sdpa_call(request: Request) -> bool:
     extras = request.structure, request.softcap, request.sinks, request.score_mod
-    return all([x is None for x in extras]) and request.band in (OPEN, CAUSAL) and not request.return_lse
+    return all([x is None for x in extras]) and request.band.is_plain and not request.return_lse
 
 
 def _kernel_of(request: Request) -> int:
     mask = request.keep if request.bias is None else request.bias
-    causal = mask is None and request.band == CAUSAL
+    causal = mask is None and request.band.is_causal
     if not (torch.compiler.is_compiling() or dispatch_mode_count()):
         return fused_sdp_choice(*request.qkv, mask, request.dropout_p, causal, enable_gqa=True)
     tensors = [x for x in (*request.qkv, mask) if x is not None]

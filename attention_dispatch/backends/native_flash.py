@@ -8,7 +8,7 @@ from attention_dispatch.backends.lowering import fused
 from attention_dispatch.backends.lowering.fused import Inputs
 from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.compat.torch_names import flash_on_cpu, flash_on_cuda
-from attention_dispatch.masks.band import CAUSAL, OPEN, Band
+from attention_dispatch.masks.band import Band
 from attention_dispatch.request import Request, Result
 
 _CPU_FEATURES = fused.FEATURES - {"dropout", "bias_grad"}
@@ -32,7 +32,7 @@ def decline(request: Request, options: None) -> str | None:
     limit = 192 if request.capability in _SMALL_SHARED_MEMORY and request.needs_grad else 256
     if request.head_dim > limit or request.value_dim > limit:
         return f"the head size is over {limit}; use provider 'native_efficient'"
-    if request.band not in (OPEN, CAUSAL) and not _is_bottom_right(request):
+    if not request.band.is_plain and not _is_bottom_right(request):
         return "on CUDA its only mask is a causal one; use provider 'auto'"
     return None
 
@@ -40,8 +40,8 @@ def decline(request: Request, options: None) -> str | None:
 def run(request: Request, options: None) -> Result:
     if request.query.is_cpu:
         return fused.run(request, _on_cpu, one_head_size=True)
-    kernel = _top_left if request.band == CAUSAL else _bottom_right
-    return fused.run(request, kernel, causal=request.band != OPEN, one_head_size=True)
+    kernel = _top_left if request.band.is_causal else _bottom_right
+    return fused.run(request, kernel, causal=not request.band.is_open, one_head_size=True)
 
 
 def _is_bottom_right(request: Request) -> bool:

@@ -77,7 +77,7 @@ class Problem(NamedTuple):
 
     @property
     def unmasked(self) -> bool:
-        return self.tiles is None and self.band == OPEN
+        return self.tiles is None and self.band.is_open
 
 
 class Gradients(NamedTuple):

@@ -11,6 +11,22 @@ class Band(NamedTuple):
     lower: int | None = None
     upper: int | None = None
 
+    # Comparing bands with `==` would tie a graph of torch 2.11 to the present value of a dynamic side.
+    @property
+    def is_open(self) -> bool:
+        return self.lower is None and self.upper is None
+
+    @property
+    def is_causal(self) -> bool:
+        if self.lower is None and self.upper is not None and self.upper == 0:  # noqa: SIM103
+            return True  # Only a branch turns a traced comparison into a real bool.
+        return False
+
+    @property
+    def is_plain(self) -> bool:
+        """SDPA needs no mask tensor for it."""
+        return self.is_open or self.is_causal
+
     def keeps(self, q_index: torch.Tensor, k_index: torch.Tensor) -> torch.Tensor:
         diagonal = k_index - q_index
         keep = torch.ones_like(diagonal, dtype=torch.bool)

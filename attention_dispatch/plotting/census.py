@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.masks.band import OPEN
 from attention_dispatch.masks.base import AllOf, Dense, Mask
 from attention_dispatch.masks.kinds import Packed, Window
 from attention_dispatch.masks.parts import as_mask, is_causal_bias, split
@@ -82,7 +81,7 @@ def take_census(mask: Any, q_len: int, k_len: int, tile: tuple[int, int], batch:
         parts.append(Dense(drawn(keep)))
     if bias is not None:
         parts.append(Dense(~_hides(drawn(bias))))
-    if band != OPEN or not parts:
+    if not band.is_open or not parts:
         parts.append(Window(None if band.lower is None else -band.lower, band.upper))
     whole = parts[0] if len(parts) == 1 else AllOf(*parts)
 

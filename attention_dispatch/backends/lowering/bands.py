@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall, Window
 from attention_dispatch.backends.lowering.tensors import nothing_seen
-from attention_dispatch.masks.band import OPEN, Band
+from attention_dispatch.masks.band import Band
 
 
 class Piece(NamedTuple):
@@ -48,7 +48,7 @@ def pieces(band: Band, q_len: int, k_len: int) -> list[Piece]:
 
 def needs(band: Band, q_len: int, k_len: int) -> set[str]:
     """The features that `attend_band` calls on."""
-    if band == OPEN:
+    if band.is_open:
         return {"open"}
     needed = set()
     for piece in pieces(band, q_len, k_len):
@@ -64,7 +64,7 @@ def needs(band: Band, q_len: int, k_len: int) -> set[str]:
 
 
 def attend_band(attend: Attend, call: LibraryCall, band: Band) -> Answer:
-    if band == OPEN:
+    if band.is_open:
         return attend(call)
     q_len, k_len = call.query.shape[1], call.key.shape[1]
     parts = pieces(band, q_len, k_len)

@@ -10,7 +10,6 @@ import torch
 
 from attention_dispatch.backends.lowering.tensors import past_32_bits
 from attention_dispatch.compat.tracing import starts_aligned
-from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.request import Request
 
 CUDNN_TILE_KEYS = 128
@@ -31,7 +30,7 @@ class Fault(NamedTuple):
 def is_masked(request: Request) -> bool:
     """Whether SDPA would get a mask tensor."""
     tensors = request.keep is not None or request.bias is not None
-    return tensors or request.structure is not None or request.band not in (OPEN, CAUSAL)
+    return tensors or request.structure is not None or not request.band.is_plain
 
 
 def trains(request: Request) -> bool:
@@ -50,7 +49,7 @@ def _misaligned(request: Request) -> bool:
 
 def _shares_keys(request: Request) -> bool:
     expanded = request.key.stride(1) == 0 and request.value.stride(1) == 0
-    return expanded and (request.band == CAUSAL or request.dropout_p > 0)
+    return expanded and (request.band.is_causal or request.dropout_p > 0)
 
 
 _FUSED = "cudnn", "flash", "efficient"

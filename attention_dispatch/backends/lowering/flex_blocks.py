@@ -27,7 +27,7 @@ Census = tuple[Tensor, Tensor]
 
 def block_mask(request: Request, fused: bool) -> BlockMask | None:
     band, structure = request.band, request.structure
-    if band == OPEN and request.keep is None:
+    if band.is_open and request.keep is None:
         if structure is None:
             return None
         # Unfused, flex asks only `mask_mod`, and so would keep the blocks that the lists leave out.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.backends.lowering.packing import document_ids
-from attention_dispatch.masks.band import CAUSAL, Band
+from attention_dispatch.masks.band import Band
 from attention_dispatch.masks.base import AllOf, AnyOf, Dense, Mask
 from attention_dispatch.masks.dense import ALL_ROWS, visible
 from attention_dispatch.masks.kinds import BlockSparse, Documents, KeyPadding, Packed, PrefixLM, Window
@@ -35,7 +35,7 @@ def row_shift(request: Request) -> Tensor | None:
         own = bias if bias.shape[2] == 1 else bias[:, :, rows]
         return (own if keep is None else torch.where(keep, own, -torch.inf)).amax(3, keepdim=True)
 
-    by_row = request.band != Band() or request.structure is not None or request.keep is not None
+    by_row = not request.band.is_open or request.structure is not None or request.keep is not None
     if torch.compiler.is_compiling() or not by_row:
         maxima = row_max(ALL_ROWS)
     else:
@@ -75,7 +75,7 @@ def holds_parameters(request: Request) -> bool:
 
 
 def mask_mod(request: Request) -> Mod:
-    parts = [_band(request.band, request.device)] if request.band != Band() else []
+    parts = [_band(request.band, request.device)] if not request.band.is_open else []
     if request.structure is not None:
         parts.append(_structure(request.structure, request))
     if request.keep is not None:
@@ -110,7 +110,7 @@ def _structure(mask: Mask, request: Request) -> Mod:
 
 
 def _band(band: Band, device: torch.device) -> Mod:
-    if band == CAUSAL:
+    if band.is_causal:
         return lambda b, h, q_idx, k_idx: k_idx <= q_idx
     # As tensors: a decoder's band moves at every step, and a new number would mean a new kernel.
     far = 2**30

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from attention_dispatch.backends.lowering import ranges
 from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall
 from attention_dispatch.backends.lowering.tensors import MAX_GRID, nothing_seen
-from attention_dispatch.masks.band import OPEN, Band
+from attention_dispatch.masks.band import Band
 from attention_dispatch.masks.base import Mask
 from attention_dispatch.masks.kinds import Documents, Packed
 from attention_dispatch.request import Request
@@ -38,7 +38,7 @@ def packable(request: Request) -> bool:
 def needs(request: Request) -> set[str]:
     """The features that `attend_packed` may call on."""
     structure, band = request.structure, request.band
-    if band == OPEN:
+    if band.is_open:
         return {"open"}
     aligned = band.upper == 0 and request.q_len == request.k_len
     if isinstance(structure, Documents):

@@ -2,7 +2,6 @@
 
 import torch
 
-from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.request import Request
 
@@ -14,9 +13,9 @@ SDPA_FEATURES = frozenset(
 def sdpa_mask(request: Request) -> tuple[torch.Tensor | None, bool]:
     """SDPA's `attn_mask` and `is_causal` for this request. It takes only one of the two."""
     band, structure, keep, bias = request.band, request.structure, request.keep, request.bias
-    if structure is None and keep is None and bias is None and band in (OPEN, CAUSAL):
-        return None, band == CAUSAL
-    if structure is not None or band != OPEN:
+    if structure is None and keep is None and bias is None and band.is_plain:
+        return None, band.is_causal
+    if structure is not None or not band.is_open:
         sizes = (request.batch, request.heads, request.q_len, request.k_len)
         keep = visible(band, structure, keep, *sizes, request.device)
     if bias is None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from attention_dispatch.kernels.problem import TILE_ROWS
-from attention_dispatch.masks.band import OPEN, Band
+from attention_dispatch.masks.band import Band
 
 DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 INT8_MAX = 127.0
@@ -42,7 +42,7 @@ def rows_differ(
     Then no row's result may pass through a mean or a scale that other keys had a part in. Each tile of keys
     is centred on its own mean, and is used in 8 bits only by a tile of rows that sees all of it.
     """
-    if band != OPEN or biased:
+    if not band.is_open or biased:
         return True
     return tile_shape is not None and (tile_shape[2] > 1 or q_len <= TILE_ROWS or tile_shape[1] > kv_heads)
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from attention_dispatch.kernels.fp8 import emulated
 from attention_dispatch.kernels.problem import TILE_KEYS
-from attention_dispatch.masks.band import OPEN
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.request import Request
 
@@ -57,7 +56,7 @@ def kept_in(request: Request, rows: slice, bias: Tensor | None) -> Tensor:
     above, finite = keep & ~(bias <= torch.finfo(bias.dtype).min), keep & ~(bias.float() == -math.inf)
     if bias.dtype != torch.float16:
         return above & finite
-    alone = request.band == OPEN and request.structure is None
+    alone = request.band.is_open and request.structure is None
     return torch.where(above.any(3, keepdim=True), above, finite) if alone else finite
 
 

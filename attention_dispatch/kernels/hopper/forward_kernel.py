@@ -37,7 +37,6 @@ from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Problem
 from attention_dispatch.kernels.runtime.launch import Address, launch, multiprocessors
 from attention_dispatch.kernels.runtime.tma import TmaDescriptor
 from attention_dispatch.kernels.tiles.lists import by_query, partial_then_whole
-from attention_dispatch.masks.band import OPEN
 
 # Of keys and values in use at once. The H100's 50 MB are two halves that mirror reads.
 _L2_BUDGET = 16 * 2**20
@@ -229,7 +228,7 @@ def run(
     lse_at, sinks_at = Address(lse), Address(problem.sinks)
 
     counter, section = None, 1
-    one_list = problem.band == OPEN and (tiles is None or tiles.states.numel() == k_tiles)
+    one_list = problem.band.is_open and (tiles is None or tiles.states.numel() == k_tiles)
     if one_list and repairs is None and means is None:
         # Splits may take under half the memory of keys and values, as their 8-bit forms take the other half.
         max_slots = 7 * batch * kv_heads * k_len // (8 * block_rows)

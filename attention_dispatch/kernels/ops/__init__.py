@@ -8,7 +8,6 @@ from torch import Tensor
 
 from attention_dispatch.compat.torch_names import dispatch_mode_count
 from attention_dispatch.kernels.ops import eager, flops, library
-from attention_dispatch.masks.band import OPEN
 from attention_dispatch.request import Request, Result
 
 
@@ -60,7 +59,7 @@ def gradients(request: Request, merged: tuple[Any, ...]) -> tuple[Tensor, ...]:
 def _heads_are_alike(request: Request) -> bool:
     keep, bias = request.keep, request.bias
     return (
-        request.band == OPEN
+        request.band.is_open
         and request.structure is None
         and request.sinks is None
         and (keep is None or keep.shape[1] == 1)

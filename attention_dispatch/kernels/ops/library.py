@@ -47,7 +47,7 @@ def attend(
     tiles, shape = None, []
     if keep is not None or bias is not None:
         values, shape = None if bias is None else bias.detach(), tile_shape(keep, bias, q_len, k_len)
-        alone = rule is None and request.band == OPEN
+        alone = rule is None and request.band.is_open
         tiles = torch.ops.attention_dispatch.mask_tiles(keep, values, shape, q_len, k_len, alone)
     term_sizes, tensors = ([], []) if rule is None else rule
     return torch.ops.attention_dispatch.attention(

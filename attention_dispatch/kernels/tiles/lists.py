@@ -8,7 +8,7 @@ from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, TileLists, 
 from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.tiles.storage import KeptTiles, count_tiles, derived_from
 from attention_dispatch.kernels.tiles.words import EMPTY, FULL, KEYS, MASKED, ROWS
-from attention_dispatch.masks.band import OPEN, Band
+from attention_dispatch.masks.band import Band
 
 _KEPT_LISTS = 16  # A mask meets a few bands and groups; more means a band that moves on every call.
 
@@ -51,7 +51,7 @@ def _lists(
     if keyed:
         blocks, capacity = k_tiles, min(q_tiles, max(upper - lower + TILE_KEYS, 0) // TILE_ROWS + 2)
     else:
-        blocks = 1 if state_rows == 1 and band == OPEN else -(-q_tiles // group)
+        blocks = 1 if state_rows == 1 and band.is_open else -(-q_tiles // group)
         capacity = min(k_tiles, max(upper - lower + group * TILE_ROWS, 0) // TILE_KEYS + 2)
     counts = torch.empty((batch, heads, blocks), dtype=torch.int32, device=device)
     partial_counts = None if split_on is None else counts.new_empty(counts.shape)

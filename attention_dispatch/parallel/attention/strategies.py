@@ -71,7 +71,7 @@ def _on_all_keys(request: Request, masking: Masking, rows: Spans, choice: Choice
         return _nothing(request, masking)
     keys = (range(masking.k_len),)
     with seeded(request.device, seed):
-        if masking.band == OPEN:
+        if masking.band.is_open:
             return _serve(masking.applied(request, rows, keys, OPEN), choice)
         results = []
         for span, place in zip(rows, located(rows, rows), strict=True):  # A band holds over one run of rows.
