@@ -66,7 +66,8 @@ def probes():
 
 
 def support_row(name):
-    adapter = registry.find(name).adapter
+    provider = registry.find(name)
+    adapter = provider.adapter
     options = adapter.Options() if hasattr(adapter, "Options") else None
     if hasattr(options, "min_seq"):
         options = adapter.Options(min_seq=0)
@@ -76,7 +77,7 @@ def support_row(name):
 
     dtypes = [label for label, dtype in DTYPES.items() if takes(causal_call(dtype=dtype))]
     widest = max(dim for dim in (64, 128, 192, 256, 512) if takes(causal_call(dim)))
-    title = f"`{name}`" + (" (lossy)" if getattr(adapter, "LOSSY", False) else "")
+    title = f"`{name}`" + (" (lossy)" if provider.lossy else "")
     marks = ["✓" if takes(request) else "" for request in probes().values()]
     return [title, " ".join(dtypes), "any" if widest == 512 else str(widest), *marks]
 

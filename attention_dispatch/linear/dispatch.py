@@ -91,19 +91,19 @@ def select(request: LinearRequest, provider: str) -> tuple[Step, list[tuple[str,
 def _decline(step: Step, request: LinearRequest) -> str | None:
     if step.linear is None:
         return "it has no linear attention; use provider 'auto', 'fla' or 'native'"
-    transformed = in_torch_func() or (may_have_tangents() and has_tangent(*request.tensors.values()))
-    if transformed and not step.transformable:
+    if not step.transformable and _is_transformed(request):
         return "can't run under torch.func or forward-mode differentiation; use provider 'native'"
     return step.linear.decline(request, step.options)
 
 
 def _choose_for_auto(request: LinearRequest) -> Step:
     # In this order, so that a call which fla would decline never pays for importing it.
-    if fla.decline(request, None) is None:
-        step = default_step("fla")
-        if step.problem is None and _decline(step, request) is None:
-            return step
-    return default_step("native")
+    suits_fla = fla.decline(request, None) is None and not _is_transformed(request)
+    return default_step("fla" if suits_fla and default_step("fla").problem is None else "native")
+
+
+def _is_transformed(request: LinearRequest) -> bool:
+    return in_torch_func() or (may_have_tangents() and has_tangent(*request.tensors.values()))
 
 
 def _run(step: Step, request: LinearRequest) -> LinearResult:

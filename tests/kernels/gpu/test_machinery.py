@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from attention_dispatch import masks
+from tests.kernels.gpu.graphs import captured
 from tests.provider_checks import assert_close, call, check, expected, inputs, results, run
 
 pytestmark = [
@@ -47,19 +48,14 @@ def test_a_cuda_graph_replays_on_new_contents(provider, form):
         out = run(provider, q, k, v, build(ids))
         return out.detach(), *torch.autograd.grad(out, (q, k, v), grad_out)
 
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        captured = step()
+    graph, outputs = captured(step, step)
     for run_length in (300, 300 if form == "built before" else 90):
         ids.copy_(ids_of(700, run_length))
         q.data.normal_()
         random = torch.Generator("cuda").manual_seed(0)
         grad_out.copy_(torch.randn(q.shape, generator=random, device="cuda"))
         graph.replay()
-        actual = dict(zip(["out", "dq", "dk", "dv"], captured, strict=True))
+        actual = dict(zip(["out", "dq", "dk", "dv"], outputs, strict=True))
         assert_close(provider, actual, expected(q, k, v, keep=same(ids)))
 
 

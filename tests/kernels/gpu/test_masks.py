@@ -11,6 +11,7 @@ import torch
 from attention_dispatch import attention_dispatch, masks, record
 from tests import reference
 from tests.changing_masks import LENGTH, changing, keep_within
+from tests.kernels.gpu.graphs import captured
 from tests.mask_examples import example
 from tests.provider_checks import assert_close, expected, inputs, results
 
@@ -27,16 +28,6 @@ def attend(provider, *arguments, **named):
 
 def make(length, grad=False):
     return inputs(2, 2, length, length, 64, torch.bfloat16, "cuda", grad=grad)
-
-
-def captured(step, warm_up):
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        warm_up()
-    with torch.cuda.graph(graph, stream=stream):
-        result = step()
-    return graph, result
 
 
 EVERY_KIND = ["key_padding", "documents", "packed", "prefix_lm", "block_sparse", "dense"]
