@@ -36,5 +36,9 @@ class InvalidDtype(InvalidArguments, NotImplementedError):
     """Attention is not defined for this dtype."""
 
 
+class KernelFailure(AttentionError):
+    """A kernel can't be compiled, loaded or fitted. The dispatcher then tries the next provider."""
+
+
 class FallbackWarning(UserWarning):
     """Every named provider declined a call, so `auto` served it."""

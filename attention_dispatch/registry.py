@@ -133,6 +133,11 @@ class Provider(NamedTuple):
         return getattr(self.adapter, "TRANSFORMABLE", False)
 
     @property
+    def planned(self) -> bool:
+        """Its `decline`, and its `plan` if any, read only a call's signature. So their answers are kept."""
+        return self.name in _BUILT_IN and getattr(self.adapter, "PLANNED", False)
+
+    @property
     def plans_each_shape(self) -> bool:
         """On a GPU, a new shape may cost it about 50 ms, as it does cuDNN."""
         return getattr(self.adapter, "PLANS_EACH_SHAPE", False)

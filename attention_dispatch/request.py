@@ -1,6 +1,6 @@
 """One attention call, as the user made it and as every adapter receives it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
@@ -61,6 +61,11 @@ class Request:
     @property
     def qkv(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         return self.query, self.key, self.value
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        """What may differ between calls that share a plan."""
+        return self.query, self.key, self.value, self.structure, self.keep, self.bias, self.sinks
 
     @property
     def batch(self) -> int:
@@ -154,6 +159,17 @@ class Result(NamedTuple):
 
     out: torch.Tensor
     lse: torch.Tensor | None = None
+
+
+# Takes a request's `tensors`, and returns the output and the log-sum-exp or None.
+Attend = Callable[..., Any]
+
+
+class Prepared(NamedTuple):
+    """A built-in provider's plan for all calls of one signature. `launches` have a `name`."""
+
+    attend: Attend
+    launches: Sequence[Any] = ()
 
 
 Asked = TypeVar("Asked", contravariant=True)

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from attention_dispatch import install, register_provider, registry, uninstall
-from attention_dispatch.dispatch import fallback
+from attention_dispatch.dispatch import signature
 from attention_dispatch.scope.state import state
+from attention_dispatch.utils import log
 from tests.probes import PROBES
 
 
@@ -31,9 +32,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_choice():
-    """No test inherits another's default provider, tuning, plugins or once-only warnings."""
+    """No test inherits another's default provider, tuning, plugins, plans or once-only warnings."""
     default, tuning, plugins = state.default, state.tuning, dict(registry._registered)
-    fallback._warned.clear()
+    log._said.clear()
+    signature._plans.clear()
     yield
     state.default, state.tuning = default, tuning
     for name in set(registry._registered) - set(plugins):
@@ -70,12 +72,10 @@ def own_kernels(request):
 @pytest.fixture(params=[pytest.param("hopper", marks=pytest.mark.hopper), "portable"])
 def family(request, own_kernels):
     """Runs the test on the Hopper kernels, and again on the portable ones that other GPUs get."""
-    from attention_dispatch.kernels.ops import routing
-    from attention_dispatch.kernels.runtime import replay
+    from attention_dispatch.kernels.ops import families, programs
 
-    chosen = routing._family(request.param), routing._family("portable")
     with (
-        mock.patch.object(routing, "families", lambda index: chosen),
-        mock.patch.object(replay, "_tapes", {}),
+        mock.patch.object(families, "best_for", lambda index: families.named(request.param)),
+        mock.patch.object(programs, "_programs", {}),
     ):
         yield request.param

@@ -1,7 +1,6 @@
-"""Which of torch's known faults SDPA may meet on a call, whichever kernel it picks."""
+"""When `auto` keeps off torch's kernels: for a known fault, or because the user has switched one off."""
 
 import torch
-from torch import Tensor
 
 from attention_dispatch.backends.lowering.faults import (
     CUDNN_GENERATIONS,
@@ -17,7 +16,7 @@ from attention_dispatch.compat.torch_names import (
     flash_enabled,
     math_enabled,
 )
-from attention_dispatch.compat.tracing import constant
+from attention_dispatch.compat.tracing import constant, is_exporting, is_jit_tracing
 from attention_dispatch.request import Request
 
 _SWITCHES = {
@@ -26,6 +25,16 @@ _SWITCHES = {
     "efficient": efficient_enabled,
     "math": math_enabled,
 }
+_KERNELS = {"native_cudnn": "cudnn", "native_flash": "flash", "native_efficient": "efficient"}
+
+
+def of_provider(name: str, request: Request) -> str | None:
+    """Why `auto` passes over one of torch's providers, though it may take the call."""
+    if name == "native":
+        # A trace or an exported program picks its kernel where it runs.
+        return None if is_exporting() or is_jit_tracing() else of_sdpa(request)
+    kernel = _KERNELS.get(name)
+    return None if kernel is None or _switch(kernel) else "torch's switch for its kernel is off"
 
 
 def of_sdpa(request: Request) -> str | None:
@@ -37,12 +46,7 @@ def of_sdpa(request: Request) -> str | None:
 
 
 def _possible_kernels(request: Request) -> list[str]:
-    cudnn, flash, efficient, math = (
-        _switch("cudnn"),
-        _switch("flash"),
-        _switch("efficient"),
-        _switch("math"),
-    )
+    cudnn, flash, efficient, math = [_switch(kernel) for kernel in _SWITCHES]
     if not request.query.is_cuda:
         return ["flash"] if flash else []
     half, generation = request.dtype in HALF, request.capability[0]
@@ -67,24 +71,5 @@ def _switch(kernel: str) -> bool:
     return _SWITCHES[kernel]()
 
 
-@constant
-def sdpa_is_restricted() -> bool:
-    """Whether `sdpa_kernel` has switched a backend off. The user then wants SDPA's own choice."""
-    return not (flash_enabled() and efficient_enabled() and math_enabled() and cudnn_enabled())
-
-
-def are_harmless(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> bool:
-    """Whether, with no mask and a positive scale, only cuDNN's backward could get these CUDA tensors wrong.
-
-    It sums up `FAULTS` in about a microsecond, for unchecked eager tensors, and says no when in doubt.
-    """
-    q_strides, k_strides, v_strides = query.stride(), key.stride(), value.stride()
-    if not len(q_strides) == len(k_strides) == len(v_strides) == 4:
-        return False
-    (q0, q1, q2, _), (k0, k1, k2, _), (v0, v1, v2, _) = q_strides, k_strides, v_strides
-    starts = query.storage_offset() | key.storage_offset() | value.storage_offset()  # type: ignore[operator]
-    if (starts | q0 | q1 | q2 | k0 | k1 | k2 | v0 | v1 | v2) & 7 or not k1:
-        return False
-    (batch, heads, q_len, _), k_len = query.shape, key.shape[2]
-    reach = batch * (q0 | k0 | v0) + heads * (q1 | k1 | v1) + q_len * q2 + k_len * (k2 | v2)
-    return reach < 2**30 and not (dropout_p and batch * heads * q_len * k_len >= 2**32)
+def only_math_is_on() -> bool:
+    return _switch("math") and not (_switch("flash") or _switch("efficient") or _switch("cudnn"))

@@ -1,125 +1,162 @@
-"""The policy behind `auto`: the fastest exact provider for a call, steering round SDPA's known faults."""
+"""The rules of `auto`: for each family of devices, rows of which the first that fits a call applies.
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+They are about speed. torch's faults are apart, and pass a provider over whichever row names it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from attention_dispatch.auto.faults import are_harmless
-from attention_dispatch.backends import native, native_cudnn
-from attention_dispatch.backends.lowering import faults
+from attention_dispatch.auto.faults import only_math_is_on
+from attention_dispatch.backends import native
+from attention_dispatch.backends.lowering.faults import CUDNN_GENERATIONS, CUDNN_WIDEST, is_masked, trains
 from attention_dispatch.backends.lowering.tensors import HALF
-from attention_dispatch.compat.tracing import in_torch_func, is_dynamic, is_exporting, is_jit_tracing
-from attention_dispatch.request import Request, capability_of
+from attention_dispatch.compat.tracing import is_dynamic, is_exporting, is_jit_tracing
+from attention_dispatch.request import Request, is_transformed
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
 DTYPES = native.DTYPES
-
-# A function with SDPA's signature, which serves a call as `native`.
-Direct = Callable[..., Tensor]
+PLANNED = True
 
 # Past this many scores a head, a structured mask is not made dense.
 DENSE_MASK_SCORES = 2**26
-
 # From these sizes on, our unmasked kernels beat cuDNN on an H100. Work is query elements times keys.
 LONG_ROWS, LONG_WORK = 2048, 2**34
-# cuDNN takes 50 ms to plan each new shape. It gets this many for each count and size of heads.
-MOST_PLANS = 8
-_planned: dict[tuple[int, int], set[tuple[torch.Size, torch.Size]]] = defaultdict(set)
-# With a backward they beat it from this work on. Below it host time sets the pace, and they take more.
-TRAINING_WORK = 2**33
 
 
-def shortcut(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-) -> Direct | None:
-    """SDPA, if it is right and best for these arguments, or None to ask `candidates`.
+class Row(NamedTuple):
+    """The first of `providers` that takes the call with no known fault runs it, or else `native_math`."""
 
-    It runs before a request is built, on unchecked tensors of any shape, and has about a microsecond.
-    """
-    if is_jit_tracing():  # A trace, and an ONNX file, hold SDPA as they did.
-        return native.sdpa
-    if scale is not None and scale <= 0:
-        return None
-    if not query.is_cuda:
-        return native.sdpa
-    if attn_mask is not None or query.is_nested or key.is_nested or value.is_nested:
-        return None
-    traced = torch.compiler.is_compiling() or in_torch_func()
-    if traced or not are_harmless(query, key, value, dropout_p):
-        # SDPA runs other ranks on its math kernel.
-        return None if query.dim() == key.dim() == value.dim() == 4 else native.sdpa
-    wants_grad = query.requires_grad or key.requires_grad or value.requires_grad
-    trains = dropout_p > 0 or (wants_grad and torch.is_grad_enabled())
-    ahead = _ahead_of_sdpa(query, key, value, trains)
-    if not ahead:
-        return native.sdpa
-    return native_cudnn.sdpa_with_pinned_gradient if ahead[0] == "native_cudnn" else None
+    call: str
+    fits: Callable[[Request], bool]
+    providers: tuple[str, ...]
+    reason: str
 
 
-def candidates(request: Request) -> Sequence[str]:
-    """Provider names, best first. The first that accepts with no known fault runs, or `native_math`."""
-    if request.scale <= 0:
-        return ("native_math",)
+def _needs_large_mask(request: Request) -> bool:
     structured = request.structure is not None or not request.band.is_plain
-    masked = faults.is_masked(request)
-    made_dense = structured or (masked and request.band.is_causal)
-    too_large = made_dense and request.q_len * request.k_len > DENSE_MASK_SCORES
-    if request.capability == (0, 0):  # The CPU, or any other device that is not NVIDIA's.
-        return ("native_math",) if too_large else ("native", "native_flash")
-    if too_large:
-        return ("triton",)
-    if is_exporting():  # A program of torch's own operators loads anywhere.
-        return "native", "triton"
-    if masked:
-        return "triton", "native_efficient"
-    ahead = _ahead_of_sdpa(*request.qkv, faults.trains(request))
-    return (*ahead, "native", "triton", "native_flash", "native_efficient")
+    made_dense = structured or (is_masked(request) and request.band.is_causal)
+    return made_dense and request.q_len * request.k_len > DENSE_MASK_SCORES
 
 
-def _ahead_of_sdpa(query: Tensor, key: Tensor, value: Tensor, trains: bool) -> tuple[str, ...]:
-    """Providers that are faster or safer than SDPA on this 4-D CUDA call, whose only mask is `is_causal`."""
-    shapes = q_shape, k_shape = query.shape, key.shape
-    _, heads, q_len, head_dim = q_shape
-    k_len = k_shape[2]
-    compiling = torch.compiler.is_compiling()
-    if not (compiling or trains) and shapes in _planned[heads, head_dim]:
-        return ()
-
-    capability = capability_of(query.get_device())
-    if (
-        capability[0] not in faults.CUDNN_GENERATIONS
-        or not (query.dtype in HALF or torch.is_autocast_enabled("cuda"))  # The shortcut is before the cast.
-        or head_dim > faults.CUDNN_WIDEST
-    ):
-        return ()
-    tuned = capability == (9, 0) and head_dim <= 128 and value.shape[3] <= 128
-    instead = ("triton", "native_flash") if tuned else ("native_flash",)
-    # A comparison of a dynamic length would tie the graph to a range of lengths.
-    if compiling and (is_dynamic(q_len) or is_dynamic(k_len)):
-        return instead
-    work = query.numel() * k_len
-    if tuned and work >= LONG_WORK and min(q_len, k_len) >= LONG_ROWS:
-        return "triton", "flash_3", "flash_4"
-    if trains and (
-        q_len == 1 or k_len % faults.CUDNN_TILE_KEYS or (tuned and (compiling or work >= TRAINING_WORK))
-    ):
-        return instead
-    if not (compiling or _may_plan(_planned[heads, head_dim], shapes)):
-        return instead
-    return ("native_cudnn", *instead) if trains else ()  # That provider works round `faults.GRADIENT_LAYOUT`.
+def _is_beyond_cudnn(request: Request) -> bool:
+    return request.dtype not in HALF or request.head_dim > CUDNN_WIDEST
 
 
-def _may_plan(planned: set[Any], shapes: tuple[torch.Size, torch.Size]) -> bool:
-    """A shape keeps its first answer, so that a checkpoint's recompute runs where its forward did."""
-    if len(planned) < MOST_PLANS:
-        planned.add(shapes)
-    return shapes in planned
+def _has_wide_heads(request: Request) -> bool:
+    return request.head_dim > 128 or request.value_dim > 128
+
+
+def _is_dynamic(request: Request) -> bool:
+    """Rows that compare lengths come after one that asks this, or they would tie a graph to a range."""
+    return torch.compiler.is_compiling() and (is_dynamic(request.q_len) or is_dynamic(request.k_len))
+
+
+def _is_long(request: Request) -> bool:
+    return (
+        min(request.q_len, request.k_len) >= LONG_ROWS and request.query.numel() * request.k_len >= LONG_WORK
+    )
+
+
+_TORCH = "native", "native_flash", "native_efficient"
+_SDPA_FIRST = "native", "triton", "native_flash", "native_efficient"
+_OURS_FIRST = "triton", "flash_3", "flash_4", "native_flash", "native_efficient"
+_FLASH_FIRST = "native_flash", "triton", "native_efficient"
+_NEW_SHAPES = "cuDNN takes 50 ms to plan each new shape"
+
+TRACED = Row("is under torch.jit.trace", lambda r: is_jit_tracing(), ("native",), "the trace then holds SDPA")
+ELSEWHERE = Row("is any other", lambda r: True, ("native", "native_flash"), "SDPA has the least host time")
+
+# These come before a tuning file.
+FIRST = (
+    TRACED,
+    Row("is under sdpa_kernel(MATH)", lambda r: only_math_is_on(), ("native",), "that asks for torch's math"),
+    Row(
+        "is under torch.func or forward-mode differentiation",
+        is_transformed,
+        _TORCH,
+        "only torch's kernels can be",
+    ),
+)
+_NO_SCALE = Row(
+    "has a scale of zero or less", lambda r: r.scale <= 0, (), "fused kernels need a positive one"
+)
+NOT_NVIDIA = (
+    _NO_SCALE,
+    Row("would need a dense mask of over 2²⁶ scores a head", _needs_large_mask, (), "memory stays linear"),
+    ELSEWHERE,
+)
+EVERY_GPU = (
+    _NO_SCALE,
+    Row(
+        "would need a dense mask of over 2²⁶ scores a head",
+        _needs_large_mask,
+        ("triton",),
+        "memory stays linear",
+    ),
+    Row(
+        "is being exported", lambda r: is_exporting(), ("native", "triton"), "the program then loads anywhere"
+    ),
+    Row("has a score_mod", lambda r: r.score_mod is not None, ("flex",), "no other kernel takes one"),
+    Row(
+        "has a mask other than is_causal",
+        is_masked,
+        ("triton", "native_efficient"),
+        "hidden tiles are skipped, and cuDNN gets some masks wrong",
+    ),
+)
+_BEYOND_CUDNN = Row(
+    "is not in 16 bits, or has heads over 256", _is_beyond_cudnn, _SDPA_FIRST, "cuDNN has no part"
+)
+HOPPER = (
+    _BEYOND_CUDNN,
+    Row("is compiled with dynamic lengths", _is_dynamic, _OURS_FIRST, _NEW_SHAPES),
+    Row(
+        "is long, with heads over 128",
+        lambda r: _has_wide_heads(r) and _is_long(r),
+        ("native", "native_cudnn", *_FLASH_FIRST),
+        "we have no kernel as fast as cuDNN's",
+    ),
+    Row(
+        "is compiled and not long, with no gradients or dropout",
+        lambda r: torch.compiler.is_compiling() and not trains(r) and not _is_long(r),
+        _SDPA_FIRST,
+        "cuDNN is as fast, and plans the one shape once",
+    ),
+    Row(
+        "has one query, or heads over 128",
+        lambda r: r.q_len == 1 or _has_wide_heads(r),
+        _FLASH_FIRST,
+        _NEW_SHAPES,
+    ),
+    Row("is any other", lambda r: True, _OURS_FIRST, f"they are as fast or faster, and {_NEW_SHAPES}"),
+)
+BLACKWELL = (
+    _BEYOND_CUDNN,
+    Row("is compiled with dynamic lengths", _is_dynamic, ("flash_4", *_FLASH_FIRST), _NEW_SHAPES),
+    Row(
+        "is long, or compiled",
+        lambda r: torch.compiler.is_compiling() or _is_long(r),
+        ("flash_4", "native", "native_cudnn", *_FLASH_FIRST),
+        "only FlashAttention 4 and cuDNN use its tensor cores in full",
+    ),
+    Row("is any other", lambda r: True, ("flash_4", *_FLASH_FIRST), _NEW_SHAPES),
+)
+OTHER_GPUS = (ELSEWHERE._replace(providers=_SDPA_FIRST),)
+
+
+def rows_for(generation: int) -> tuple[Row, ...]:
+    """By the first number of an NVIDIA GPU's compute capability, which is 0 for any other device."""
+    if generation == 0:
+        return NOT_NVIDIA
+    if generation not in CUDNN_GENERATIONS:
+        return EVERY_GPU + OTHER_GPUS
+    return EVERY_GPU + (HOPPER if generation == 9 else BLACKWELL)
+
+
+def first_fitting(rows: tuple[Row, ...], request: Request) -> Row | None:
+    for row in rows:
+        if row.fits(request):
+            return row
+    return None

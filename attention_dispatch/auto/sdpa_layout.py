@@ -1,5 +1,9 @@
 """The layout that SDPA gives an output. Programs `view` it, so `auto` gives the same."""
 
+import warnings
+from contextlib import suppress
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
@@ -7,6 +11,7 @@ from torch.nn.attention import SDPBackend
 from attention_dispatch.compat.torch_names import (
     dispatch_mode_count,
     fused_sdp_choice,
+    math_enabled,
     without_dispatch_modes,
 )
 from attention_dispatch.compat.tracing import constant, hint, in_torch_func
@@ -16,34 +21,42 @@ from attention_dispatch.request import Request
 _BHL, _BLH, _LBH = (0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)
 _MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 
+# An order of the dimensions; () for the math kernel's contiguous tensor; or None for any.
+Order = tuple[int, ...] | None
 
-def laid_out(out: Tensor, request: Request) -> Tensor:
-    """`out`, or a copy. The math kernel gives BHLD, the efficient one BLHD, and the others the query's."""
+
+def order_of(request: Request, leading: tuple[int, ...] | None) -> Order:
+    """The efficient kernel gives BLHD, and the other fused ones the query's order."""
+    if leading is not None:  # They take only four dimensions that need no broadcasting.
+        return ()
     query = request.query
-    batch_stride, head_stride, row_stride, _ = query.stride()
+    (_, heads, q_len, head_dim), (batch_stride, head_stride, row_stride, _) = query.shape, query.stride()
     order = _BHL if head_stride >= row_stride else _LBH if 0 < batch_stride < row_stride else _BLH
-    _, heads, q_len, head_dim = query.shape
-    if q_len == 1 and not out.requires_grad:
-        return out
+    if q_len == 1 and not request.needs_grad:
+        return None
     # As models lay it out, every fused kernel agrees, and one of them takes the call.
-    if order != _BLH or heads != request.kv_heads or head_dim % 8 or not query.is_cuda:
-        if not _is_sdpa_call(request) or in_torch_func():  # vmap can't ask for the kernel.
+    if order == _BLH and heads == request.kv_heads and not head_dim % 8 and query.is_cuda:
+        return order
+    if not _is_sdpa_call(request) or in_torch_func():  # vmap can't ask for the kernel.
+        return None
+    kernel = _kernel_of(request)
+    return () if kernel == _MATH else _BLH if kernel == _EFFICIENT else order
+
+
+def in_order(out: Tensor, order: tuple[int, ...]) -> Tensor:
+    """`out`, or a copy."""
+    if not order and out.requires_grad:  # The math kernel's backward doesn't read it, so it may change.
+        return out.clone(memory_format=torch.contiguous_format)
+    if not order or order == _BHL:
+        return out.contiguous()
+    if order == _BLH and not torch.compiler.is_compiling():
+        batch_stride, head_stride, row_stride, _ = out.stride()
+        if head_stride < row_stride <= batch_stride:
             return out
-        kernel = _kernel_of(request)
-        if kernel == _MATH:
-            return as_math(out)
-        order = _BLH if kernel == _EFFICIENT else order
-    elif not torch.compiler.is_compiling() and out.stride(1) < out.stride(2):
-        return out
     ordered = out.permute(order)
     return (
         out if ordered.is_contiguous() else ordered.contiguous().permute([order.index(i) for i in range(4)])
     )
-
-
-def as_math(out: Tensor) -> Tensor:
-    """The math kernel's output is contiguous. Its backward doesn't read it, so it may change in place."""
-    return out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
 
 
 def _is_sdpa_call(request: Request) -> bool:
@@ -51,11 +64,11 @@ def _is_sdpa_call(request: Request) -> bool:
     return all([x is None for x in extras]) and request.band.is_plain and not request.return_lse
 
 
-def _kernel_of(request: Request) -> int:
+def _kernel_of(request: Request) -> int | None:
     mask = request.keep if request.bias is None else request.bias
     causal = mask is None and request.band.is_causal
     if not (torch.compiler.is_compiling() or dispatch_mode_count()):
-        return fused_sdp_choice(*request.qkv, mask, request.dropout_p, causal, enable_gqa=True)
+        return _ask(*request.qkv, mask, request.dropout_p, causal)
     tensors = [x for x in (*request.qkv, mask) if x is not None]
     forms = [(tuple([hint(size) for size in x.shape]), x.requires_grad) for x in tensors]
     dropout, causal = (0.5 if request.dropout_p > 0 else 0.0), (True if causal else False)  # noqa: SIM210
@@ -65,11 +78,21 @@ def _kernel_of(request: Request) -> int:
 @constant
 def _kernel_of_stand_ins(
     device: str, dtype: torch.dtype, dropout_p: float, causal: bool, *forms: tuple[tuple[int, ...], bool]
-) -> int:
+) -> int | None:
     """A trace can't ask about its own tensors."""
     with without_dispatch_modes():
         query, key, value, *mask = (
             torch.empty(shape[3], dtype=dtype, device=device).expand(shape).requires_grad_(grad)
             for shape, grad in forms
         )
-        return fused_sdp_choice(query, key, value, (*mask, None)[0], dropout_p, causal, enable_gqa=True)
+        return _ask(query, key, value, (*mask, None)[0], dropout_p, causal)
+
+
+def _ask(*call: Any) -> int | None:
+    """None if no kernel that is switched on takes the call. torch then warns of each, and raises."""
+    if math_enabled():
+        return fused_sdp_choice(*call, enable_gqa=True)
+    with warnings.catch_warnings(), suppress(RuntimeError):
+        warnings.simplefilter("ignore")
+        return fused_sdp_choice(*call, enable_gqa=True)
+    return None

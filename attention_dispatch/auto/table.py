@@ -64,23 +64,6 @@ class Table:
             pass
         return self._remember(question, self.answer(str(query.device), signature_of(request)))
 
-    def may_overrule(self, provider: str, query: torch.Tensor, key: torch.Tensor) -> bool:
-        """Whether `lookup` might name another provider for these unchecked tensors."""
-        if is_dynamo_compiling():
-            return True
-        if query.is_nested or key.is_nested:
-            return False
-        question = self.token, provider, query.shape, key.shape
-        try:
-            return _answers[question]
-        except KeyError:
-            pass
-        rivals = (call for calls in self.calls.values() for call in calls if call.best != provider)
-        near = (_factor(query.shape + key.shape, call.query + call.key) <= REACH for call in rivals)
-        # Unless they are 4-D with one batch size, the request's shapes will not be these.
-        as_given = query.dim() == key.dim() == 4 and query.shape[0] == key.shape[0]
-        return self._remember(question, not as_given or any(near))
-
     def answer(self, device: str, signature: Signature) -> Chain | None:
         entries = {call.signature: call for call in self.calls.get(device, ())}
         found = nearest(signature, entries)

@@ -1,6 +1,7 @@
 """torch's FlexAttention, compiled."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from itertools import count
 from types import FunctionType
@@ -16,8 +17,10 @@ from attention_dispatch.backends.lowering import flex_blocks, flex_mods
 from attention_dispatch.backends.lowering.features import in_words
 from attention_dispatch.backends.lowering.lse import fold_sinks
 from attention_dispatch.backends.lowering.tensors import HALF, MAX_GRID, aligned, past_32_bits, wrong_dtype
-from attention_dispatch.compat.dynamo_names import RecompileLimit
+from attention_dispatch.compat.dynamo_names import CompileError, RecompileLimit
+from attention_dispatch.errors import KernelFailure
 from attention_dispatch.request import Request, Result
+from attention_dispatch.utils.text import cause_of
 
 FEATURES = (native.FEATURES - {"dropout"}) | {"softcap", "sinks", "score_mod", "lse"}
 DTYPES = (*HALF, torch.float32)
@@ -38,6 +41,8 @@ def decline(request: Request, options: None) -> str | None:
         return f"can't honour {in_words(extra)}; {_FIX}"
     if reason := wrong_dtype(request.dtype, DTYPES):
         return reason
+    if not torch.compiler.is_compiling() and _failures and (failure := _failures.get(_kind(request))):
+        return failure
     if request.query.is_cpu:
         return _decline_on_cpu(request)
     if request.capability < (8, 0):
@@ -99,32 +104,39 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Any, scal
 
 
 def _compiled(request: Request, fused: bool, arguments: tuple[Any, ...]) -> Any:
-    slot = _slot(request, fused)
-    if slot:
-        try:
-            return slot[0](*arguments)
-        except RecompileLimit:
-            pass
-    # Dynamo learns which sizes vary by the function's name.
-    code = _flex.__code__.replace(co_name=f"flex_{next(_numbers)}")
-    backend, dynamic = ("inductor", False if request.query.is_cpu else None) if fused else ("eager", None)
-    slot[:] = [torch.compile(FunctionType(code, globals()), backend=backend, dynamic=dynamic, fullgraph=True)]
-    return slot[0](*arguments)
+    slot = _slot(request)
+    try:
+        if slot:
+            with suppress(RecompileLimit):
+                return slot[0](*arguments)
+        # Dynamo learns which sizes vary by the function's name.
+        code = _flex.__code__.replace(co_name=f"flex_{next(_numbers)}")
+        backend, dynamic = ("inductor", False if request.query.is_cpu else None) if fused else ("eager", None)
+        slot[:] = [
+            torch.compile(FunctionType(code, globals()), backend=backend, dynamic=dynamic, fullgraph=True)
+        ]
+        return slot[0](*arguments)
+    except CompileError as error:  # As with no C compiler, or a score_mod that it can't trace.
+        reason = _failures[_kind(request)] = f"flex can't compile this call ({cause_of(error)})"
+        raise KernelFailure(reason) from None
 
 
+def _kind(request: Request) -> tuple[Any, ...]:
+    sizes = request.heads, request.kv_heads, request.head_dim, request.value_dim
+    mods = type(request.structure), getattr(request.score_mod, "__code__", None), request.softcap
+    return _is_fused(request), request.device, request.dtype, request.features, request.scale, sizes, mods
+
+
+_failures: dict[tuple[Any, ...], str] = {}
 _numbers = count()
 
 # Holds a compiled function once there is one.
 Slot = list[Callable[..., Any]]
 
 
-def _slot(request: Request, fused: bool) -> Slot:
+def _slot(request: Request) -> Slot:
     """Dynamo keeps eight graphs for a function, so each kind of call gets functions of its own."""
-    sizes = request.heads, request.kv_heads, request.head_dim, request.value_dim
-    mods: Any = type(request.structure), getattr(request.score_mod, "__code__", None), request.softcap
-    shared, by_shape = _slots(
-        fused, request.device, request.dtype, request.features, request.scale, sizes, mods
-    )
+    shared, by_shape = _slots(*_kind(request))
     if min(request.q_len, request.k_len) < LONG_ROWS:
         return shared
     shape = request.batch, request.q_len, request.k_len

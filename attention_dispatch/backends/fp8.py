@@ -3,12 +3,13 @@
 import torch
 
 from attention_dispatch.backends.lowering import fp8_options, own_kernels
-from attention_dispatch.request import DEFERRED, Request, Result
+from attention_dispatch.request import DEFERRED, Prepared, Request, Result
 
 FEATURES = own_kernels.FEATURES
 DTYPES = (torch.float16, torch.bfloat16)
 INSTALL = own_kernels.INSTALL
 LOSSY = True
+PLANNED = True
 BUNDLED = True
 Options = fp8_options.Options
 version = own_kernels.version
@@ -20,7 +21,13 @@ def decline(request: Request, options: Options) -> str | None:
     return own_kernels.decline(request, (8, 9), "Ada, Hopper", DTYPES, "fp8_emulated")
 
 
-def run(request: Request, options: Options) -> Result:
+def plan(request: Request, options: Options) -> Prepared | None:
     import attention_dispatch.kernels.ops as ops  # Late: the package works without triton.
+
+    return ops.plan(request, options.qk, options.repair_tau)
+
+
+def run(request: Request, options: Options) -> Result:
+    import attention_dispatch.kernels.ops as ops
 
     return ops.attend(request, options.qk, options.repair_tau)

@@ -9,6 +9,7 @@ from attention_dispatch.request import Request, Result
 
 FEATURES = SDPA_FEATURES
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+PLANNED = True
 TRANSFORMABLE = True
 PLANS_EACH_SHAPE = True
 LINEAR = "attention_dispatch.linear.native"

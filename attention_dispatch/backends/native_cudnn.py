@@ -18,6 +18,7 @@ from attention_dispatch.request import Request, Result
 # cuDNN rounds dropout_p to sixteenths, and its draws are correlated: counts of them spread twice as far.
 FEATURES = fused.FEATURES - {"bias_grad", "dropout"}
 DTYPES = HALF
+PLANNED = True
 PLANS_EACH_SHAPE = True
 version = native.version
 # torch keeps plans by the bytes of a call's settings. So ours are not shared with its other callers, whose
@@ -72,21 +73,6 @@ def _attend(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     out = _with_pinned_gradient(results[0])
     out = out if empty is None else torch.where(empty, 0, out)
     return out, results[1].reshape(query.shape[:3]) if want_lse else None
-
-
-def sdpa_with_pinned_gradient(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: None,
-    dropout_p: float,
-    is_causal: bool,
-    **others: Any,
-) -> Tensor:
-    """SDPA with its own choice of kernel, which may be cuDNN's, in less host time than `run` takes."""
-    return _with_pinned_gradient(
-        native.sdpa(query, key, value, attn_mask, dropout_p or _NO_DROPOUT, is_causal, **others)
-    )
 
 
 def _with_pinned_gradient(out: Tensor) -> Tensor:

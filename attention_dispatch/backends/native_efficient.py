@@ -13,6 +13,7 @@ from attention_dispatch.request import Request, Result
 
 FEATURES = fused.FEATURES
 DTYPES = (*HALF, torch.float32)
+PLANNED = True
 version = native.version
 _FAULTS = faults.INPUT_OFFSETS, faults.MASK_OFFSETS, faults.DROPOUT_OFFSETS  # `run` works round the others.
 

@@ -6,15 +6,16 @@ from torch import Tensor
 from attention_dispatch.backends import native
 from attention_dispatch.backends.lowering import fused
 from attention_dispatch.backends.lowering.fused import Inputs
-from attention_dispatch.backends.lowering.tensors import HALF
-from attention_dispatch.compat.torch_names import flash_on_cpu, flash_on_cuda
+from attention_dispatch.backends.lowering.tensors import HALF, MAX_GRID, align_gradient, aligned
+from attention_dispatch.compat.torch_names import eager_flash_on_cuda, flash_on_cpu, flash_on_cuda
 from attention_dispatch.masks.band import Band
-from attention_dispatch.request import Request, Result
+from attention_dispatch.request import Prepared, Request, Result, is_transformed
 
 _CPU_FEATURES = fused.FEATURES - {"dropout", "bias_grad"}
 _CUDA_FEATURES = fused.FEATURES - {"structure", "keep", "bias", "bias_grad"}
 FEATURES = _CPU_FEATURES | _CUDA_FEATURES
 DTYPES = native.DTYPES
+PLANNED = True
 version = native.version
 
 _SMALL_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))
@@ -35,6 +36,30 @@ def decline(request: Request, options: None) -> str | None:
     if not request.band.is_plain and not _is_bottom_right(request):
         return "on CUDA its only mask is a causal one; use provider 'auto'"
     return None
+
+
+def plan(request: Request, options: None) -> Prepared | None:
+    """For calls that the CUDA kernel takes as they are. Decoding has no host time to spare."""
+    plain = request.band.is_open or (request.band.is_causal and request.q_len == request.k_len)
+    if not (request.query.is_cuda and plain and request.scale > 0 and request.batch <= MAX_GRID):
+        return None
+    if (
+        request.return_lse
+        or request.sinks is not None
+        or request.head_dim != request.value_dim
+        or request.head_dim % 8
+    ):
+        return None
+    if is_transformed(request) or any(aligned(x) is not x for x in request.qkv):
+        return None
+    dropout_p, causal, scale = request.dropout_p, request.band.is_causal, request.scale
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, *_: None) -> tuple[Tensor, None]:
+        out = eager_flash_on_cuda(query, key, value, dropout_p, causal, scale=scale)[0]
+        align_gradient(out)
+        return out, None
+
+    return Prepared(attend)
 
 
 def run(request: Request, options: None) -> Result:

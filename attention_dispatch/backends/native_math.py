@@ -17,6 +17,7 @@ from attention_dispatch.request import Request, Result, is_transformed
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
 DTYPES = native.DTYPES
+PLANNED = True
 TRANSFORMABLE = True
 REFERENCE = True
 version = native.version

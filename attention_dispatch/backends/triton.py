@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from attention_dispatch.backends.lowering import own_kernels
-from attention_dispatch.request import Request, Result
+from attention_dispatch.request import Prepared, Request, Result
 
 FEATURES = own_kernels.FEATURES
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 INSTALL = own_kernels.INSTALL
+PLANNED = True
 BUNDLED = True
 version = own_kernels.version
 
@@ -18,13 +19,19 @@ def decline(request: Request, options: None) -> str | None:
     return own_kernels.decline(request, (8, 0), "Ampere", DTYPES, "auto")
 
 
-def run(request: Request, options: None) -> Result:
+def plan(request: Request, options: None) -> Prepared | None:
     import attention_dispatch.kernels.ops as ops  # Late: the package works without triton.
+
+    return ops.plan(request)
+
+
+def run(request: Request, options: None) -> Result:
+    import attention_dispatch.kernels.ops as ops
 
     return ops.attend(request)
 
 
-def gradients(request: Request, options: None, *results: Any) -> tuple[torch.Tensor, ...]:
+def gradients(request: Request, options: None, *results: Any) -> tuple[torch.Tensor, ...] | None:
     """The backward alone, from `(out, lse, grad_out, grad_lse)`, for ring attention."""
     import attention_dispatch.kernels.ops as ops
 

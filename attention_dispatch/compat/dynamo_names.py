@@ -33,4 +33,5 @@ comptime = probe("torch._dynamo.comptime:comptime", None, "compiled calls on a G
 gather_on_indexing = probe(
     "torch._dynamo._trace_wrapped_higher_order_op:TransformGetItemToIndex", _GatherOnIndexing
 )
+CompileError = probe("torch._dynamo.exc:TorchDynamoException", RuntimeError)
 RecompileLimit = probe("torch._dynamo.exc:FailOnRecompileLimitHit", Exception)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource as GluonASTSource
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 

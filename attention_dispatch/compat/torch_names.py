@@ -1,7 +1,7 @@
 """torch's private names, each with what stands in if it goes. `dynamo_names` has those that load slowly."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,6 +30,12 @@ raw_stream = probe(
 disable_dynamo = probe("torch:_disable_dynamo", torch.compiler.disable)
 make_subclass = probe("torch:Tensor._make_subclass", lambda kind, tensor: tensor.detach())
 tree_map = probe("torch.utils._pytree:tree_map", lambda function, tree: map_aggregate(tree, function))
+# Inductor's way to allocate, in half the time.
+empty_on_gpu = probe(
+    "torch._C:_dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+TensorGuards = probe("torch._C:_dynamo.guards.TensorGuards", None)
 flash_enabled = probe("torch._C:_get_flash_sdp_enabled", cuda.flash_sdp_enabled)
 efficient_enabled = probe("torch._C:_get_mem_efficient_sdp_enabled", cuda.mem_efficient_sdp_enabled)
 math_enabled = probe("torch._C:_get_math_sdp_enabled", cuda.math_sdp_enabled)
@@ -86,6 +92,7 @@ flash_on_cpu = probe(
 flash_on_cuda = probe(
     "torch:ops.aten._scaled_dot_product_flash_attention", None, "native_flash declines GPUs"
 )
+eager_flash_on_cuda = probe("torch:_scaled_dot_product_flash_attention", flash_on_cuda)
 efficient = probe(
     "torch:_scaled_dot_product_efficient_attention", None, "native_efficient declines every call"
 )
@@ -100,6 +107,14 @@ def _switch(getter: str, setter: str) -> tuple[Callable[[], Any], Callable[[Any]
 
 priority_switch = _switch("_get_sdp_priority_order", "_set_sdp_priority_order")
 overrideable_switch = _switch("_get_overrideable_sdp_enabled", "_set_sdp_use_overrideable")
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Operators run with autograd switched off, which `enable_grad` alone does not undo."""
+    keys, exclude = torch.DispatchKey, exclude_dispatch_key or (lambda key, excluded: nullcontext())
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
+        yield
 
 
 def _has_no_memory(tensor: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The entry point, and `explain`, which says what it would do."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -9,10 +9,9 @@ from torch.compiler import is_dynamo_compiling
 
 from attention_dispatch.compat.tracing import constant
 from attention_dispatch.dispatch import execution
-from attention_dispatch.dispatch.selection import shortcut
+from attention_dispatch.dispatch.plan import describe, make_plan
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.request import Arguments
-from attention_dispatch.scope import recording
 from attention_dispatch.scope.blocks import current
 from attention_dispatch.scope.chains import Chain, resolve
 from attention_dispatch.scope.state import Choice, read_block, read_interceptor, state
@@ -49,43 +48,23 @@ def attention_dispatch(
     """
     if is_dynamo_compiling():
         _note_dispatch()
-        choice, interceptor, watched = current(), state.interceptor, False
+        choice, interceptor = current(), state.interceptor
     else:
         state.dispatched = True
-        choice, interceptor, watched = (
-            read_block() or state.default,
-            read_interceptor(),
-            bool(recording.active),
-        )
+        choice, interceptor = read_block() or state.default, read_interceptor()
     if attention_kwargs is not None:
         chain = _chain_for_this_call(choice, provider, attention_kwargs)
     elif provider is not None:
         chain = resolve(provider)
     else:
         chain = choice.chain or state.environment_chain
-    unwatched = interceptor is None and not (watched or choice.checks)
-
-    # Small calls are bound by host time, so those that a torch kernel takes as they are go straight to it.
-    if unwatched and softcap is None and sinks is None and score_mod is None and not return_lse:
-        direct = shortcut(chain, query, key, value, attn_mask, dropout_p, is_causal, scale)
-        if direct is not None:
-            if scale is None and not enable_gqa:  # torch takes half a microsecond to parse keywords.
-                return direct(query, key, value, attn_mask, dropout_p, is_causal)
-            return direct(
-                query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-            )
-
     arguments = (
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
         softcap, sinks, score_mod, return_lse,
     )  # fmt: skip
-    plain = type(query) is type(key) is type(value) is Tensor and not (
-        query.is_nested or key.is_nested or value.is_nested
-    )
-    if unwatched and plain:
-        return execution.run_unwatched(arguments, chain, choice.fallback)
-    run = execution.run if interceptor is None else interceptor
-    return run(Arguments(*arguments), Choice(chain, choice.fallback, choice.checks))
+    if interceptor is None:
+        return execution.run(arguments, choice, chain)
+    return interceptor(Arguments(*arguments), Choice(chain, choice.fallback, choice.checks))
 
 
 # torch's own context_parallel finds the attribute of F that it must wrap by this name.
@@ -94,14 +73,24 @@ attention_dispatch.__name__ = "scaled_dot_product_attention"
 
 @dataclass(frozen=True)
 class Explanation:
-    """`provider` would run the call. `declined` maps each named provider passed over to its reason."""
+    """`provider` would run the call. `declined` maps each named provider passed over to its reason.
+
+    Where `auto` chose, `rule` is the row that applied, and `passed_over` has those that it tried first.
+    `kernels` are those of ours that the call launches, forward and backward.
+    """
 
     provider: str
     declined: dict[str, str]
+    rule: str | None = None
+    passed_over: dict[str, str] = field(default_factory=dict)
+    kernels: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         rows = [(name, f"declines: {reason}") for name, reason in self.declined.items()]
-        return table(("provider", "verdict"), [*rows, (self.provider, "runs")])
+        rows += [("auto", self.rule)] if self.rule else []
+        rows += [(name, f"passed over: {reason}") for name, reason in self.passed_over.items()]
+        verdict = f"runs: {', '.join(self.kernels)}" if self.kernels else "runs"
+        return table(("provider", "verdict"), [*rows, (self.provider, verdict)])
 
 
 def explain(
@@ -123,7 +112,8 @@ def explain(
 ) -> Explanation:
     """Say which provider would serve this call, and why others would not. It runs no attention.
 
-    Where every named provider declines, it names the choice of `auto`, whatever `fallback` is.
+    Where every named provider declines, it names the choice of `auto`, whatever `fallback` is. It compiles
+    any of our kernels that the call needs, since one that fails would change the answer.
     """
     _note_dispatch()
     arguments = Arguments(
@@ -131,8 +121,9 @@ def explain(
         softcap, sinks, score_mod, return_lse,
     )  # fmt: skip
     chain = _chain_for_this_call(current(), provider, {} if attention_kwargs is None else attention_kwargs)
-    selection, _, _ = execution.plan(arguments, chain)
-    return Explanation(selection.step.name, dict(selection.declined))
+    selection = make_plan(arguments, chain)[0].selection
+    name, rule, _, kernels = describe(selection)
+    return Explanation(name, dict(selection.declined), rule, dict(selection.passed_over), kernels)
 
 
 def _chain_for_this_call(choice: Choice, provider: str | None, options: Mapping[str, Any]) -> Chain:

@@ -1,80 +1,105 @@
-"""Which provider serves a call."""
+"""Which provider serves a request."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from attention_dispatch.auto import faults, rules
-from attention_dispatch.backends import native
-from attention_dispatch.compat.tracing import is_exporting, is_jit_tracing
-from attention_dispatch.request import DEFERRED, Request, is_transformed
+from attention_dispatch.errors import KernelFailure
+from attention_dispatch.request import DEFERRED, Prepared, Request, is_transformed
 from attention_dispatch.scope.chains import Chain, Step, default_step
 from attention_dispatch.scope.state import state
 
 _TRANSFORMED = "can't run under torch.func or forward-mode differentiation; use provider 'native_math'"
+_TUNED = rules.Row("is in the tuning file", lambda request: True, (), "that provider was measured to be best")
 
 # (provider, reason) pairs.
 Declined = tuple[tuple[str, str], ...]
 
 
 class Selection(NamedTuple):
-    """`declined` lists the named providers passed over. With `fell_back`, that was all of them."""
+    """`declined` lists the named providers passed over. With `fell_back`, that was all of them.
+
+    `row` is the rule of `auto`, if that chose, and `passed_over` are the providers that it tried first.
+    `failed` are those of either kind whose kernels can't run. It `lasts` if it holds for its whole signature.
+    """
 
     step: Step
     declined: Declined = ()
     fell_back: bool = False
-    direct: rules.Direct = native.sdpa  # What runs a call that needs no request.
+    row: rules.Row | None = None
+    passed_over: Declined = ()
+    failed: Declined = ()
+    lasts: bool = True
+    prepared: Prepared | None = None
 
 
-def shortcut(
-    chain: Chain,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Any,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-) -> rules.Direct | None:
-    """SDPA, if `native` takes these arguments as they are, with no request built."""
-    first = chain.first
-    if first != "native" and (first != "auto" or type(query) is not Tensor):
-        return None
-    if attn_mask is not None and (is_causal or type(attn_mask) is not Tensor):
-        return None
-    if first == "native":
-        return native.sdpa
-    if scale is not None and isinstance(scale, Tensor):
-        return native.sdpa if is_jit_tracing() else None  # A trace makes a tensor of each size.
-    direct = rules.shortcut(query, key, value, attn_mask, dropout_p, is_causal, scale)
-    if direct is None:
-        return None
-    tuning = state.tuning
-    if tuning is not None and tuning.may_overrule("native", query, key):
-        return None
-    return direct
+class _Search:
+    def __init__(self, request: Request, failed: Declined) -> None:
+        self.request, self.failed, self.lasts = request, failed, True
+        self.prepared: Prepared | None = None
+
+    def refusal(self, step: Step, reason: str | None) -> str | None:
+        """`reason`, or else why the provider's kernels can't run. With None, it is prepared."""
+        self.lasts = self.lasts and (step.planned or step.problem is not None)
+        for name, failure in self.failed:
+            reason = failure if name == step.name else reason
+        if reason is None and step.planned and not torch.compiler.is_compiling():
+            try:
+                plan = getattr(step.adapter, "plan", None)
+                self.prepared = None if plan is None else plan(self.request, step.options)
+            except KernelFailure as failure:
+                self.failed += ((step.name, str(failure)),)
+                return str(failure)
+        return reason
+
+    def by_auto(self, tuned: bool) -> tuple[Step, rules.Row | None, Declined]:
+        request = self.request
+        passed_over: Declined = ()
+        row = rules.first_fitting(rules.FIRST, request)
+        tuning = state.tuning if tuned and row is None else None
+        chain = None if tuning is None else tuning.lookup(request)
+        if chain is not None:
+            step = chain.steps[0]
+            reason = self.refusal(step, decline_for_auto(step, request))
+            if reason is None:
+                return step, _TUNED, ()
+            passed_over += ((step.name, reason),)
+        if row is None:
+            row = rules.first_fitting(rules.rows_for(request.capability[0]), request)
+        for name in () if row is None else row.providers:
+            step = default_step(name)
+            reason = self.refusal(step, decline_for_auto(step, request))
+            if reason is None:
+                return step, row, passed_over
+            passed_over += ((name, reason),)
+        return default_step("native_math"), row, passed_over
 
 
-def select(request: Request, chain: Chain) -> Selection:
+def select(request: Request, chain: Chain, failed: Declined = ()) -> Selection:
     """The first provider of the chain that takes the request, or else the choice of `auto`."""
-    return Selection(*walk(request, chain))
-
-
-def walk(request: Request, chain: Chain) -> tuple[Step, Declined, bool]:
-    """`select` as a bare tuple, which is quicker to make."""
     if request.is_empty:
-        return default_step("native_math"), (), False
-    transformed = is_transformed(request)
+        return Selection(default_step("native_math"))
+    search, transformed, fell_back = _Search(request, failed), is_transformed(request), True
     declined: Declined = ()
     for step in chain.steps:
         if step.name == "auto":
-            return _choose_for_auto(request, transformed), declined, False
-        reason = decline(step, request, transformed)
+            fell_back = False
+            break
+        reason = search.refusal(step, decline(step, request, transformed))
         if reason is None:
-            return step, declined, False
+            return Selection(step, declined, False, None, (), search.failed, search.lasts, search.prepared)
         declined += ((step.name, reason),)
-    return _choose_for_auto(request, transformed), declined, True
+    step, row, passed_over = search.by_auto(tuned=True)
+    return Selection(
+        step, declined, fell_back, row, passed_over, search.failed, search.lasts, search.prepared
+    )
+
+
+def by_rules(request: Request) -> Step:
+    """The choice of `auto` where no tuning holds: an exact provider."""
+    return _Search(request, ()).by_auto(tuned=False)[0]
 
 
 def decline(step: Step, request: Request, transformed: bool = False) -> str | None:
@@ -88,41 +113,9 @@ def decline(step: Step, request: Request, transformed: bool = False) -> str | No
     return step.adapter.decline(request, step.options)
 
 
-def _choose_for_auto(request: Request, transformed: bool) -> Step:
-    traced = is_jit_tracing()
-    if traced or transformed or faults.sdpa_is_restricted():
-        sdpa = default_step("native")
-        if decline(sdpa, request) is not None:
-            return default_step("native_math")
-        if traced:
-            return sdpa
-        ours = () if transformed else ("triton",)
-        return _first_without_fault(("native", *ours, "native_flash", "native_efficient"), request)
-    tuning = state.tuning
-    tuned = None if tuning is None else tuning.lookup(request)
-    if tuned is not None and decline_for_auto(tuned.steps[0], request) is None:
-        return tuned.steps[0]
-    return by_rules(request)
-
-
 def decline_for_auto(step: Step, request: Request) -> str | None:
-    """As `decline`. Users who name `native` accept its faults, and users of `auto` do not."""
-    # An exported program picks its kernel where it runs.
-    fault = faults.of_sdpa(request) if step.name == "native" and not is_exporting() else None
-    return fault or decline(step, request)
-
-
-def by_rules(request: Request) -> Step:
-    """The choice of `auto` where no tuning holds: an exact provider."""
-    return _first_without_fault(rules.candidates(request), request)
-
-
-def _first_without_fault(names: Sequence[str], request: Request) -> Step:
-    for name in names:
-        step = default_step(name)
-        if decline_for_auto(step, request) is None:
-            return step
-    return default_step("native_math")
+    """As `decline`. Users who name one of torch's providers accept its faults, and users of `auto` do not."""
+    return faults.of_provider(step.name, request) or decline(step, request)
 
 
 def sdpa_only_kind(arguments: tuple[Any, ...]) -> str | None:
@@ -138,10 +131,10 @@ def sdpa_only_kind(arguments: tuple[Any, ...]) -> str | None:
 
 
 def select_sdpa(kind: str, chain: Chain) -> Selection:
-    """Walk the chain for a call that only SDPA can serve."""
+    """Walk the chain for a call that SDPA takes as it is. Any usable provider before it can't take `kind`."""
     declined: Declined = ()
     for step in chain.steps:
         if step.name in ("native", "auto"):
             return Selection(default_step("native"), declined)
-        declined += ((step.name, f"only SDPA itself takes {kind}; use provider 'native'"),)
+        declined += ((step.name, step.problem or f"only SDPA itself takes {kind}; use provider 'native'"),)
     return Selection(default_step("native"), declined, True)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from attention_dispatch.dispatch.execution import chain_of
-from attention_dispatch.dispatch.fallback import fall_back
+from attention_dispatch.dispatch.fallback import tell
 from attention_dispatch.dispatch.selection import select_sdpa
 from attention_dispatch.scope.blocks import current
 from attention_dispatch.scope.modules import has_own_choice
@@ -42,9 +42,7 @@ def _may_skip_dispatcher() -> bool:
     tokens = asker.get("src", asker.get("query"))
     if isinstance(tokens, torch.Tensor) and tokens.is_nested and state.interceptor is None:
         # Only the fast path takes these, so a named provider falls back, as it does for SDPA's.
-        selection = select_sdpa("nested tensors", chain_of(current()))
-        if selection.fell_back:
-            fall_back(current().fallback, selection.declined)
+        tell(select_sdpa("nested tensors", chain_of(current())), current().fallback)
         return True
     if _is_wanted():
         return False

@@ -1,12 +1,11 @@
 """Joins attention over separate sets of keys into attention over them all, in float32 or wider."""
 
-import importlib.util
 import math
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 
+from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.problem import Part
 
 # For one pass: eight ranks and the sinks. More would hold more memory; fewer, write more float32 sums.
@@ -15,10 +14,13 @@ MOST_PARTS = 9
 
 def merge(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
     """Fills `out`, which may be the first part's, and returns the LSE. Nothing is differentiated."""
-    if out.is_cuda and out.dtype != torch.float64 and _has_triton():
-        from attention_dispatch.kernels.merge_kernel import merge_fused
+    if out.is_cuda and out.dtype != torch.float64:
+        try:
+            from attention_dispatch.kernels.merge_kernel import merge_fused
 
-        return merge_fused(parts, out)
+            return merge_fused(parts, out)
+        except (ImportError, KernelFailure):  # The plain form is right too, and our providers give the cause.
+            pass
     return merge_plain(parts, out)
 
 
@@ -38,8 +40,3 @@ def merge_plain(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
 def share(part_lse: torch.Tensor, whole_lse: torch.Tensor) -> torch.Tensor:
     """The fraction of each row's softmax that a part holds; 0 where the row has no key at all."""
     return torch.exp(part_lse - whole_lse.masked_fill(whole_lse == -math.inf, 0))
-
-
-@cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None

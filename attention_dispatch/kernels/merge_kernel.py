@@ -19,7 +19,7 @@ def merge_fused(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
     lse = out.new_empty((batch, heads, q_len), dtype=torch.float32)
     width = triton.next_power_of_2(value_dim)
     rows = max(1, _TILE_ELEMENTS // width)
-    with torch.cuda.device(out.device if out.is_cuda else -1):
+    with torch.cuda.device(out.get_device()):
         launch(
             _merge,
             (batch * heads * triton.cdiv(q_len, rows),),
@@ -36,7 +36,8 @@ def merge_fused(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
 
 def _described(part: Part) -> tuple[Any, ...]:
     out = part.out if part.out.stride(3) == 1 else part.out.contiguous()
-    return out, part.lse.float().contiguous(), pack(part.start), pack(out.shape[2]), *out.stride()[:3]
+    lse = part.lse if part.lse.dtype == torch.float32 else part.lse.float()
+    return out, lse.contiguous(), pack(part.start), pack(out.shape[2]), *out.stride()[:3]
 
 
 @triton.jit

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.masks.base import AllOf, AnyOf, Mask
-from attention_dispatch.masks.kinds import (
-    AtPositions,
-)
+from attention_dispatch.masks.kinds import AtPositions
 from attention_dispatch.masks.tensors import Test, look_up
 
 _MAX_TESTS = 24  # Multiplying out many `|` under `&` grows exponentially.
@@ -26,6 +24,19 @@ class Rule(NamedTuple):
 
     term_sizes: list[int]
     tensors: list[Tensor]
+
+    def to_dense(self) -> Tensor:
+        tensors, keep = iter(self.tensors), torch.tensor(False)
+        for size in self.term_sizes:
+            term = torch.tensor(True)
+            for _ in range(size):
+                first, by_row, by_key = next(tensors), next(tensors)[..., None], next(tensors)[:, None, None]
+                is_table = first.dtype == torch.bool
+                term = term & (
+                    first[by_row + by_key] if is_table else (first[..., None] <= by_key) & (by_key <= by_row)
+                )
+            keep = keep | term
+        return keep
 
 
 def rule_of(mask: Mask, q_len: int, k_len: int, device: torch.device) -> Rule | None:

@@ -25,6 +25,7 @@ class Step(NamedTuple):
     transformable: bool
     bundled: bool
     linear: Adapter[Any, Any] | None
+    planned: bool
 
 
 class Chain(NamedTuple):
@@ -133,6 +134,7 @@ def _step(provider: registry.Provider, options: Mapping[str, Any]) -> Step:
         provider.transformable,
         provider.bundled,
         provider.linear,
+        provider.planned,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.utils.log import set_level
 from attention_dispatch.utils.paths import typed_path
 from attention_dispatch.utils.text import normalise_name
 
@@ -20,6 +21,7 @@ VARIABLES = {
     "fallback": ("ATTN_FALLBACK",),
     "tuning_file": ("ATTN_TUNING_FILE",),
     "linear_provider": ("ATTN_LINEAR_PROVIDER",),
+    "log": ("ATTN_LOG",),
 }
 
 
@@ -32,8 +34,9 @@ class Settings(BaseModel):
     fallback: Literal["warn", "error", "quiet"] = "warn"
     tuning_file: Path | None = None
     linear_provider: str = "auto"
+    log: Literal["debug", "info", "warning"] | None = None
 
-    @field_validator("checks", "fallback", mode="before")
+    @field_validator("checks", "fallback", "log", mode="before")
     @classmethod
     def _any_spelling(cls, value: Any) -> Any:
         return normalise_name(value) if isinstance(value, str) else value
@@ -69,7 +72,10 @@ def environment() -> Settings:
         for variable in reversed(variables)
         if os.environ.get(variable, "").strip()
     }
-    return validate(Settings, {field: os.environ[variable].strip() for field, variable in used.items()}, used)
+    settings = validate(Settings, {field: os.environ[name].strip() for field, name in used.items()}, used)
+    if settings.log:
+        set_level(settings.log)
+    return settings
 
 
 def validate(model: type[BaseModel], values: Mapping[str, Any], labels: Mapping[str, str] = {}) -> Any:

@@ -1,6 +1,7 @@
 """Names as people type them, and plain-text tables."""
 
 import difflib
+import textwrap
 from collections.abc import Iterable, Sequence
 
 
@@ -8,6 +9,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def cause_of(error: BaseException) -> str:
+    """In one line. Compilers wrap their errors, and quote whole programs."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    return f"{type(error).__name__}: {textwrap.shorten(' '.join(lines[:2]), 200)}"
 
 
 def normalise_name(name: str) -> str:

@@ -1,41 +1,55 @@
 """The rules of `auto` on Hopper."""
 
-from unittest import mock
-
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attention_dispatch import attention_dispatch, explain, record
-from attention_dispatch.auto import rules
 from tests.provider_checks import assert_close, expected, inputs
 
 pytestmark = [pytest.mark.hopper, pytest.mark.usefixtures("own_kernels")]
-
-
-@pytest.fixture(autouse=True)
-def no_plans_yet():
-    with mock.patch.dict(rules._planned, clear=True):
-        yield
 
 
 def make(q_len, k_len, heads=24, dtype=torch.bfloat16):
     return inputs(1, heads, q_len, k_len, 128, dtype, "cuda", grad=False)
 
 
-def test_long_or_masked_calls_run_on_our_kernels_and_the_rest_on_sdpa():
-    assert explain(*make(4096, 4096)).provider == "triton"
+def test_eager_calls_in_16_bits_keep_off_cudnn():
+    assert explain(*make(4096, 4096)).provider == explain(*make(128, 128)).provider == "triton"
     assert explain(*make(128, 128), torch.ones(128, dtype=torch.bool, device="cuda")).provider == "triton"
-    assert explain(*make(128, 128)).provider == explain(*make(1, 4096)).provider == "native"
-    assert explain(*make(4096, 4096, dtype=torch.float32)).provider == "native"
+    wide = make(128, 128, dtype=torch.float32)
+    assert explain(*wide).provider == "native"
+    attention_dispatch(*wide)
+    with torch.autocast("cuda", torch.bfloat16), record() as calls:
+        assert attention_dispatch(*wide).dtype == torch.bfloat16
+    assert calls[0].provider == "triton"
 
 
-def test_growing_lengths_stop_paying_for_plans_and_a_shape_keeps_its_provider():
-    lengths = list(range(100, 100 + rules.MOST_PLANS + 3))
+def test_decoding_runs_alike_whatever_came_before():
+    for k_len in range(100, 120):
+        explain(*make(1, k_len))
     with record() as calls:
-        for k_len in lengths * 2:
+        for k_len in [*range(95, 110)] * 2:
             qkv = make(1, k_len)
             assert_close("triton", {"out": attention_dispatch(*qkv)}, expected(*qkv))
-    assert [call.provider for call in calls] == (["native"] * rules.MOST_PLANS + ["triton"] * 3) * 2
+    assert {call.provider for call in calls} == {"native_flash"}
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"])
+def test_switching_off_torchs_kernels_leaves_ours(backend):
+    qkv, keep = make(300, 300), torch.rand(300, 300, device="cuda") < 0.5
+    with sdpa_kernel(getattr(SDPBackend, backend)), record() as calls:
+        for mask in (None, keep):
+            assert_close("triton", {"out": attention_dispatch(*qkv, mask)}, expected(*qkv, keep=mask))
+    assert {call.provider for call in calls} == {"native" if backend == "MATH" else "triton"}
+
+
+def test_a_score_mod_runs_on_flex():
+    qkv, bias = make(300, 300, heads=2), torch.randn(300, 300, device="cuda")
+    with record() as calls:
+        out = attention_dispatch(*qkv, score_mod=lambda score, b, h, i, j: score + bias[i, j])
+    assert calls[0].provider == "flex"
+    assert_close("triton", {"out": out}, expected(*qkv, bias=bias))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

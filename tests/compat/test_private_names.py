@@ -63,7 +63,6 @@ def test_private_names_stand_only_where_they_may_go():
         "compat/gluon_names.py",
         "integrations/fast_path.py",
         "integrations/patching.py",
-        "kernels/runtime/replay.py",
     }
 
 
@@ -112,7 +111,7 @@ def test_install_goes_on_without(path):
 
 def test_hopper_gets_the_portable_kernels_if_gluon_has_changed(monkeypatch):
     pytest.importorskip("triton")
-    from attention_dispatch.kernels.ops import routing
+    from attention_dispatch.kernels.ops import families
 
     for name in [
         name for name in sys.modules if re.match(r"attention_dispatch.*(hopper\.|gluon_names)", name)
@@ -123,20 +122,21 @@ def test_hopper_gets_the_portable_kernels_if_gluon_has_changed(monkeypatch):
             f"triton.experimental.gluon.language.shared_memory_descriptor.{name}", raising=False
         )
     with (
-        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch.object(families, "on_hopper", return_value=True),
+        mock.patch.object(families, "named", families.named.__wrapped__),
         pytest.warns(RuntimeWarning, match="_reinterpret.*portable kernels"),
     ):
-        assert routing.families.__wrapped__(0) == (routing._family("portable"),) * 2
+        assert families.best_for.__wrapped__(0) == families.named("portable")
 
 
 def test_our_kernels_decline_if_their_runtime_cant_load():
     code = """
-        import torch, warnings
-        del torch._C._is_alias_of
+        import torch, triton.compiler, warnings
+        del triton.compiler.ASTSource
         from attention_dispatch import attention_dispatch
         with warnings.catch_warnings(record=True) as caught:
             out = attention_dispatch(*torch.ones(3, 1, 2, 4, 8), provider="triton")
         print(out.mean().item(), *[one.message for one in caught])
     """
     pytest.importorskip("triton")
-    assert re.match(r"1.0 provider 'triton' declined.*_is_alias_of", run_python(code))
+    assert re.match(r"1.0 provider 'triton' declined.*ASTSource", run_python(code))

@@ -19,7 +19,6 @@ from attention_dispatch.backends import native
 from attention_dispatch.cli import main
 from attention_dispatch.conformance import Report, reference, softmax, verify
 from attention_dispatch.conformance.cases import CASES
-from attention_dispatch.dispatch import execution
 from attention_dispatch.request import DEFERRED
 from attention_dispatch.utils.files import read_versioned
 from tests import reference as test_reference
@@ -169,16 +168,6 @@ def test_the_matmul_precision_is_put_back(precision):
         assert torch.get_float32_matmul_precision() == precision
     finally:
         torch.set_float32_matmul_precision("highest")
-
-
-@pytest.mark.parametrize(("provider", "short_route_calls"), [("native", 0), ("native_math", 3)])
-def test_calls_take_the_route_of_unobserved_ones(provider, short_route_calls):
-    with (
-        mock.patch.object(execution, "run", wraps=execution.run) as long_route,
-        mock.patch.object(execution, "run_unwatched", wraps=execution.run_unwatched) as short_route,
-    ):
-        assert verify(provider, cases="plain").passed
-    assert (long_route.call_count, short_route.call_count) == (0, short_route_calls)
 
 
 def test_a_call_that_another_provider_served_is_wrong():

@@ -1,7 +1,6 @@
 """Compiles every family of kernels for named GPUs, without needing one, and reads the machine code."""
 
 import contextlib
-import functools
 import os
 import re
 from unittest import mock
@@ -13,13 +12,11 @@ pytest.importorskip("triton")
 if os.environ.get("TRITON_INTERPRET") == "1":
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)
 
-import triton
-
 from attention_dispatch import masks
 from attention_dispatch.kernels import merge_kernel
 from attention_dispatch.kernels.fp8 import quantise
-from attention_dispatch.kernels.ops import routing
-from attention_dispatch.kernels.portable import backward_8bit_inputs, tiling, uneven_offsets
+from attention_dispatch.kernels.ops import families
+from attention_dispatch.kernels.portable import backward_8bit_inputs, uneven_offsets
 from attention_dispatch.kernels.problem import Part, Problem
 from attention_dispatch.kernels.tiles import analyse, intersect, lists, structured, visible
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
@@ -29,27 +26,16 @@ from tests.kernels import offline
 pytestmark = pytest.mark.slow
 
 
-# The most that one program may use, in KiB.
-SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-
 # (batch, q_len, k_len). Triton would compile anew for a size of 1, or one that 16 does not divide.
 SIZES = [(2, 512, 512), (1, 1001, 333), (3, 1, 4173), (16, 129, 2)]
-
-disassemble_once = functools.cache(offline.disassemble)
 
 
 @contextlib.contextmanager
 def compiling(capability):
-    """Yields a list that receives each launch's `Binary`; a kernel that is used again is the same object."""
-    with (
-        mock.patch.object(offline, "disassemble", disassemble_once),
-        mock.patch.object(tiling, "on_hopper", lambda index: capability == 90),
-        offline.compiling(capability) as binaries,
-    ):
-        yield binaries
-    assert binaries
-    for binary in binaries:
-        assert binary.shared_bytes <= SHARED_MEMORY[capability] * 1024, binary.name
+    """Yields a list that receives each launch's `Binary`. One that does not fit the GPU raises."""
+    with offline.gpu(capability) as driver:
+        yield driver.binaries
+    assert driver.binaries
 
 
 def problem_of(dim, sizes=SIZES[0], *, dtype=torch.bfloat16, masked=False, biased=False, **features):
@@ -68,7 +54,7 @@ def problem_of(dim, sizes=SIZES[0], *, dtype=torch.bfloat16, masked=False, biase
 
 def run(family, part, problem, **options):
     """Launches one of a family's three entry points."""
-    module = getattr(routing._family(family), part)
+    module = getattr(families.named(family), part)
     assert module.decline(problem) is None
     if part == "forward":
         module.forward(problem, True)
@@ -123,9 +109,7 @@ def test_hopper_kernels(part, dim, features, options, products):
 
 
 @pytest.mark.parametrize(("part", "dim", "features", "options", "products"), HOPPER_CALLS, ids=str)
-def test_hopper_kernels_spill_little(part, dim, features, options, products, request):
-    if triton.__version__.startswith("3.9.") and (dim == 256 or (part == "forward_8bit" and not features)):
-        request.applymarker(pytest.mark.xfail(reason="ptxas 13.4 spills more than 12.9", strict=True))
+def test_hopper_kernels_spill_little(part, dim, features, options, products):
     with compiling(90) as binaries:
         run("hopper", part, problem_of(dim, **features), **options)
     assert max(binary.stack_bytes for binary in binaries) <= (128 if features else 32)
@@ -140,7 +124,7 @@ def test_hopper_reads_a_bias_in_pairs_where_it_can():
     assert "LDG.E.U16" not in paired.sass and "LDG.E.U16" in odd.sass
 
 
-@pytest.mark.parametrize("part", routing.Family._fields)
+@pytest.mark.parametrize("part", families.PARTS)
 def test_hopper_kernels_serve_every_length(part):
     bands = [OPEN, CAUSAL, Band(-16, 1)]
     # In 8 bits, rows that see different keys have a kernel of their own.
@@ -198,7 +182,7 @@ def test_the_widest_backward_fits_hopper_with_every_feature(bias_rows):
 
 def test_only_a_bias_for_each_small_head_leaves_the_exact_hopper_forward():
     def stays(dim, bias, part="forward"):
-        return getattr(routing._family("hopper"), part).decline(problem_of(dim, bias=bias)) is None
+        return getattr(families.named("hopper"), part).decline(problem_of(dim, bias=bias)) is None
 
     by_head = torch.empty(1, 4, 512, 512)
     assert not stays(64, by_head)
@@ -241,8 +225,9 @@ def test_tile_analysis():
             )
             rule = rule_of(masks.prefix_lm([5] * batch), q_len, k_len, torch.device("cpu"))
             tiles = intersect.intersect(structured.from_rule(rule, 2**30), dense)
-            lists.by_query(tiles, CAUSAL, q_len, k_len, 2)
-            visible.visible_keys(problem_of(64, (batch, q_len, k_len))._replace(tiles=tiles))
+            problem = problem_of(64, (batch, q_len, k_len))._replace(tiles=tiles)
+            lists.by_query(problem._replace(band=CAUSAL), 2)
+            visible.visible_keys(problem)
     assert_no_recompile(binaries)
     assert ".128" in binaries[0].sass and not any(binary.stack_bytes for binary in binaries)
 

@@ -24,7 +24,6 @@ from attention_dispatch import (
     linear_attention,
     record,
 )
-from attention_dispatch.dispatch import fallback
 from attention_dispatch.linear import chunked
 from tests.linear.linear_reference import VARIANTS, errors, make_inputs, recurrence
 from tests.reference import relative_error
@@ -176,7 +175,6 @@ def test_a_chain_moves_on_silently(inputs):
 
 
 def test_a_used_up_chain_warns_once(inputs, monkeypatch):
-    monkeypatch.setattr(fallback, "_warned", {})
     with pytest.warns(FallbackWarning, match="no linear attention") as caught, record() as calls:
         for _ in range(2):
             out = linear_attention(**inputs, provider="native_math")

@@ -42,9 +42,10 @@ def _misaligned(request: Request) -> bool:
     if request.query.is_cpu:
         return False
     for x in request.qkv:
-        if not starts_aligned(x, 8) or x.stride(0) % 8 or x.stride(1) % 8 or x.stride(2) % 8:
+        batch, head, row, _ = x.stride()
+        if not starts_aligned(x, 16 // x.element_size()) or batch % 8 or head % 8 or row % 8:
             return True
-    return request.bias is not None and not starts_aligned(request.bias, 8)
+    return request.bias is not None and not starts_aligned(request.bias, 16 // request.bias.element_size())
 
 
 def _shares_keys(request: Request) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from attention_dispatch.kernels.merge import merge
+from attention_dispatch.kernels.merge_kernel import merge_fused
 from attention_dispatch.kernels.problem import EMPTY, Part, Problem, TileMask
 from attention_dispatch.kernels.tiles.storage import count_tiles, empty_bits
 
@@ -21,8 +21,8 @@ def forward(
     shape = (*query.shape[:2], *count_tiles(query.shape[2], problem.key.shape[2]))
     repairs = query.new_full(shape, EMPTY, dtype=torch.int32)
     out, lse = attend_8bit(problem, True, qk, tau, repairs)
-    bits = empty_bits(1, query.device) if problem.tiles is None else problem.tiles.bits
+    bits = empty_bits(1, query) if problem.tiles is None else problem.tiles.bits
     exact_out, exact_lse = attend_exact(problem._replace(tiles=TileMask(repairs, bits), sinks=None), True)
     assert lse is not None and exact_lse is not None
-    lse = merge([Part(out, lse), Part(exact_out, exact_lse)], out)
+    lse = merge_fused([Part(out, lse), Part(exact_out, exact_lse)], out)
     return out, lse if want_lse else None

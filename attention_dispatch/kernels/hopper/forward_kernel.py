@@ -34,7 +34,9 @@ from attention_dispatch.kernels.hopper.tile_scheduler import (
 )
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Problem
-from attention_dispatch.kernels.runtime.launch import Address, launch, multiprocessors
+from attention_dispatch.kernels.runtime.driver import multiprocessors
+from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.runtime.signature import Address
 from attention_dispatch.kernels.runtime.tma import TmaDescriptor
 from attention_dispatch.kernels.tiles.lists import by_query, partial_then_whole
 
@@ -183,11 +185,11 @@ def attention_forward(
 
 
 def _list_arguments(problem: Problem, groups: int, rows_differ: bool) -> tuple:
-    tiles, lengths = problem.tiles, (problem.query.shape[2], problem.key.shape[2])
+    tiles = problem.tiles
     if rows_differ:
-        lists = partial_then_whole(tiles, problem.band, *lengths, groups, problem.query.device)
+        lists = partial_then_whole(problem, groups)
     elif tiles is not None:
-        lists = by_query(tiles, problem.band, *lengths, groups)
+        lists = by_query(problem, groups)
     else:
         return (None,) * 8
     batch, heads, blocks, capacity, _ = lists.entries.shape
@@ -238,7 +240,7 @@ def run(
         fitting = max(_L2_BUDGET // (2 * k_len * width * key.itemsize), 1)
         section = min(fitting * (heads // kv_heads), batch * heads)
         if items > programs:
-            counter = torch.zeros(1, dtype=torch.int32, device=query.device)
+            counter = query.new_full((1,), 0, dtype=torch.int32)
     split_out, split_lse_at = out, Address(None)
     if split.slots:  # The float32 log-sum-exps follow the splits, to save an allocation.
         split_out = query.new_empty((1, split.slots + -(-4 * split.slots // width), block_rows, width))

@@ -1,70 +1,103 @@
 """Our kernels as a differentiable function of a request. Importing this registers the `torch.library` ops."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention_dispatch.compat.torch_names import dispatch_mode_count
-from attention_dispatch.kernels.ops import eager, flops, library
-from attention_dispatch.request import Request, Result
+from attention_dispatch.compat.torch_names import dispatch_mode_count, is_deterministic
+from attention_dispatch.errors import KernelFailure
+from attention_dispatch.kernels.ops import eager, flops, library, programs
+from attention_dispatch.kernels.ops.passes import Backward, Operands, Settings
+from attention_dispatch.kernels.tiles.kept import tiles_of
+from attention_dispatch.kernels.tiles.storage import tile_shape
+from attention_dispatch.request import Attend, Prepared, Request, Result
+
+
+def plan(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> Prepared | None:
+    """Exact attention, or 8-bit with `qk` set. None where a tracer or a mode must see an op."""
+    query, key, value, sinks = request.query, request.key, request.value, request.sinks
+    if (
+        torch.compiler.is_compiling()
+        or dispatch_mode_count()
+        or type(query).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        return None
+    stacked, keep, bias = _stacks(request), request.keep, request.bias
+    fitted = stacked or sinks is not None or (query.shape[3] | value.shape[3]) & 7
+    if fitted:
+        query, key, value, sinks = _fit(stacked, query, key, value, sinks)
+    shape = tile_shape(keep, bias, query.shape[2], key.shape[2])
+    operands = Operands(query, key, value, bias, sinks, None, None, keep)
+    planned = eager.Plan(request, operands, _settings(request, shape, qk, repair_tau))
+    return Prepared(partial(_with_fitting, planned, stacked) if fitted else planned, planned.launches)
 
 
 def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> Result:
-    """Exact attention, or 8-bit with `qk` set."""
-    query, key, value, sinks = request.query, request.key, request.value, request.sinks
-    (batch, heads, q_len, head_dim), (_, kv_heads, _, value_dim) = query.shape, value.shape
-    stacked = q_len == 1 and heads != kv_heads and _heads_are_alike(request)
-    if stacked:  # When decoding, a group's heads become the rows of one tile, which reads their keys once.
-        query = query.view(batch, kv_heads, heads // kv_heads, head_dim)
-    if head_dim % 8 or value_dim % 8:
-        query, key, value = _padded(query), _padded(key), _padded(value)
-    if sinks is not None:
-        sinks = sinks.float().contiguous()
-    seed = torch.randint(2**62, (1,), device=query.device) if request.dropout_p else None
-
-    # Tracers and selective checkpointing must see an op. Plain eager calls save its 30 µs.
-    traced = (
-        torch.compiler.is_compiling()
-        or dispatch_mode_count()
-        or type(query).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    )
-    if traced and not torch.compiler.is_compiling():
+    prepared = plan(request, qk, repair_tau)
+    if prepared is not None:
+        return Result(*prepared.attend(*request.tensors))
+    if not torch.compiler.is_compiling():
         flops.teach_counters()
-    out, lse = (library if traced else eager).attend(request, query, key, value, sinks, seed, qk, repair_tau)
-    if value_dim % 8:
-        out = out[..., :value_dim].clone()
-    if stacked:
-        out = out.reshape(batch, heads, 1, value_dim)
-        lse = lse.reshape(batch, heads, 1) if request.return_lse else None
+    through_op = partial(library.attend, _settings(request, (), qk, repair_tau))
+    out, lse = _with_fitting(through_op, _stacks(request), *request.tensors)
     return Result(out, lse if request.return_lse else None)
 
 
-def gradients(request: Request, merged: tuple[Any, ...]) -> tuple[Tensor, ...]:
+def gradients(request: Request, merged: tuple[Any, ...]) -> tuple[Tensor, ...] | None:
     """This request's exact share of dQ, dK and dV, from a `merged` result over more keys than its own.
 
-    It has no sinks, dropout or trained bias. Nothing is traced or differentiated.
+    It has no sinks, dropout or trained bias. Nothing is traced or differentiated. None if the kernels fail.
     """
     out, lse, grad_out, grad_lse = merged
-    qkv = [_padded(x) for x in request.qkv]
+    query, key, value, mask, keep, bias, _ = request.tensors
+    operands = Operands(_padded(query), _padded(key), _padded(value), bias, None, None, None, keep)
     out, grad_out = (_padded(x.to(request.dtype)) for x in (out, grad_out))
     results = out, lse.float(), grad_out, None if grad_lse is None else grad_lse.float()
-    with torch.cuda.device_of(out):
-        grads: Any = eager.gradients(request, qkv, results)
+    settings = _settings(request, tile_shape(keep, bias, request.q_len, request.k_len), None, -1.0)
+    try:
+        with torch.cuda.device_of(out):
+            structure = None if mask is None else tiles_of(mask, query, request.k_len)
+            work = Backward(settings, False, False, is_deterministic())
+            grads: Any = programs.run(work, (*operands, *results), structure)
+    except KernelFailure:
+        return None
     sizes = request.head_dim, request.head_dim, request.value_dim
-    return tuple(grad[..., :size] if size % 8 else grad for grad, size in zip(grads, sizes, strict=True))
+    return tuple(grad[..., :size] if size % 8 else grad for grad, size in zip(grads, sizes, strict=False))
 
 
-def _heads_are_alike(request: Request) -> bool:
-    keep, bias = request.keep, request.bias
-    return (
-        request.band.is_open
-        and request.structure is None
-        and request.sinks is None
-        and (keep is None or keep.shape[1] == 1)
-        and (bias is None or bias.shape[1] == 1)
-    )
+def _settings(request: Request, shape: tuple[int, ...], qk: str | None, repair_tau: float) -> Settings:
+    return Settings(shape, request.band, request.scale, request.softcap, request.dropout_p, qk, repair_tau)
+
+
+def _stacks(request: Request) -> bool:
+    """When decoding, a group's heads become the rows of one tile, which reads their keys once."""
+    _, heads, q_len, _ = request.query.shape
+    if q_len != 1 or heads == request.kv_heads or request.structure is not None or request.sinks is not None:
+        return False
+    return request.band.is_open and all([x is None or x.shape[1] == 1 for x in (request.keep, request.bias)])
+
+
+def _fit(stacked: bool, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> tuple[Any, ...]:
+    if stacked:
+        batch, heads, _, head_dim = query.shape
+        query = query.view(batch, key.shape[1], heads // key.shape[1], head_dim)
+    return _padded(query), _padded(key), _padded(value), None if sinks is None else sinks.float().contiguous()
+
+
+def _with_fitting(
+    attend: Attend, stacked: bool, query: Tensor, key: Tensor, value: Tensor, *rest: Any
+) -> Any:
+    (batch, heads, _, _), value_dim, (*masks, sinks) = query.shape, value.shape[3], rest
+    *qkv, sinks = _fit(stacked, query, key, value, sinks)
+    out, lse = attend(*qkv, *masks, sinks)
+    if value_dim % 8:
+        out = out[..., :value_dim].clone()
+    if stacked:
+        return out.reshape(batch, heads, 1, value_dim), None if lse is None else lse.reshape(batch, heads, 1)
+    return out, lse
 
 
 def _padded(tensor: Tensor) -> Tensor:

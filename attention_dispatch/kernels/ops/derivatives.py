@@ -1,4 +1,4 @@
-"""The backward of a call, where autograd batches it or will differentiate it again."""
+"""The backward of a call: by the kernels, or where autograd batches it or will differentiate it again."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,17 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention_dispatch.compat.torch_names import is_functorch_wrapped, is_legacy_batched
-from attention_dispatch.kernels.ops import plain
-from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.compat.torch_names import (
+    is_deterministic,
+    is_functorch_wrapped,
+    is_legacy_batched,
+    with_autograd,
+)
+from attention_dispatch.errors import KernelFailure
+from attention_dispatch.kernels.ops import plain, programs
+from attention_dispatch.kernels.ops.passes import Backward, Operands, Settings, Tensors
+from attention_dispatch.kernels.problem import TileMask
 
 NO_SECOND_DERIVATIVE = (
     "the fp8 provider has no second derivative; run the forward pass under attention_provider('native_math')"
 )
 
-_INPUTS = "query", "key", "value", "bias", "sinks"
 
-Grads = Sequence[Tensor | None]
+def by_kernels(
+    operands: Operands,
+    structure: TileMask | None,
+    settings: Settings,
+    results: Tensors,
+    bias_grad: bool,
+    sinks_grad: bool,
+) -> Tensors:
+    """Of query, key, value, bias and sinks, from `results`: output, log-sum-exp and their gradients."""
+    try:
+        work = Backward(settings, bias_grad, sinks_grad, is_deterministic())
+        return programs.run(work, (*operands, *results), structure)
+    except KernelFailure as failure:
+        plain.warn(failure)
+    _, _, grad_out, grad_lse = results
+    wanted = True, True, True, bias_grad, sinks_grad
+    with with_autograd():
+        return plain.gradients(operands, structure, settings, grad_out, grad_lse, wanted)
 
 
 def is_batched(grad: Tensor | None) -> bool:
@@ -24,51 +47,47 @@ def is_batched(grad: Tensor | None) -> bool:
     return grad is not None and (is_legacy_batched(grad) or is_functorch_wrapped(grad))
 
 
-def differentiable(
-    first: Callable[[], Grads],
-    problem: Problem,
+def unusual(
+    first: Callable[[], Tensors],
+    operands: Operands,
+    structure: TileMask | None,
+    settings: Settings,
     grad_out: Tensor | None,
     grad_lse: Tensor | None,
-    lossy: bool,
-) -> Grads:
-    """Under `create_graph`: the kernels' `first` derivatives, tied to what they depend on."""
-    tensors = *problem[:3], problem.bias, problem.sinks, grad_out, grad_lse
-    return _Gradients.apply(first, problem, lossy, *tensors)
+    needed: Sequence[bool],
+) -> Tensors:
+    """Batched gradients or, under `create_graph`, the kernels' `first` ones tied to what they depend on."""
+    if is_batched(grad_out) or is_batched(grad_lse):
+        return plain.gradients(operands, structure, settings, grad_out, grad_lse, needed)
+    inputs = [getattr(operands, name) for name in plain.INPUTS]
+    rest = operands.seed, operands.tiles, structure, settings
+    return _Gradients.apply(first, rest, *inputs, grad_out, grad_lse)
 
 
 class _Gradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, first: Callable[[], Grads], problem: Problem, lossy: bool, *tensors: Any) -> Grads:
+    def forward(ctx: Any, first: Callable[[], Tensors], rest: tuple[Any, ...], *tensors: Any) -> Tensors:
         ctx.save_for_backward(*tensors)
-        ctx.settings = {name: value for name, value in problem._asdict().items() if name not in _INPUTS}
-        ctx.lossy = lossy
+        ctx.rest = rest
         ctx.set_materialize_grads(False)
         return tuple(first())
 
     @staticmethod
-    def backward(ctx: Any, *weights: Tensor | None) -> Grads:
-        if ctx.lossy:
+    def backward(ctx: Any, *weights: Tensor | None) -> Tensors:
+        seed, tiles, structure, settings = ctx.rest
+        if settings.qk is not None:
             raise RuntimeError(NO_SECOND_DERIVATIVE)
         thrice = torch.is_grad_enabled()
         with torch.enable_grad():
-            tensors: list[Any] = [x if x is None else _as_input(x) for x in ctx.saved_tensors]
+            tensors: list[Any] = [x if x is None else plain.as_input(x) for x in ctx.saved_tensors]
             query, key, value, bias, sinks, grad_out, grad_lse = tensors
-            problem = Problem(query, key, value, bias=bias, sinks=sinks, **ctx.settings)
-            grads = plain.gradients(problem, grad_out, grad_lse, [weight is not None for weight in weights])
+            operands = Operands(query, key, value, bias, sinks, seed, tiles)
+            wanted = [weight is not None for weight in weights]
+            grads = plain.gradients(operands, structure, settings, grad_out, grad_lse, wanted)
             pairs: Any = [pair for pair in zip(grads, weights, strict=True) if pair[0] is not None]
+            outputs, factors = zip(*pairs, strict=True)
             inputs = [x for x in tensors if x is not None]
             found = iter(
-                torch.autograd.grad(
-                    [grad for grad, _ in pairs],
-                    inputs,
-                    [weight for _, weight in pairs],
-                    create_graph=thrice,
-                    allow_unused=True,
-                )
+                torch.autograd.grad(outputs, inputs, factors, create_graph=thrice, allow_unused=True)
             )
-        return None, None, None, *(x if x is None else next(found) for x in tensors)
-
-
-def _as_input(x: Tensor) -> Tensor:
-    """A new node, so that derivatives by it are partial ones, though `grad_out` may depend on the query."""
-    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+        return None, None, *(x if x is None else next(found) for x in tensors)

@@ -17,9 +17,9 @@ def _forward(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **_
 
 
 @register_flop_formula(_OPS[1])
-def _backward(*arguments: Any, **_: Any) -> int:
+def _backward(*arguments: Any, **others: Any) -> int:
     """The scores again, then the gradients of the weights, values, queries and keys."""
-    query, key, value = arguments[6:9]
+    _, _, _, _, _, _, query, key, value, *_ = arguments
     return 2 * query[:3].numel() * key[2] * (3 * query[3] + 2 * value[3])
 
 

@@ -1,65 +1,95 @@
-"""A problem in plain PyTorch, for the derivatives that kernels can't take: batched ones, and second ones.
-
-Like SDPA's math kernel, which serves those there, it holds all the scores at once.
-"""
+"""A call in plain PyTorch: for batched and second derivatives, and for an op whose kernels have failed."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from attention_dispatch.errors import KernelFailure
+from attention_dispatch.kernels.ops.passes import Operands, Settings, Tensors
 from attention_dispatch.kernels.portable.dropout import survivors
-from attention_dispatch.kernels.problem import EMPTY, MASKED, SLOT_SHIFT, TILE_KEYS, TILE_ROWS, Problem
+from attention_dispatch.kernels.problem import TileMask
+from attention_dispatch.kernels.tiles.plain import keep_of_tiles
+from attention_dispatch.kernels.tiles.storage import unflattened
+from attention_dispatch.utils.log import warn_once
+
+INPUTS = "query", "key", "value", "bias", "sinks"
+_SCORES_AT_ONCE = 2**26
+
+
+def warn(failure: KernelFailure) -> None:
+    warn_once(f"{failure}, so plain PyTorch runs in its place, slowly; use provider 'native'")
+
+
+def forward(operands: Operands, structure: TileMask | None, settings: Settings) -> tuple[Tensor, Tensor]:
+    outs, lses = zip(
+        *[_attend(operands, structure, settings, rows) for rows in _strips(operands)], strict=True
+    )
+    return torch.cat(outs, 2), torch.cat(lses, 2)
 
 
 def gradients(
-    problem: Problem, grad_out: Tensor | None, grad_lse: Tensor | None, wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    """Of those `wanted` among query, key, value, bias and sinks. In grad mode they can be differentiated."""
-    names = "query", "key", "value", "bias", "sinks"
-    twice = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(problem.query.device.type, enabled=False):
-        # Views, so that one tensor passed twice counts as two inputs.
-        inputs = {name: getattr(problem, name)[...] for name, on in zip(names, wanted, strict=True) if on}
-        results = zip(_attend(problem._replace(**inputs)), (grad_out, grad_lse), strict=True)
-        pairs = [(result, grad) for result, grad in results if grad is not None and result.requires_grad]
-        outputs, grads = [result for result, _ in pairs], [grad for _, grad in pairs]
-        found = torch.autograd.grad(outputs, [*inputs.values()], grads, create_graph=twice, allow_unused=True)
-    return [dict(zip(inputs, found, strict=True)).get(name) for name in names]
+    operands: Operands,
+    structure: TileMask | None,
+    settings: Settings,
+    grad_out: Tensor | None,
+    grad_lse: Tensor | None,
+    wanted: Sequence[bool],
+) -> Tensors:
+    """Of those `wanted` among the `INPUTS`. In grad mode they can be differentiated."""
+    twice, sums = torch.is_grad_enabled(), dict[str, Any]()
+    given = {name: getattr(operands, name) for name, on in zip(INPUTS, wanted, strict=True) if on}
+    with torch.enable_grad():
+        inputs = {name: as_input(x) for name, x in given.items()}
+        for rows in _strips(operands):
+            results = _attend(operands._replace(**inputs), structure, settings, rows)
+            pairs = zip(results, (grad_out, grad_lse), strict=True)
+            used = {x: grad for x, grad in pairs if grad is not None and x.requires_grad}
+            grads = [grad.narrow(2, rows.start, rows.stop - rows.start) for grad in used.values()]
+            found = torch.autograd.grad([*used], [*inputs.values()], grads, twice, twice, allow_unused=True)
+            for name, grad in zip(inputs, found, strict=True):
+                if grad is not None:
+                    sums[name] = grad if name not in sums else sums[name].float() + grad
+    return [sums[name].to(given[name].dtype) if name in sums else None for name in INPUTS]
 
 
-def _attend(problem: Problem) -> tuple[Tensor, Tensor]:
-    query = problem.query
+def as_input(x: Tensor) -> Tensor:
+    """A new node, so that derivatives by it are partial ones, though `x` may have other roles too."""
+    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+
+
+def _strips(operands: Operands) -> list[slice]:
+    batch, heads, q_len, _ = operands.query.shape
+    step = max(_SCORES_AT_ONCE // (batch * heads * operands.key.shape[2]), 1)
+    return [slice(start, min(start + step, q_len)) for start in range(0, q_len, step)]
+
+
+def _attend(operands: Operands, structure: TileMask | None, settings: Settings, strip: slice) -> Any:
+    query, key, value, bias, sinks, seed, flat, _ = operands
+    query, (batch, heads, _, _), k_len = query[:, :, strip], query.shape, key.shape[2]
+    rows = torch.arange(strip.start, strip.stop, device=query.device)[:, None]
+    keys = torch.arange(k_len, device=query.device)
+    keep = settings.band.keeps(rows, keys)
+    for tiles in (structure, None if flat is None else unflattened(flat, settings.tile_shape)):
+        keep = keep if tiles is None else keep & keep_of_tiles(tiles, rows, keys)
+
     wide = torch.float64 if query.dtype == torch.float32 else torch.float32  # float32 products may be TF32.
-    key, value = (x.to(wide).repeat_interleave(query.shape[1] // x.shape[1], 1) for x in problem[1:3])
-    scores = query.to(wide) @ key.mT * problem.scale
-    if problem.softcap is not None:
-        scores = problem.softcap * torch.tanh(scores / problem.softcap)
-    if problem.bias is not None:
-        scores = scores + problem.bias.to(wide)
-    scores = scores.masked_fill(~_visible(problem), -math.inf)
-    if problem.sinks is not None:
-        scores = torch.cat([scores, problem.sinks.to(wide)[:, None, None].expand(*query.shape[:3], 1)], 3)
-    empty = (scores == -math.inf).all(3, keepdim=True)
-    scores = scores.masked_fill(empty, 0)
-    weights = scores.softmax(3).masked_fill(empty, 0)[..., : key.shape[2]]
-    if problem.dropout_p:
-        weights = weights * survivors(problem)
-    return (weights @ value).to(query.dtype), scores.logsumexp(3).masked_fill(
-        empty[..., 0], -math.inf
-    ).float()
-
-
-def _visible(problem: Problem) -> Tensor:
-    rows, keys = (torch.arange(x.shape[2], device=x.device) for x in problem[:2])
-    keep = problem.band.keeps(rows[:, None], keys)
-    if problem.tiles is None:
-        return keep
-    states, bits = problem.tiles
-    state = states[:, :, (rows // TILE_ROWS % states.shape[2])[:, None], keys // TILE_KEYS]
-    masked = (state != EMPTY) & (state & MASKED != 0)
-    words = bits[
-        torch.where(masked, state >> SLOT_SHIFT, 0), rows[:, None] % TILE_ROWS, keys % TILE_KEYS // 32
-    ]
-    return keep & torch.where(masked, words >> (keys % 32).int() & 1 != 0, state != EMPTY)
+    with torch.autocast(query.device.type, enabled=False):
+        key, value = (x.to(wide).repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
+        scores = query.to(wide) @ key.mT * settings.scale
+        if settings.softcap is not None:
+            scores = settings.softcap * torch.tanh(scores / settings.softcap)
+        if bias is not None:
+            scores = scores + (bias if bias.shape[2] == 1 else bias[:, :, strip]).to(wide)
+        scores = scores.masked_fill(~keep, -math.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.to(wide)[:, None, None].expand(*query.shape[:3], 1)], 3)
+        empty = (scores == -math.inf).all(3, keepdim=True)
+        scores = scores.masked_fill(empty, 0)
+        weights = scores.softmax(3).masked_fill(empty, 0)[..., :k_len]
+        if seed is not None:
+            weights = weights * survivors(seed, settings.dropout_p, batch, heads, rows, keys)
+        lse = scores.logsumexp(3).masked_fill(empty[..., 0], -math.inf)
+        return (weights @ value).to(query.dtype), lse.float()

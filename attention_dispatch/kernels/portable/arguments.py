@@ -101,9 +101,10 @@ def _readable_bias(bias: torch.Tensor) -> torch.Tensor:
     strides = [stride for stride, size in zip(bias.stride()[:3], bias.shape, strict=False) if size > 1]
     if bias.stride(3) == 1 and bias.data_ptr() % 16 == 0 and math.gcd(keys, *strides) % 8 == 0:
         return bias
-    distinct = bias[tuple(slice(None if stride else 1) for stride in bias.stride()[:3])]
-    copy = bias.new_empty(*distinct.shape[:3], blocks_in(keys, 8) * 8)  # The padding is always masked.
-    fold(distinct, copy[..., :keys])
+    for dim in range(3):
+        bias = bias if bias.stride(dim) else bias.narrow(dim, 0, 1)
+    copy = bias.new_empty((*bias.shape[:3], blocks_in(keys, 8) * 8))  # The padding is always masked.
+    fold(bias, copy.narrow(3, 0, keys))
     return copy
 
 

@@ -38,13 +38,13 @@ def backward(
     _, kv_heads, k_len, _ = problem.key.shape
     grad_query, grad_key, grad_value = (empty_like_rows(x, x.shape[3]) for x in inputs)
     padded_len = q_len + -q_len % ROW_PADDING.value
-    by_row = lse.new_empty(batch, heads, padded_len, 2)
+    by_row = lse.new_empty((batch, heads, padded_len, 2))
     bias = problem.bias if bias_grad else None
     bias_is_one_row = bias is not None and bias.shape[2] == 1
-    key_terms = lse.new_empty(batch, heads, k_len) if bias_is_one_row else None
+    key_terms = lse.new_empty((batch, heads, k_len)) if bias_is_one_row else None
     grad_scores = None
     if bias is not None and bias.shape == (batch, heads, q_len, k_len) and q_len > 1:
-        grad_scores = bias.new_zeros(batch, heads, q_len, k_len + -k_len % KEY_PADDING.value)
+        grad_scores = bias.new_full((batch, heads, q_len, k_len + -k_len % KEY_PADDING.value), 0)
     operands = split(*inputs, grad_out) if tiling.splits(problem) else (*inputs, grad_out)
     saved = Saved(*map(view, (*operands, by_row)))
     scoring = scoring_of(problem)
@@ -85,13 +85,13 @@ def backward(
         sum_over_rows(tilings.grad_key_value, grad_key, None, key_terms)
         sum_over_rows(tilings.grad_value, None, grad_value, None)
 
-    delta = by_row[:, :, :q_len, 1]
+    delta = by_row.narrow(2, 0, q_len).select(3, 1)
     if bias is None:
         return Gradients(grad_query, grad_key, grad_value, delta)
     if grad_scores is not None:
-        grad_bias = grad_scores[..., :k_len]
+        grad_bias = grad_scores.narrow(3, 0, k_len)
     elif key_terms is not None:
-        grad_bias = key_terms.unsqueeze(2)
+        grad_bias = key_terms.view((batch, heads, 1, k_len))
     else:
         grad_bias = matrix_gradient(problem, saved, scoring, tilings.grad_bias)
     if (grad_bias.shape, grad_bias.dtype) != (bias.shape, bias.dtype) or not grad_bias.is_contiguous():

@@ -37,14 +37,13 @@ def key_lists(problem: Problem, tiling: Tiling) -> Lists | None:
     if problem.tiles is None:
         return None
     group = blocks_in(tiling.rows, contract.TILE_ROWS)
-    lists = by_query(problem.tiles, problem.band, problem.query.shape[2], problem.key.shape[2], group)
+    lists = by_query(problem, group)
     return Lists(view(lists.counts), view(lists.entries))
 
 
 def partial_and_whole_lists(problem: Problem) -> SplitLists:
     """For each tile of rows."""
-    query, k_len = problem.query, problem.key.shape[2]
-    lists = partial_then_whole(problem.tiles, problem.band, query.shape[2], k_len, 1, query.device)
+    lists = partial_then_whole(problem, 1)
     assert lists.partial_counts is not None
     return SplitLists(view(lists.counts), view(lists.entries), view(lists.partial_counts))
 
@@ -53,7 +52,7 @@ def row_lists(problem: Problem) -> Lists | None:
     """The row tiles that each block of keys visits."""
     if problem.tiles is None:
         return None
-    lists = by_key(problem.tiles, problem.band, problem.query.shape[2], problem.key.shape[2])
+    lists = by_key(problem)
     return Lists(view(lists.counts), view(lists.entries))
 
 

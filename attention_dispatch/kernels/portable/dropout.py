@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in
 from attention_dispatch.kernels.problem import Problem
-from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.views import pack, unpack
 
 RUN = tl.constexpr(32)
+_WORD = 2**32 - 1
 
 
 class Dropout(NamedTuple):
@@ -31,8 +31,12 @@ class Dropout(NamedTuple):
 def dropout_of(problem: Problem) -> Dropout | None:
     if problem.dropout_p == 0:
         return None
-    gain = 1 / (1 - problem.dropout_p) if problem.dropout_p < 1 else 0.0
-    return Dropout(problem.seed, pack(round(problem.dropout_p * (2**32 - 1))), gain)
+    threshold, gain = _threshold_and_gain(problem.dropout_p)
+    return Dropout(problem.seed, pack(threshold), gain)
+
+
+def _threshold_and_gain(dropout_p: float) -> tuple[int, float]:
+    return round(dropout_p * _WORD), 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
 
 
 @triton.jit
@@ -89,33 +93,22 @@ def drop(weights: tl.tensor, keep: tl.tensor, dropout: Dropout) -> tl.tensor:
     return tl.where(keep, weights, dropout.gain * 0)
 
 
-def survivors(problem: Problem) -> torch.Tensor:
-    """What dropout multiplies each weight by."""
-    (batch, heads, q_len, _), k_len = problem.query.shape, problem.key.shape[2]
-    block = Tiling(rows=32, keys=32, warps=4, stages=1)
-    row_blocks, key_blocks = blocks_in(q_len, block.rows), blocks_in(k_len, block.keys)
-    shape = batch, heads, row_blocks * block.rows, key_blocks * block.keys
-    factors = torch.empty(shape, dtype=torch.float32, device=problem.query.device)
-    with torch.cuda.device_of(factors):
-        grid = (batch * heads * row_blocks * key_blocks,)
-        launch(
-            _write_factors, grid, factors, dropout_of(problem), heads, row_blocks, key_blocks, CONFIG=block
-        )
-    return factors[:, :, :q_len, :k_len]
+def survivors(seed: Tensor, dropout_p: float, batch: int, heads: int, rows: Tensor, keys: Tensor) -> Tensor:
+    """What dropout multiplies each weight by, in plain PyTorch. The low 32 bits of an int64 are a word."""
+    c0, c1 = (torch.arange(size, device=seed.device)[:, None, None] for size in (batch, heads))
+    c0, c2, c3, k0, k1 = c0[..., None], 0 * seed, 0 * seed, seed, seed >> 32
+    for _ in range(10):  # Philox, as Triton has it.
+        a, b = (c0 & _WORD) * 0xD2511F53, (c2 & _WORD) * 0xCD9E8D57
+        c0, c1, c2, c3, k0, k1 = b >> 32 ^ c1 ^ k0, b, a >> 32 ^ c3 ^ k1, a, k0 + 0x9E3779B9, k1 + 0xBB67AE85
 
+    def odd(salt: Tensor, index: Tensor) -> Tensor:
+        word = salt + index * 0x9E3779B9 & _WORD
+        word = (word ^ word >> 16) * 0x85EBCA6B & _WORD
+        word = (word ^ word >> 13) * 0xC2B2AE35 & _WORD
+        return word ^ word >> 16 | 1
 
-@triton.jit(do_not_specialize=["heads", "row_blocks", "key_blocks"])
-def _write_factors(
-    factors: tl.tensor,
-    dropout: Dropout,
-    heads: tl.int32,
-    row_blocks: tl.int32,
-    key_blocks: tl.int32,
-    CONFIG: tl.constexpr,
-) -> None:
-    strip, first_key = tl.program_id(0) // key_blocks, tl.program_id(0) % key_blocks * CONFIG.keys
-    salts = salts_of(dropout, strip // row_blocks // heads, strip // row_blocks % heads)
-    keep = kept(dropout, salts, strip % row_blocks * CONFIG.rows, first_key, CONFIG)
-    rows = strip.to(tl.int64) * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None]
-    at = factors + rows * key_blocks * CONFIG.keys + first_key + tl.arange(0, CONFIG.keys)[None, :]
-    tl.store(at, tl.where(keep, dropout.gain, 0.0))
+    run, (threshold, gain) = RUN.value, _threshold_and_gain(dropout_p)
+    draws = (odd(c0, rows // run) * odd(c1, rows % run)) * (
+        odd(c2, keys // run) * odd(c3, keys % run)
+    ) & _WORD
+    return torch.where(draws > threshold, gain, 0.0)

@@ -1,4 +1,4 @@
-"""Copies, casts and sums a bias or its gradient in one launch, which unlike torch's operators is replayed."""
+"""Copies, casts and sums a bias or its gradient in one launch, in less host time than torch takes."""
 
 import torch
 import triton

@@ -40,7 +40,7 @@ def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tenso
     query = problem.query
     batch, heads, q_len, _ = query.shape
     out = empty_like_rows(query, problem.value.shape[3])
-    lse = query.new_empty(batch, heads, q_len, dtype=torch.float32)  # Always: one compile serves both.
+    lse = query.new_empty((batch, heads, q_len), dtype=torch.float32)  # Always: one compile serves both.
     fill(problem, out, lse)
     return out, lse if want_lse else None
 

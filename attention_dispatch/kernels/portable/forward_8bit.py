@@ -63,7 +63,7 @@ def attend(
     width = quantised.keys.shape[3]
     columns = min(width, MAX_COLUMNS)
     out = empty_like_rows(query, value_dim)
-    lse = query.new_empty(batch, heads, q_len, dtype=torch.float32)
+    lse = query.new_empty((batch, heads, q_len), dtype=torch.float32)
     tiles = tiling.choose_8bit(problem)
     launch(
         _forward_8bit,

@@ -41,7 +41,7 @@ def matrix_gradient(problem: Problem, saved: Saved, scoring: Scoring, tiles: Til
     assert bias is not None and mask is not None
     bias_batch, bias_heads, q_len, k_len = bias.shape
     blocks = bias_batch * bias_heads * blocks_in(q_len, tiles.rows) * blocks_in(k_len, tiles.keys)
-    sharers = problem.query.shape[:2].numel() // (bias_batch * bias_heads)
+    sharers = problem.query.shape[0] * problem.query.shape[1] // (bias_batch * bias_heads)
     parts = max(1, min(BUSY_GRID // blocks, sharers // SHARERS_PER_PART))
     shape = parts * bias_batch, bias_heads, q_len, k_len + -k_len % KEY_PADDING.value
     sums = bias.new_empty(shape, dtype=bias.dtype if parts == 1 else torch.float32)
@@ -57,7 +57,7 @@ def matrix_gradient(problem: Problem, saved: Saved, scoring: Scoring, tiles: Til
         CONFIG=config_of(problem, tiles),
         **tiles.options,
     )
-    return sums[..., :k_len]
+    return sums.narrow(3, 0, k_len)
 
 
 @triton.jit(do_not_specialize=["bias_batch", "bias_heads"])

@@ -1,12 +1,12 @@
 """Block sizes for each kernel, by GPU, head size and dtype. Nothing is tuned at run time."""
 
-import functools
 from typing import NamedTuple
 
 import torch
 
 from attention_dispatch.kernels.layout import padded_width
 from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.request import capability_of
 
 MAX_DIM = 256
 
@@ -60,9 +60,8 @@ def splits(problem: Problem) -> bool:
     return query.dtype == torch.float32 and padded_width(problem) <= 128 and on_hopper(query.get_device())
 
 
-@functools.cache
 def on_hopper(device_index: int) -> bool:
-    return device_index >= 0 and torch.cuda.get_device_capability(device_index) == (9, 0)
+    return device_index >= 0 and capability_of(device_index) == (9, 0)
 
 
 def _tilings(*rows: tuple[int, ...]) -> Tilings:

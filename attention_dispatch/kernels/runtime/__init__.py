@@ -1,1 +1,1 @@
-"""Compiles and launches kernels."""
+"""Compiles kernels with Triton, and launches them through the CUDA driver. It needs no C compiler."""

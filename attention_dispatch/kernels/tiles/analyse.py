@@ -50,7 +50,7 @@ def from_dense(
         source = bias if keep is None else keep
         assert source is not None
         states = source.new_empty(tile_shape(keep, bias, q_len, k_len), dtype=torch.int32)
-        tiles = TileMask(states, empty_bits(states.numel(), source.device))
+        tiles = TileMask(states, empty_bits(states.numel(), source))
     states, bits = tiles
     keep_strides, keep_aligned = _ABSENT if keep is None else _walk(keep, k_len)
     bias_strides, bias_aligned = _ABSENT if bias is None else _walk(bias, k_len)

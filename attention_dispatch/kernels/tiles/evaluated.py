@@ -41,7 +41,7 @@ def by_evaluating(mask: Mask, q_len: int, k_len: int, device: torch.device) -> T
         flat[chosen] = torch.where(masked, slot << SLOT_SHIFT | MASKED, state)
         bits.append(found.bits[masked] if may_wait else found.bits)
         slots += bits[-1].shape[0]
-    return TileMask(states, torch.cat(bits) if slots else empty_bits(1, device))
+    return TileMask(states, torch.cat(bits) if slots else empty_bits(1, states))
 
 
 def _settled_by_blocks(mask: FlexBlocks, q_len: int, k_len: int) -> torch.Tensor:

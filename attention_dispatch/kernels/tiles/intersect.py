@@ -21,9 +21,9 @@ def intersect(structure: TileMask, dense: TileMask) -> TileMask:
     """Slots follow those of the two, so a key mask adds little to a structure's. Only `dense` is BIASED."""
     own_batch, own_heads, q_tiles, k_tiles = structure.states.shape
     batch, heads = max(own_batch, dense.states.shape[0]), max(own_heads, dense.states.shape[1])
-    states = structure.states.new_empty((batch, heads, q_tiles, k_tiles))
+    states = dense.states.new_empty((batch, heads, q_tiles, k_tiles))
     dense_slots, own_slots = dense.bits.shape[0], structure.bits.shape[0]
-    bits = empty_bits(dense_slots + own_slots * (batch // own_batch) * (heads // own_heads), states.device)
+    bits = empty_bits(dense_slots + own_slots * (batch // own_batch) * (heads // own_heads), states)
     launch(
         _intersect,
         (states.numel(),),

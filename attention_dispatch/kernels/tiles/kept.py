@@ -39,7 +39,7 @@ def _analyse(mask: Mask, query: Tensor, k_len: int) -> TileMask:
 
 def _kept(mask: Mask, query: Tensor, k_len: int, queue: Any) -> KeptTiles:
     kept = KeptTiles(*_analyse(mask, query, k_len))
-    kept.queue, kept.budget, kept.derived = queue, budget_for(query), {}
+    kept.queue, kept.budget, kept.derived, kept.programs = queue, budget_for(query), {}, {}
     return kept
 
 

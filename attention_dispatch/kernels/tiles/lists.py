@@ -4,47 +4,37 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, TileLists, TileMask
+from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Problem, TileLists
 from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.tiles.storage import KeptTiles, count_tiles, derived_from
 from attention_dispatch.kernels.tiles.words import EMPTY, FULL, KEYS, MASKED, ROWS
-from attention_dispatch.masks.band import Band
 
 _KEPT_LISTS = 16  # A mask meets a few bands and groups; more means a band that moves on every call.
 
 
-def by_query(tiles: TileMask, band: Band, q_len: int, k_len: int, group: int) -> TileLists:
+def by_query(problem: Problem, group: int) -> TileLists:
     """For each `group` row tiles, the key tiles to visit. A key mask with no band has one list for all."""
-    return _lists(tiles, band, q_len, k_len, group, False)
+    return _lists(problem, group, keyed=False, split=False)
 
 
-def partial_then_whole(
-    tiles: TileMask | None, band: Band, q_len: int, k_len: int, group: int, device: torch.device
-) -> TileLists:
+def partial_then_whole(problem: Problem, group: int) -> TileLists:
     """`by_query`, with `partial_counts`."""
-    return _lists(tiles, band, q_len, k_len, group, False, device)
+    return _lists(problem, group, keyed=False, split=True)
 
 
-def by_key(tiles: TileMask, band: Band, q_len: int, k_len: int) -> TileLists:
+def by_key(problem: Problem) -> TileLists:
     """For each key tile, the row tiles to visit."""
-    return _lists(tiles, band, q_len, k_len, 1, True)
+    return _lists(problem, 1, keyed=True, split=False)
 
 
-def _lists(
-    tiles: TileMask | None,
-    band: Band,
-    q_len: int,
-    k_len: int,
-    group: int,
-    keyed: bool,
-    split_on: torch.device | None = None,
-) -> TileLists:
+def _lists(problem: Problem, group: int, keyed: bool, split: bool) -> TileLists:
+    tiles, band, q_len, k_len = problem.tiles, problem.band, problem.query.shape[2], problem.key.shape[2]
     kept = None if tiles is None else derived_from(tiles)
-    name = band, group, keyed, split_on
+    name = band, group, keyed, split
     if kept is not None and name in kept:
         return kept[name]
 
-    states, device = (None, split_on) if tiles is None else (tiles.states, tiles.states.device)
+    states = None if tiles is None else tiles.states
     batch, heads, state_rows = (1, 1, 1) if states is None else states.shape[:3]
     q_tiles, k_tiles = count_tiles(q_len, k_len)
     lower, upper = band.bounds(q_len, k_len)
@@ -53,9 +43,11 @@ def _lists(
     else:
         blocks = 1 if state_rows == 1 and band.is_open else -(-q_tiles // group)
         capacity = min(k_tiles, max(upper - lower + group * TILE_ROWS, 0) // TILE_KEYS + 2)
-    counts = torch.empty((batch, heads, blocks), dtype=torch.int32, device=device)
-    partial_counts = None if split_on is None else counts.new_empty(counts.shape)
-    if split_on is not None and group > 1:  # A tile may be partial to one row tile, and whole to another.
+    counts = (problem.query if states is None else states).new_empty(
+        (batch, heads, blocks), dtype=torch.int32
+    )
+    partial_counts = counts.new_empty(counts.shape) if split else None
+    if split and group > 1:  # A tile may be partial to one row tile, and whole to another.
         capacity *= 2
 
     def fill(capacity: int) -> torch.Tensor:

@@ -31,7 +31,7 @@ def from_rule(rule: Rule, budget: int) -> TileMask:
     term_ends = sum(1 << end - 1 for end in itertools.accumulate(rule.term_sizes))
 
     def fill(slots: int, counter: torch.Tensor | None) -> TileMask:
-        bits = empty_bits(max(slots, 1), device)
+        bits = empty_bits(max(slots, 1), states)
         arguments = tuple(rule.tensors), states, bits, counter, slots, heads, q_len, k_len
         launch(_apply_rule, (states.numel(),), *arguments, TERM_ENDS=term_ends, num_warps=1)
         return TileMask(states, bits)

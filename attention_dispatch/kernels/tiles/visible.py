@@ -31,7 +31,7 @@ def visible_keys(problem: Problem) -> torch.Tensor | None:
     q_len, (_, kv_heads, k_len, _) = problem.query.shape[2], problem.key.shape
     lower, upper = problem.band.bounds(q_len, k_len)
     if isinstance(tiles, KeyTiles) and lower <= min(upper, 0) and q_len + upper >= k_len:
-        return tiles.keys[:, :1, 0]
+        return tiles.keys.narrow(1, 0, 1).select(2, 0)
     kept = derived_from(tiles)
     name = problem.band, kv_heads
     if kept is not None and name in kept:
@@ -39,7 +39,7 @@ def visible_keys(problem: Problem) -> torch.Tensor | None:
 
     batch, heads, state_rows, k_tiles = tiles.states.shape
     kv_heads = min(kv_heads, heads)
-    visible = torch.empty((batch, kv_heads, k_len), dtype=torch.bool, device=tiles.states.device)
+    visible = tiles.states.new_empty((batch, kv_heads, k_len), dtype=torch.bool)
     sizes = heads // kv_heads, state_rows, q_len, k_len, lower, upper
     step = 16 if visible.is_cuda else 2  # The interpreter reduces one element at a time.
     launch(_find, (batch * kv_heads * k_tiles,), *tiles, visible, *sizes, STEP=step, num_warps=8)

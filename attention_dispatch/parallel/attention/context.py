@@ -152,7 +152,7 @@ class Sharding:
     def __call__(self, arguments: Arguments, choice: Choice) -> Any:
         self.tally.calls += 1
         if self.mark.whole == "all" or self.context._ranks.size == 1:
-            return execution.run(arguments, choice)
+            return execution.run(arguments, choice, execution.chain_of(choice))
         return self.context._attend(self.mark, arguments, choice)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -111,7 +110,7 @@ def test_deterministic_mode_repeats_bit_for_bit(provider):
 
 
 def test_a_new_length_compiles_nothing(family, provider):
-    import triton
+    from attention_dispatch.kernels.runtime import launch
 
     def step(length):
         ids = ids_of(length, 100)
@@ -121,10 +120,10 @@ def test_a_new_length_compiles_nothing(family, provider):
     # Dense masks are read in two ways, by their alignment, and only some sizes split the last wave of work.
     for length in (500, 512, 4608):
         step(length)
-    with mock.patch.object(triton.knobs.runtime, "jit_post_compile_hook", return_value=None) as compiled:
-        for length in (2, 16, 63, 129, 1024, 2049, 4173):
-            step(length)
-    assert not [call.kwargs["repr"] for call in compiled.call_args_list]
+    before = set(launch._binaries)
+    for length in (2, 16, 63, 129, 1024, 2049, 4173):
+        step(length)
+    assert set(launch._binaries) == before
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from attention_dispatch.kernels.ops import routing
+from attention_dispatch.kernels.ops import families, passes
 from attention_dispatch.kernels.portable import backward, forward, tiling
 from attention_dispatch.kernels.portable.tiling import Tiling, Tilings
 from attention_dispatch.kernels.problem import Problem
@@ -84,8 +84,14 @@ def check(q, k, v, *, keep=None, with_grad_lse=False, slack=1, **features):
     by_key = problem.bias is not None and problem.bias.shape[3] > 1
     grads = backward.backward(problem, out, lse, grad_out, grad_lse, bias_grad=by_key)
     if problem.bias is not None and not by_key:
-        results = out, lse, grad_out, grad_lse
-        grads = grads._replace(bias=routing.backward(problem, results, (None, -1.0), (True, False), True)[3])
+        settings = passes.Settings(
+            (), problem.band, problem.scale, problem.softcap, problem.dropout_p, None, -1
+        )
+        tensors = q, k, v, problem.bias, problem.sinks, problem.seed, None, None, out, lse, grad_out, grad_lse
+        whole = passes.Backward(settings, True, False, True).on(
+            families.named("portable"), problem.tiles, *tensors
+        )
+        grads = grads._replace(bias=whole[3])
 
     tolerance = TOLERANCE[q.dtype] * slack
     assert relative_error(out, expected_out) < tolerance

@@ -11,7 +11,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from attention_dispatch import masks
-from attention_dispatch.kernels.ops import routing
+from attention_dispatch.kernels.layout import conform
 from attention_dispatch.kernels.runtime import launch
 from attention_dispatch.request import Request
 from attention_dispatch.scope.chains import resolve
@@ -33,18 +33,23 @@ def make(device):
 
 
 @pytest.fixture
-def launched():
+def launched(device):
     """The names of the kernels launched so far."""
-    names, keys, lower = [], [], launch._lower
+    from triton.runtime.interpreter import InterpretedFunction
 
-    def note(args, key, descriptors):
-        if not any(key is seen for seen in keys):  # A tuple of arguments continues its launch's key.
-            keys.append(key)
-            names.append(key[0].__name__)
-        return lower(args, key, descriptors)
+    owner, method = (InterpretedFunction, "run") if device == "cpu" else (launch.Launch, "__call__")
+    names, original = [], getattr(owner, method)
 
-    with mock.patch.object(launch, "_lower", note):
+    def note(self, *args, **kwargs):
+        names.append(self.fn.__name__ if device == "cpu" else self.binary.name)
+        return original(self, *args, **kwargs)
+
+    with mock.patch.object(owner, method, note):
         yield names
+
+
+def forwards(launched):
+    return sum("forward" in name for name in launched)
 
 
 class Watching(TorchDispatchMode):
@@ -103,9 +108,9 @@ def test_only_layouts_that_kernels_cannot_read_are_copied(make):
     x = make(batch=2)[0].detach()
     fused = x.new_zeros(2, 40, 3, 2, 64)[:, :, 1].transpose(1, 2)
     for readable in (x, fused, x[:, :1, 1:], x[:1].as_strided((1, 2, 40, 64), (3, 2560, 64, 1))):
-        assert routing.conform(readable) is readable
+        assert conform(readable) is readable
     for awkward in (x[..., ::2], x[:1].expand(2, -1, -1, -1), x[..., 1:9], x.view(2, 2, 128, 20)[..., :16]):
-        copy = routing.conform(awkward)
+        copy = conform(awkward)
         assert copy.is_contiguous() and copy.data_ptr() != awkward.data_ptr() and torch.equal(copy, awkward)
 
 
@@ -158,16 +163,15 @@ def test_a_dense_mask_is_analysed_once_for_both_passes_and_never_stale(make, dev
 
 
 @both_providers
-def test_one_compiled_graph_serves_every_length(make, device, provider):
+def test_one_compiled_graph_serves_every_length(make, device, launched, provider):
     # Sinks have one gradient a head, and the relative error of two numbers is erratic. A GPU can afford more.
     make = functools.partial(make, heads=2 if device == "cpu" else 32)
     function = functools.partial(with_everything, provider)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
-    with mock.patch.object(routing, "forward", wraps=routing.forward) as forward:
-        check_everything(provider, compiled, make(40, 40))
-        with torch.compiler.set_stance("fail_on_recompile"):
-            check_everything(provider, compiled, make(136, 136))
-    assert [each.args[2] for each in forward.call_args_list] == [None if provider == "triton" else "int8"] * 2
+    check_everything(provider, compiled, make(40, 40))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_everything(provider, compiled, make(136, 136))
+    assert (launched.count("_analyse"), launched.count("_quantise")) == (2, 2 * (provider == "fp8"))
 
 
 def test_a_block_mask_compiles(make, device):
@@ -200,16 +204,15 @@ def test_export_with_a_dynamic_length(make, device, strict):
 
 
 @pytest.mark.parametrize("saved", [None, False, True])
-def test_checkpointing_recomputes_unless_the_op_is_saved(make, saved):
+def test_checkpointing_recomputes_unless_the_op_is_saved(make, launched, saved):
     ops = [torch.ops.attention_dispatch.attention.default] if saved else []
     selective = functools.partial(checkpoint.create_selective_checkpoint_contexts, ops)
     context = checkpoint.noop_context_fn if saved is None else selective
     function = functools.partial(
         checkpoint.checkpoint, with_everything, "triton", use_reentrant=False, context_fn=context
     )
-    with mock.patch.object(routing, "forward", wraps=routing.forward) as forward:
-        check_everything("triton", function, make())
-    assert forward.call_count == (1 if saved else 2)
+    check_everything("triton", function, make())
+    assert forwards(launched) == (1 if saved else 2)
 
 
 @both_providers

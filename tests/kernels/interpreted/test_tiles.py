@@ -14,6 +14,11 @@ from tests.kernels.interpreted.tile_reference import any_in_tile, assert_describ
 BANDS = [OPEN, CAUSAL, Band(-70, 3), Band(130, None), Band(None, -65), Band(5, 4)]
 
 
+def over(tiles, band, q_len, k_len):
+    query, key = torch.empty(1, 1, q_len, 8), torch.empty(1, 1, k_len, 8)
+    return Problem(query, key, key, 1.0, band, tiles)
+
+
 def patchy(shape):
     """Whole tiles that are empty, full and mixed."""
     batch, heads, rows, keys = shape
@@ -85,7 +90,7 @@ def test_an_expanded_key_mask_stays_one_row_tile(device):
     keep = (torch.arange(256, device=device) < 200).expand(3, 4, 1000, 256)
     tiles = from_dense(keep, None, 1000, 256)
     assert tiles.states.shape == (1, 1, 1, 2)
-    assert by_query(tiles, OPEN, 1000, 256, 2).counts.shape == (1, 1, 1)
+    assert by_query(over(tiles, OPEN, 1000, 256), 2).counts.shape == (1, 1, 1)
 
 
 def in_band(band, q_len, k_len):
@@ -107,13 +112,13 @@ def test_lists_hold_the_live_tiles_in_order(device, band, rows):
     tiles = from_dense(patchy((2, 1, rows, k_len)).to(device), None, q_len, k_len)
     live = torch.where(any_in_tile(in_band(band, q_len, k_len)), tiles.states.cpu(), -1)[:, 0]
     for group in (1, 2, 3):
-        lists = by_query(tiles, band, q_len, k_len, group)
+        lists = by_query(over(tiles, band, q_len, k_len), group)
         assert lists.counts.shape[2] == (1 if rows == 1 and band == OPEN else math.ceil(4 / group))
         padded = torch.nn.functional.pad(live, (0, 0, 0, 2), value=-1)
         for block in range(lists.counts.shape[2]):
             columns = padded[1, block * group : (block + 1) * group].T.tolist()
             assert listed(lists, 1, block) == [[j, *s] for j, s in enumerate(columns) if max(s) != -1]
-    lists = by_key(tiles, band, q_len, k_len)
+    lists = by_key(over(tiles, band, q_len, k_len))
     for j in range(4):
         assert listed(lists, 1, j) == [[i, s] for i, s in enumerate(live[1, :, j].tolist()) if s != -1]
 
@@ -121,7 +126,7 @@ def test_lists_hold_the_live_tiles_in_order(device, band, rows):
 def test_a_list_longer_than_one_step(device):
     q_len = 64 * 131
     tiles = from_dense(torch.ones(1, 1, 1, 8, dtype=torch.bool, device=device), None, q_len, 8)
-    assert listed(by_key(tiles, OPEN, q_len, 8), 0, 0) == [[i, 0] for i in range(131)]
+    assert listed(by_key(over(tiles, OPEN, q_len, 8)), 0, 0) == [[i, 0] for i in range(131)]
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 1, 260), (1, 4, 1, 260), (1, 4, 130, 260)])

@@ -10,7 +10,8 @@ from attention_dispatch.kernels.hopper.backward.passes import finish, prepare
 from attention_dispatch.kernels.layout import empty_like_rows, padded_width
 from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_unit
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Gradients, Problem
-from attention_dispatch.kernels.runtime.launch import launch, multiprocessors
+from attention_dispatch.kernels.runtime.driver import multiprocessors
+from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.runtime.tma import TmaDescriptor
 from attention_dispatch.kernels.tiles.lists import by_key
 
@@ -62,9 +63,16 @@ def _rows(tensor: torch.Tensor) -> tuple:
 def _list_arguments(problem: Problem) -> tuple:
     if problem.tiles is None:
         return None, None, None, 0, 0, 0
-    lists = by_key(problem.tiles, problem.band, problem.query.shape[2], problem.key.shape[2])
+    lists = by_key(problem)
     batch, heads, k_tiles, capacity, _ = lists.entries.shape
-    return *lists[:2], problem.tiles.bits, heads * k_tiles * (batch > 1), k_tiles * (heads > 1), capacity
+    return (
+        lists.counts,
+        lists.entries,
+        problem.tiles.bits,
+        heads * k_tiles * (batch > 1),
+        k_tiles * (heads > 1),
+        capacity,
+    )
 
 
 def _bias_arguments(bias: torch.Tensor | None) -> tuple:
@@ -98,7 +106,7 @@ def backward(
     sum_rows = TILE_ROWS * width // SUM_COLUMNS.value
     sums = lse.new_empty((sum_tiles * sum_rows, SUM_COLUMNS.value))
     starts = lse.new_empty((places * 16, 8))
-    tickets = lse.new_empty(1, dtype=torch.int32)
+    tickets = lse.new_empty((1,), dtype=torch.int32)
     delta = lse.new_empty((batch, heads, q_len))
     launch(
         prepare,

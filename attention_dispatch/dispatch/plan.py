@@ -1,0 +1,104 @@
+"""All that is decided about a call before it runs."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attention_dispatch.auto import rules, sdpa_layout
+from attention_dispatch.compat.tracing import constant, hint, is_jit_tracing
+from attention_dispatch.dispatch.normalise import Leading, normalise
+from attention_dispatch.dispatch.selection import Declined, Selection, sdpa_only_kind, select, select_sdpa
+from attention_dispatch.errors import UnsupportedCall
+from attention_dispatch.request import Request
+from attention_dispatch.scope.chains import Chain
+from attention_dispatch.scope.state import state
+from attention_dispatch.utils import log
+
+Normalised = tuple[Request, Leading | None]
+
+
+class Plan(NamedTuple):
+    """With `as_given`, SDPA takes the arguments as they are. Under `auto`, the output gets SDPA's `order`.
+
+    Only a kept plan has the rest. With `direct`, the prepared provider takes the caller's own tensors, and no
+    request is built. `fits` tells its query, key and value. It holds `chain`, whose id is in its signature.
+    """
+
+    selection: Selection
+    as_given: bool = False
+    order: sdpa_layout.Order = None
+    direct: Callable[..., Any] | None = None
+    fits: Any = None
+    chain: Chain | None = None
+
+
+def make_plan(
+    arguments: tuple[Any, ...], chain: Chain, failed: Declined = ()
+) -> tuple[Plan, Normalised | None]:
+    """The plan for these `Arguments`, and their request if it took one. It reads only their signature."""
+    query, key, _, attn_mask, _, is_causal, scale, _, softcap, sinks, score_mod, return_lse = arguments
+    sdpa_form = softcap is None and sinks is None and score_mod is None and not return_lse
+    kind, normalised = sdpa_only_kind(arguments), None
+    if kind is not None and not sdpa_form:
+        raise UnsupportedCall(f"only SDPA takes {kind}, and it has no softcap, sinks, score_mod or LSE")
+    sdpa_form = sdpa_form and (attn_mask is None or (type(attn_mask) is Tensor and not is_causal))
+    row = _row_without_request(query, scale) if sdpa_form and kind is None and chain.first == "auto" else None
+    if kind is not None or row is not None or (sdpa_form and chain.first == "native"):
+        selection = select_sdpa(kind or "", chain)
+        plan = Plan(
+            selection if row is None else Selection(selection.step, selection.declined, row=row), True
+        )
+    else:
+        normalised = request, leading = normalise(arguments)
+        selection = select(request, chain, failed)
+        if selection.step.name == "native":
+            plan = Plan(selection, sdpa_form and chain.first == "auto" and not isinstance(scale, Tensor))
+        else:
+            plan = Plan(
+                selection, False, sdpa_layout.order_of(request, leading) if chain.first == "auto" else None
+            )
+    if _is_logged() and kind is None:
+        shapes = [tuple([hint(size) for size in x.shape]) for x in (query, key)]
+        features = () if normalised is None else tuple(sorted(normalised[0].features))
+        _log(str(query.dtype), str(query.device), *shapes, features, *describe(plan.selection))
+    return plan, normalised
+
+
+def _row_without_request(query: Tensor, scale: Any) -> rules.Row | None:
+    """Where `auto` leaves any call in SDPA's form to SDPA, whose own errors and leniency then hold."""
+    if is_jit_tracing():  # It makes a tensor of each size.
+        return rules.TRACED
+    ordinary = scale is None or (isinstance(scale, (int, float)) and scale > 0)
+    return rules.ELSEWHERE if ordinary and not query.is_cuda and state.tuning is None else None
+
+
+def describe(selection: Selection) -> tuple[str, str | None, Declined, tuple[str, ...]]:
+    """In plain values: the provider, the rule of `auto`, everyone passed over, and the kernels launched."""
+    row, prepared = selection.row, selection.prepared
+    return (
+        selection.step.name,
+        None if row is None else f"the call {row.call}: {row.reason}",
+        selection.declined + selection.passed_over,
+        () if prepared is None else tuple([launch.name for launch in prepared.launches]),
+    )
+
+
+@constant
+def _is_logged() -> bool:
+    return log.logger.isEnabledFor(logging.INFO)
+
+
+@constant
+def _log(dtype: str, device: str, query: Any, key: Any, features: Any, *described: Any) -> None:
+    provider, rule, others, kernels = described
+    call = ", ".join([f"query {query}", f"key {key}", dtype.removeprefix("torch."), device, *features])
+    compiled = " in compiled code" if torch.compiler.is_compiling() else ""
+    why = [f"{name} declines: {reason}" for name, reason in others] + ([rule] if rule else [])
+    # A plan that can't be kept is made again for each call.
+    if log.is_new(message := "; ".join([f"{provider} runs ({call}){compiled}", *why])):
+        log.logger.info("%s", message)
+        if kernels:
+            log.logger.debug("it launches %s", ", ".join(kernels))
