@@ -93,23 +93,21 @@ def on_gpu(shape):
 
 def at_new_lengths():
     """Each call has a length that no call had before, or else the same as the one before."""
-    lengths = itertools.count(257)
+    lengths = itertools.count(3001)
     storage = torch.randn(3, 4 * 64 * 2**15, device="cuda", dtype=torch.bfloat16)
     keys = torch.rand(2**15, device="cuda") > 0.2
 
     def arguments(length, masked):
         """Queries stay short, or the GPU would set the pace."""
-        q, k, v = (
-            x[: 4 * n * 64].view(1, n, 4, 64).transpose(1, 2) for x, n in zip(storage, (128, length, length))
-        )
-        return q, k, v, keys[:length].view(1, 1, 1, -1) if masked else None
+        q, k, v = (x[: 4 * length * 64].view(1, length, 4, 64).transpose(1, 2) for x in storage)
+        return q[:, :, :128], k, v, keys[:length].view(1, 1, 1, -1) if masked else None
 
     def contender(name, masked, fresh):
         count = (ROUNDS + 1) * CALLS
         calls = (
             [arguments(next(lengths), masked) for _ in range(count)]
             if fresh
-            else [arguments(256, masked)] * count
+            else [arguments(3000, masked)] * count
         )
         return block_for(name), partial(lambda waiting: attention_dispatch(*next(waiting)), iter(calls))
 

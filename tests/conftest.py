@@ -76,6 +76,6 @@ def family(request, own_kernels):
 
     with (
         mock.patch.object(families, "best_for", lambda index: families.named(request.param)),
-        mock.patch.object(programs, "_programs", {}),
+        mock.patch.multiple(programs, _programs={}, _formulas={}),
     ):
         yield request.param

@@ -96,7 +96,7 @@ def test_variables_and_commands():
     assert {name for names in settings.VARIABLES.values() for name in names} == {
         *(
             f"ATTN_{x}"
-            for x in ("PROVIDER", "OPTIONS", "CHECKS", "FALLBACK", "TUNING_FILE", "LINEAR_PROVIDER")
+            for x in ("PROVIDER", "OPTIONS", "CHECKS", "FALLBACK", "TUNING_FILE", "LINEAR_PROVIDER", "LOG")
         ),
         *("FINETRAINERS_ATTN_PROVIDER", "FINETRAINERS_ATTN_CHECKS"),
     }

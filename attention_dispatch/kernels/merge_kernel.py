@@ -9,6 +9,7 @@ import triton.language as tl
 
 from attention_dispatch.kernels.problem import Part
 from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.runtime.sizes import fixed
 from attention_dispatch.kernels.views import pack, unpack
 
 _TILE_ELEMENTS = 2048  # 16 a thread: enough loads in flight to fill the memory bus.
@@ -17,12 +18,12 @@ _TILE_ELEMENTS = 2048  # 16 a thread: enough loads in flight to fill the memory 
 def merge_fused(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
     batch, heads, q_len, value_dim = out.shape
     lse = out.new_empty((batch, heads, q_len), dtype=torch.float32)
-    width = triton.next_power_of_2(value_dim)
+    width = triton.next_power_of_2(fixed(value_dim))
     rows = max(1, _TILE_ELEMENTS // width)
     with torch.cuda.device(out.get_device()):
         launch(
             _merge,
-            (batch * heads * triton.cdiv(q_len, rows),),
+            (batch * heads * -(-q_len // rows),),
             _described(Part(out, lse)),
             tuple(map(_described, parts)),
             heads,

@@ -48,7 +48,7 @@ def disassemble(cubin, name):
         file.write(cubin)
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", "-elf", file.name]
-        dump = subprocess.check_output(command, text=True)
+        dump = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump).groups())
     sass = "\n".join(re.findall(r"/\*([0-9a-f]{4,}\*/.*?) ?;", dump)).replace("*/", "")
     sizes = re.findall(r"Ordinal\s*: (\w+)\s+Offset\s*: \w+\s+Size\s*: (\w+)", dump)
@@ -131,7 +131,7 @@ def gpu(capability=90):
         mock.patch.object(driver, "library", lambda: stand_in),
         mock.patch.object(launch, "raw_stream", lambda device: 0),
         mock.patch.object(launch, "_binaries", {}),
-        mock.patch.object(programs, "_programs", {}),
+        mock.patch.multiple(programs, _programs={}, _formulas={}),
         mock.patch.dict(signature._plans, clear=True),
         mock.patch.object(tiling, "on_hopper", on_hopper),
         mock.patch.object(families, "on_hopper", on_hopper),

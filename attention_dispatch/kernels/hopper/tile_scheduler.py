@@ -1,6 +1,5 @@
 """The forward's blocks of work: how they are dealt out, and how the producer tells consumers of one."""
 
-import functools
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -26,7 +25,6 @@ class Split(NamedTuple):
     slots: int
 
 
-@functools.lru_cache(1024)
 def split_last_wave(items: int, k_tiles: int, programs: int, min_saving: int, max_slots: int) -> Split:
     """Spreads the last, partly filled wave over every multiprocessor, if that saves `min_saving` tiles."""
     tail = items % programs

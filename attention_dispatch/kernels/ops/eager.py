@@ -39,7 +39,7 @@ class Plan:
         self.launches = []
         if self.trains:
             forward = programs.drafted(job)
-            out, lse, flat = layouts_of(forward.results)
+            out, lse, flat = forward.results
             bias_grad, sinks_grad = (x is not None and x.requires_grad for x in (bias, sinks))
             # A gradient is most often laid out as its output. If not, that takes no other kernel.
             layouts = *inputs, flat, None, out, lse, out, lse if self.returns_lse else None, *tiles

@@ -1,6 +1,5 @@
 """A `Problem` as kernel arguments: `Config` is compiled in, and `Scoring` is read at run time."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -99,7 +98,7 @@ def _readable_bias(bias: torch.Tensor) -> torch.Tensor:
     if keys == 1 or (rows == 1 and bias.stride(3) == 1):
         return bias
     strides = [stride for stride, size in zip(bias.stride()[:3], bias.shape, strict=False) if size > 1]
-    if bias.stride(3) == 1 and bias.data_ptr() % 16 == 0 and math.gcd(keys, *strides) % 8 == 0:
+    if bias.stride(3) == 1 and bias.data_ptr() % 16 == 0 and not any([size % 8 for size in (keys, *strides)]):
         return bias
     for dim in range(3):
         bias = bias if bias.stride(dim) else bias.narrow(dim, 0, 1)

@@ -6,6 +6,7 @@ import torch
 
 from attention_dispatch.kernels.layout import padded_width
 from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.runtime.sizes import fixed
 from attention_dispatch.request import capability_of
 
 MAX_DIM = 256
@@ -40,7 +41,7 @@ class Tilings(NamedTuple):
 
 def padded(dim: int) -> int:
     """Triton's blocks have sides that are powers of two, and its products sum over at least 16."""
-    return max(16, 1 << (dim - 1).bit_length())
+    return max(16, 1 << (fixed(dim) - 1).bit_length())
 
 
 def blocks_in(length: int, size: int) -> int:

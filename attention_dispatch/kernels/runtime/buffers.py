@@ -104,12 +104,6 @@ class Buffer:
         view.shape, view.strides = ((*x[:dim], *x[dim + 1 :]) for x in (view.shape, self.stride()))
         return view
 
-    def within(self, memory: torch.Tensor, slot_address: int) -> torch.Tensor:
-        """This view for real, where `memory` holds its slot."""
-        start = (slot_address + self.offset - memory.data_ptr()) // self.dtype.itemsize
-        typed = memory if memory.dtype == self.dtype else memory.view(self.dtype)
-        return typed.as_strided(self.shape, self.stride(), typed.storage_offset() + start)
-
 
 def contiguous_strides(shape: Shape) -> Shape:
     strides, step = [], 1

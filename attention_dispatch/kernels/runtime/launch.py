@@ -10,6 +10,7 @@ from attention_dispatch.kernels.runtime import compiler, driver
 from attention_dispatch.kernels.runtime.binary import Binary
 from attention_dispatch.kernels.runtime.buffers import Buffer
 from attention_dispatch.kernels.runtime.signature import Values, levels_of
+from attention_dispatch.kernels.runtime.sizes import fixed
 from attention_dispatch.kernels.runtime.tma import parameters as map_parameters
 
 _levels: dict[Any, list[int]] = {}
@@ -21,9 +22,15 @@ class Launch:
 
     __slots__ = "binary", "maps", "numbers", "pointers"
 
-    def __init__(self, binary: Binary, grid: Sequence[int], values: Values) -> None:
-        self.binary, self.pointers, self.maps = binary, values.pointers, values.maps
-        self.numbers = binary.pack_numbers(*values.numbers, *(*grid, 1, 1)[:3])
+    def __init__(
+        self, binary: Binary, pointers: Sequence[Any], maps: Sequence[Any], numbers: Sequence[Any]
+    ) -> None:
+        self.binary, self.pointers, self.maps, self.numbers = (
+            binary,
+            pointers,
+            maps,
+            binary.pack_numbers(*numbers),
+        )
 
     def __call__(self, addresses: Sequence[int], stream: int, tensors: Any = None) -> None:
         binary = self.binary
@@ -44,18 +51,26 @@ def launch(kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None
     Keywords are the constexpr parameters, which come last in the kernel's signature, and compile options.
     """
     if not isinstance(kernel, JITFunction):  # Triton's interpreter.
-        return apply(lambda *given: kernel[tuple(grid)](*given, **options), *args)
+        return apply(_interpret, kernel, tuple(grid), tuple(options.items()), *args)
     function, values = kernel.fn, Values()
     forms = values.take(args, _levels.get(function) or _levels.setdefault(function, levels_of(kernel)))
     draft = values.draft
     device = values.tensors[0].get_device() if draft is None else draft.index
-    key = function, device, forms, *options.items()
-    binary = _binaries.get(key) or _binaries.setdefault(key, Binary(kernel, device, forms, options))
-    step = Launch(binary, grid, values)
-    if draft is not None:
-        return draft.add(step, binary, values.tensors)
-    compiler.require([binary])
-    step((0,), raw_stream(device))
+    constants = tuple(options.items()) if draft is None else fixed(tuple(options.items()))
+    key = function, device, forms, constants
+    binary = _binaries.get(key) or _binaries.setdefault(key, Binary(kernel, device, forms, dict(constants)))
+    arguments = binary, values.pointers, values.maps, [*values.numbers, *(*grid, 1, 1)[:3]]
+    if draft is None:
+        compiler.require([binary])
+        Launch(*arguments)((0,), raw_stream(device))
+    else:
+        draft.steps.append((Launch, arguments))
+        draft.binaries.append(binary)
+        draft.held += values.tensors
+
+
+def _interpret(kernel: Any, grid: Sequence[int], options: Sequence[Any], *args: Any) -> None:
+    kernel[grid](*args, **dict(options))
 
 
 def apply(function: Callable[..., Any], *args: Any) -> None:

@@ -14,6 +14,7 @@ import torch
 from attention_dispatch.compat.probing import tolerating
 from attention_dispatch.kernels.runtime import tma
 from attention_dispatch.kernels.runtime.buffers import Buffer
+from attention_dispatch.kernels.runtime.sizes import Size, rebuilt
 from attention_dispatch.kernels.runtime.tma import TmaDescriptor
 
 # How far a parameter is specialised.
@@ -50,12 +51,12 @@ class Values:
         self.draft: Any = None
 
     def take(self, args: Sequence[Any], levels: Iterable[int]) -> tuple[Form, ...]:
-        """Adds these arguments, and returns their forms. Each new length pays for this loop."""
+        """Adds these arguments, and returns their forms."""
         forms: list[Form] = []
         numbers = self.numbers
         for arg, level in zip(args, levels):  # noqa: B905
             kind = type(arg)
-            if kind is int:
+            if kind is int or kind is Size:
                 numbers.append(arg)
                 if level == _TYPED:
                     forms.append("typed")
@@ -144,7 +145,7 @@ class Signature:
         kind, detail = form
         if not isinstance(kind, torch.dtype):
             members = [self._type((*path, index), member) for index, member in enumerate(detail)]
-            return getattr(kind, "_make", tuple)(members)
+            return rebuilt(kind, members)
         if isinstance(detail, tuple):
             rank = len(detail)
             self.map_dtypes.append(kind)

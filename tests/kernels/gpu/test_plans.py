@@ -23,7 +23,7 @@ def drafts():
     """Counts the programs that are worked out."""
     with (
         mock.patch.object(programs, "_programs", {}),
-        mock.patch.object(programs, "_draft", wraps=programs._draft) as draft,
+        mock.patch.object(programs, "Program", wraps=programs.Program) as draft,
     ):
         yield draft
 
