@@ -26,14 +26,11 @@ def _compiled(workload: Workload) -> Callable[..., torch.Tensor]:
 
 def contender(workload: Workload, keeps: Predicate, device: torch.device) -> Contender:
     """flex at its best: compiled for this shape, with its block mask built outside the timing."""
-
-    def mask_mod(b: torch.Tensor, h: torch.Tensor, q_idx: torch.Tensor, k_idx: torch.Tensor) -> torch.Tensor:
-        return keeps(b, q_idx, k_idx)
+    sizes = workload.shape[0], None, workload.shape[2], workload.key_shape[2]
 
     @cache
     def block_mask() -> BlockMask:
-        batch, _, q_len, _ = workload.shape
-        return create_block_mask(mask_mod, batch, None, q_len, workload.key_shape[2], device)
+        return create_block_mask(lambda b, h, q_idx, k_idx: keeps(b, q_idx, k_idx), *sizes, device)
 
     def decline(*qkv: torch.Tensor) -> str | None:
         return "flex has no backward on the CPU" if qkv[0].requires_grad and qkv[0].is_cpu else None

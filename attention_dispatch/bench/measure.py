@@ -19,7 +19,7 @@ from attention_dispatch.utils.timing import time_alternately
 class Contender:
     """`attend` takes the trial's inputs and returns the output. It declines by raising `UnsupportedCall`.
 
-    `provider` is the one that must serve the call. The others' speed-ups are taken against each `baseline`.
+    `provider`, unless it is `auto`, must serve the call. Speed-ups are taken against each `baseline`.
     """
 
     name: str
@@ -47,40 +47,43 @@ class Trial:
 
 
 # FlashAttention's convention: the backward's five products against the forward's two.
-FLOPS_FACTOR = {"forward": 1.0, "forward+backward": 3.5}
+_FLOPS_FACTOR = {"forward": 1.0, "forward+backward": 3.5}
+
+# By the contender's name: its call, and what is known so far of its `Measurement`.
+Steps = dict[str, Callable[[], torch.Tensor]]
+Fields = dict[str, dict[str, Any]]
 
 
 def measure(trial: Trial, passes: Pass, *, budget_s: float, rounds: int) -> list[Measurement]:
     device = trial.grad_out.device
     grad_out = None if passes == "forward" else trial.grad_out
-    steps, measurements = first_calls(trial, passes)
-    details: dict[str, dict[str, Any]] = {}
+    steps, fields = first_calls(trial, passes)
     for name, step in steps.items():
         result, peak_bytes = with_peak_bytes(step, device)
-        details[name] = {"peak_mib": peak_bytes / 2**20, "error": trial.error(result, grad_out)}
+        fields[name] |= {"peak_mib": peak_bytes / 2**20, "error": trial.error(result, grad_out)}
         del result
-
-    timings = time_alternately(steps, device, budget_s=budget_s, rounds=rounds)
-    baselines = [one.name for one in trial.contenders if one.baseline and one.name in timings]
-    for name, timing in timings.items():
-        measurements[name] |= details[name] | timing._asdict()
-        measurements[name]["tflops"] = trial.forward_flops * FLOPS_FACTOR[passes] / timing.ms / 1e9
-        measurements[name]["speedups"] = {other: timings[other].ms / timing.ms for other in baselines}
-    shared = {"workload": trial.workload, "description": trial.description, "shape": trial.shape}
-    return [
-        Measurement.model_validate({**shared, "passes": passes, "contender": name, **fields})
-        for name, fields in measurements.items()
-    ]
+    for name, timing in time_alternately(steps, device, budget_s=budget_s, rounds=rounds).items():
+        fields[name] |= timing._asdict()
+    return measurements(trial, passes, fields)
 
 
-def first_calls(
-    trial: Trial, passes: Pass
-) -> tuple[dict[str, Callable[[], torch.Tensor]], dict[str, dict[str, Any]]]:
+def measurements(trial: Trial, passes: Pass, fields: Fields) -> list[Measurement]:
+    """`fields`, with the rates and speed-ups that follow from their times."""
+    times = {name: own["ms"] for name, own in fields.items() if "ms" in own}
+    baselines = [one.name for one in trial.contenders if one.baseline and one.name in times]
+    for name, ms in times.items():
+        fields[name]["tflops"] = trial.forward_flops * _FLOPS_FACTOR[passes] / ms / 1e9
+        fields[name]["speedups"] = {other: times[other] / ms for other in baselines}
+    of_trial = partial(Measurement, workload=trial.workload, description=trial.description, shape=trial.shape)
+    return [of_trial(passes=passes, contender=name, **own) for name, own in fields.items()]
+
+
+def first_calls(trial: Trial, passes: Pass) -> tuple[Steps, Fields]:
     """Runs each contender once, which compiles it. Returns the steps that ran, and how each contender did."""
     grad_out = None if passes == "forward" else trial.grad_out
     inputs = [x.detach().requires_grad_(grad_out is not None) for x in trial.inputs]
-    steps: dict[str, Callable[[], torch.Tensor]] = {}
-    outcomes: dict[str, dict[str, Any]] = {}
+    steps: Steps = {}
+    outcomes: Fields = {}
     for contender in trial.contenders:
         step = partial(_step, contender.attend, inputs, grad_out)
         try:
@@ -90,7 +93,7 @@ def first_calls(
             with record() as calls, torch.autograd.set_multithreading_enabled(False):
                 step()
             served = calls[0].provider if calls else None
-            if contender.provider not in (None, served):
+            if contender.provider not in (None, "auto", served):
                 raise UnsupportedCall(f"the call went to {served}")
         except (UnsupportedCall, ProviderUnavailable) as error:
             outcomes[contender.name] = {"status": "declined", "reason": str(error)}
@@ -100,16 +103,13 @@ def first_calls(
         else:
             outcomes[contender.name] = {"status": "timed", "provider": served}
             steps[contender.name] = step
-        if trial.grad_out.is_cuda:
-            _raise_device_fault(contender.name, trial)
+        try:
+            if trial.grad_out.is_cuda:
+                torch.cuda.synchronize(trial.grad_out.device)
+        except RuntimeError as error:  # CUDA is unusable in this process from here on.
+            fault = f"{contender.name} faulted on {trial.workload}"
+            raise RuntimeError(f"{fault}; leave it out of --providers") from error
     return steps, outcomes
-
-
-def _raise_device_fault(name: str, trial: Trial) -> None:
-    try:
-        torch.cuda.synchronize(trial.grad_out.device)
-    except RuntimeError as error:  # CUDA is unusable in this process from here on.
-        raise RuntimeError(f"{name} faulted on {trial.workload}; leave it out of --providers") from error
 
 
 def _step(

@@ -4,17 +4,17 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from attention_dispatch.bench.measure import FLOPS_FACTOR, Contender, Trial, first_calls, with_peak_bytes
+from attention_dispatch.bench import measure
+from attention_dispatch.bench.measure import Contender, Fields, Steps, Trial, first_calls, with_peak_bytes
 from attention_dispatch.bench.results import Measurement, Pass, Results
 from attention_dispatch.bench.runner import Trials
 from attention_dispatch.errors import AttentionError, InvalidArguments
@@ -78,9 +78,8 @@ def _context(device: torch.device, strategy: str, layout: str) -> ContextParalle
     shape: tuple[int, ...] = (size,)
     if strategy == "hybrid":  # Ulysses within a machine; on a single machine, the squarest mesh.
         local = int(os.environ["LOCAL_WORLD_SIZE"])
-        ring = (
-            size // local if local < size else max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0)
-        )
+        squarest = max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0)
+        ring = size // local if local < size else squarest
         shape = (ring, size // ring)
     return context_parallel(init_device_mesh(device.type, shape), strategy=strategy, layout=layout)
 
@@ -102,25 +101,14 @@ def _measure(trial: Trial, context: ContextParallel, passes: Pass, rounds: int) 
     for name in steps:
         fields[name] |= max((rank[name][0] for rank in everyone), key=lambda timing: timing["ms"])
         fields[name]["peak_mib"] = max(rank[name][1] for rank in everyone) / 2**20
-        fields[name]["tflops"] = trial.forward_flops * FLOPS_FACTOR[passes] / fields[name]["ms"] / 1e9
-    for name in steps:
-        fields[name]["speedups"] = {other: fields[other]["ms"] / fields[name]["ms"] for other in baselines}
-    shared = {
-        "workload": trial.workload,
-        "description": trial.description,
-        "shape": trial.shape,
-        "passes": passes,
-    }
-    return [Measurement.model_validate({**shared, "contender": name, **own}) for name, own in fields.items()]
+    return measure.measurements(trial, passes, fields)
 
 
-def _first_calls(
-    trial: Trial, context: ContextParallel, passes: Pass
-) -> tuple[dict[str, Callable[[], torch.Tensor]], dict[str, dict[str, Any]]]:
+def _first_calls(trial: Trial, context: ContextParallel, passes: Pass) -> tuple[Steps, Fields]:
     """As `first_calls`, keeping only the steps that ran on every rank."""
     slices = [context.split(x, 2) for x in (*trial.inputs, trial.grad_out)]
     sliced = replace(trial, inputs=slices[:-1], grad_out=slices[-1])
-    steps: dict[str, Callable[[], torch.Tensor]] = {}
+    steps: Steps = {}
     outcomes = {}
     for contender in trial.contenders:
         own, entered = (trial, contender) if contender.baseline else (sliced, _on_slices(contender, context))

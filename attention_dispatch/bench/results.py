@@ -56,25 +56,15 @@ class Results(BaseModel):
 def _table(group: list[Measurement]) -> str:
     baselines = list(dict.fromkeys(name for one in group for name in one.speedups))
     header = ["contender", "ms", "TFLOP/s", *(f"vs {b}" for b in baselines), "peak MiB", "error", "host us"]
-    rows, untimed = [], {}
-    for one in group:
-        if one.status != "timed":
-            untimed[one.contender] = f"{one.status}: {one.reason}"
-            continue
-        chosen = one.provider not in (None, one.contender.partition(":")[0])
-        rows.append(
-            [
-                f"{one.contender} ({one.provider})" if chosen else one.contender,
-                _figure(one.ms, "{:.4g}"),
-                _figure(one.tflops, "{:.3g}"),
-                *(_figure(one.speedups.get(baseline), "{:.2f}x") for baseline in baselines),
-                _figure(one.peak_mib, "{:.1f}"),
-                _figure(one.error, "{:.1e}"),
-                _figure(one.host_us, "{:.0f}"),
-            ]
-        )
+    rows = [_row(one, baselines) for one in group if one.status == "timed"]
+    untimed = {one.contender: f"{one.status}: {one.reason}" for one in group if one.status != "timed"}
     return "\n".join([table(header, rows), *(f"{name} {why}" for name, why in untimed.items())])
 
 
-def _figure(value: float | None, template: str) -> str:
-    return "-" if value is None else template.format(value)
+def _row(one: Measurement, baselines: list[str]) -> list[str]:
+    chosen = one.provider not in (None, one.contender.partition(":")[0])
+    figures = [(one.ms, "{:.4g}"), (one.tflops, "{:.3g}")]
+    figures += [(one.speedups.get(baseline), "{:.2f}x") for baseline in baselines]
+    figures += [(one.peak_mib, "{:.1f}"), (one.error, "{:.1e}"), (one.host_us, "{:.0f}")]
+    name = f"{one.contender} ({one.provider})" if chosen else one.contender
+    return [name, *("-" if value is None else template.format(value) for value, template in figures)]

@@ -38,14 +38,11 @@ def prepare(
 
     @cache  # Made at the first call: a dense mask that is too large then fails only those that take it.
     def dense() -> dict[str, Any]:
-        return gqa | (
-            {"is_causal": True} if workload.mask == "causal" else {"attn_mask": keep_rows(all_rows)}
-        )
+        mask = {"is_causal": True} if workload.mask == "causal" else {"attn_mask": keep_rows(all_rows)}
+        return {**gqa, **mask}
 
-    def sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        return native.sdpa(query, key, value, **dense())  # The original, even after install().
-
-    contenders = [Contender("sdpa", sdpa, baseline=True)]
+    # The original SDPA, even after install().
+    contenders = [Contender("sdpa", lambda *qkv: native.sdpa(*qkv, **dense()), baseline=True)]
     arguments: Callable[[], dict[str, Any]] = dense
     if pattern is not None and workload.structured:
         from attention_dispatch.bench import flex_baseline  # Late: torch's compiler is slow to import.
@@ -80,11 +77,11 @@ def _provider(candidate: Candidate, arguments: Callable[[], dict[str, Any]]) -> 
         return attention_dispatch(query, key, value, **arguments(), **choice)
 
     def decline(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> str | None:
-        return (
-            None if name == "auto" else explain(query, key, value, **arguments(), **choice).declined.get(name)
-        )
+        return explain(query, key, value, **arguments(), **choice).declined.get(name)
 
-    return Contender(candidate.label, attend, None if name == "auto" else name, decline=decline)
+    if name == "auto":
+        return Contender(candidate.label, attend)
+    return Contender(candidate.label, attend, name, decline=decline)
 
 
 def _judge(
