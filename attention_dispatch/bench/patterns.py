@@ -7,6 +7,7 @@ import torch
 
 from attention_dispatch import masks
 from attention_dispatch.masks.base import Mask
+from attention_dispatch.utils.text import hyphenated
 
 Predicate = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -62,11 +63,4 @@ def window(batch: int, length: int, device: torch.device) -> Pattern:
     )
 
 
-PATTERNS = {
-    "causal": causal,
-    "hole": hole,
-    "padded": padded,
-    "causal-padded": causal_padded,
-    "packed": packed,
-    "window": window,
-}
+PATTERNS = {hyphenated(one.__name__): one for one in (causal, hole, padded, causal_padded, packed, window)}

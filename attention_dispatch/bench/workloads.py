@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.utils.text import suggest
+from attention_dispatch.utils.text import hyphenated, suggest
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def named(names: Iterable[str]) -> list[Workload]:
     choices = {name: [one] for name, one in WORKLOADS.items()} | GROUPS
     chosen = []
     for name in names:
-        cleaned = name.strip().lower().replace("_", "-")
+        cleaned = hyphenated(name)
         if cleaned not in choices:
             raise InvalidArguments(f"no workload is named {name!r}; {suggest(cleaned, choices)}")
         chosen += choices[cleaned]

@@ -9,10 +9,6 @@ from pathlib import Path
 from attention_dispatch.utils.paths import typed_path
 
 
-def word(text: str) -> str:
-    return text.strip().lower().replace("_", "-")
-
-
 def split_commas(texts: list[str]) -> list[str]:
     """`a,b c` means what `a b c` does."""
     return [part.strip() for text in texts for part in text.split(",") if part.strip()]

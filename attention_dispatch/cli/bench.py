@@ -13,12 +13,13 @@ from attention_dispatch import attention_provider
 from attention_dispatch.bench import linear, runner, softmax, workloads
 from attention_dispatch.bench.patterns import PATTERNS
 from attention_dispatch.bench.results import Pass, Results
-from attention_dispatch.cli.arguments import at_least, output_file, seconds, split_commas, word
+from attention_dispatch.cli.arguments import at_least, output_file, seconds, split_commas
 from attention_dispatch.conformance import candidates
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.scope.chains import resolve
 from attention_dispatch.utils.environment import choose_device, describe
 from attention_dispatch.utils.files import read_versioned
+from attention_dispatch.utils.text import hyphenated
 from attention_dispatch.utils.timing import ROUNDS
 
 _PASSES: dict[str, list[Pass]] = {
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument(
         "--pass",
         dest="passes",
-        type=word,
+        type=hyphenated,
         choices=_PASSES,
         default="both",
         help="backward times the forward and backward together (default: both)",
@@ -61,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--device", help="default: cuda if there is a GPU, else cpu")
     what.add_argument(
         "--dtype",
-        type=lambda text: _DTYPES.get(word(text), word(text)),
+        type=lambda text: _DTYPES.get(hyphenated(text), hyphenated(text)),
         choices=_DTYPES.values(),
         help="default: bfloat16 on a GPU, float32 on a CPU",
     )
@@ -73,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own.add_argument("--kv-heads", type=at_least(1), metavar="N", help="fewer key heads than query heads")
     own.add_argument("--k-len", type=at_least(1), metavar="N", help="a key length unlike the query's")
     own.add_argument(
-        "--mask", type=word, choices=PATTERNS, help="the mask of the named workload of that kind"
+        "--mask", type=hyphenated, choices=PATTERNS, help="the mask of the named workload of that kind"
     )
     own.add_argument("--structured", action="store_true", help="give providers the mask from `masks`")
 
@@ -81,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     split.add_argument(
         "--strategies", nargs="+", metavar="NAME", help="ring, ulysses (both by default), hybrid, auto"
     )
-    split.add_argument("--layout", type=word, metavar="NAME", help="contiguous (default) or zigzag")
+    split.add_argument("--layout", type=hyphenated, metavar="NAME", help="contiguous (default) or zigzag")
 
     how = parser.add_argument_group("how long to take")
     how.add_argument(
@@ -141,7 +142,7 @@ def _over_ranks(args: argparse.Namespace) -> Results:
     if args.linear is not None or args.warm_only:
         raise InvalidArguments("--linear and --warm-only take one process; run them without torchrun")
     device = choose_device(args.device)
-    strategies = [word(name) for name in split_commas(args.strategies or ["ring", "ulysses"])]
+    strategies = [hyphenated(name) for name in split_commas(args.strategies or ["ring", "ulysses"])]
     settings = {"strategies": strategies, "layout": args.layout or "contiguous", "rounds": args.rounds}
     with ranks.joined(device), attention_provider("native", fallback="error", checks=False):
         launcher = f"torchrun --nproc-per-node {os.environ['LOCAL_WORLD_SIZE']} --no-python"
@@ -156,7 +157,7 @@ def _trials(args: argparse.Namespace, device: torch.device) -> runner.Trials:
     if args.linear is not None:
         if args.workloads or args.kv_heads or args.k_len or args.mask:
             raise InvalidArguments("--linear takes only a --shape; leave out the other workload flags")
-        variants = [word(name) for name in split_commas(args.linear)]
+        variants = [hyphenated(name) for name in split_commas(args.linear)]
         return linear.trials(variants, args.shape or [], split_commas(args.providers or []), device, dtype)
     chosen = workloads.named(split_commas(args.workloads or []))
     chosen += [_own_workload(shape, args) for shape in args.shape or []]
@@ -187,7 +188,7 @@ def stored_results(args: argparse.Namespace) -> Results:
     results = read_versioned(args.stored, Results)
     kept = [one for one in results.measurements if one.passes in _PASSES[args.passes]]
     if args.workloads:
-        names = set(map(word, split_commas(args.workloads)))
+        names = set(map(hyphenated, split_commas(args.workloads)))
         names |= {one.name for group in names for one in workloads.GROUPS.get(group, [])}
         kept = [one for one in kept if one.workload in names]
     if args.providers:

@@ -2,17 +2,18 @@
 
 import fnmatch
 import itertools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 import torch
 
 from attention_dispatch import registry
 from attention_dispatch.conformance import candidates, linear, suites, workers
-from attention_dispatch.conformance.outcomes import Outcome, Report, served_nothing
+from attention_dispatch.conformance.outcomes import Report, served_nothing
 from attention_dispatch.errors import InvalidArguments, ProviderUnavailable
 from attention_dispatch.scope.chains import resolve
 from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.text import hyphenated
 
 
 def verify(
@@ -42,7 +43,8 @@ def verify(
     shards = _shards(names, patterns, chosen_device, named=providers is not None)
     pending = {(shard.provider, case) for shard in shards for case in shard.cases}
     report = Report(environment=describe(chosen_device))
-    outcomes = workers.run(shards, chosen_device, jobs, timeout) if jobs else _run_here(shards, chosen_device)
+    here = (suites.run_case(x.provider, case, chosen_device, x.named) for x in shards for case in x.cases)
+    outcomes = workers.run(shards, chosen_device, jobs, timeout) if jobs else here
     with closing(outcomes):  # Ends the workers, whatever is raised here.
         for outcome in outcomes:
             if outcome.status == "unavailable":
@@ -71,9 +73,8 @@ def _provider_names(providers: str | Sequence[str] | None) -> list[str]:
             continue
         for candidate in candidates.parse([text]):
             registry.canonical(candidate.provider)
-            if (
-                candidate.options
-            ):  # Checking them imports the library, which is otherwise left to the workers.
+            # Checking options imports the library, which is otherwise left to the workers.
+            if candidate.options:
                 resolve(candidate.provider, candidate.options)
             labels.append(candidate.label)
     if not labels:
@@ -84,30 +85,23 @@ def _provider_names(providers: str | Sequence[str] | None) -> list[str]:
 def _shards(
     providers: list[str], patterns: Sequence[str], device: torch.device, *, named: bool
 ) -> list[workers.Shard]:
-    runnable = {
-        provider: [
-            case for case in suites.suite_of(provider).CASES if device.type == "cuda" or not case.needs_gpu
-        ]
-        for provider in providers
-    }
-    wanted = _matching({case.name for cases in runnable.values() for case in cases}, patterns)
-    by_provider = []
-    for provider, cases in runnable.items():
-        variants: dict[object, workers.Shard] = {}
-        for case in cases:
-            if case.name in wanted:
-                variants.setdefault(case.variant, workers.Shard(provider, [], case.huge, named)).cases.append(
-                    case.name
-                )
-        # The slowest cases are listed last. They start first, so that the workers end together.
-        by_provider.append(list(variants.values())[::-1])
-    return [shard for turn in itertools.zip_longest(*by_provider) for shard in turn if shard]
+    cases = [(provider, case) for provider in providers for case in suites.suite_of(provider).CASES]
+    runnable = [(provider, case) for provider, case in cases if device.type == "cuda" or not case.needs_gpu]
+    wanted = _matching({case.name for _, case in runnable}, patterns)
+    variants: dict[str, dict[object, workers.Shard]] = {provider: {} for provider in providers}
+    for provider, case in runnable:
+        if case.name in wanted:
+            shard = variants[provider].setdefault(case.variant, workers.Shard(provider, [], case.huge, named))
+            shard.cases.append(case.name)
+    # The slowest cases are listed last. They start first, so that the workers end together.
+    turns = itertools.zip_longest(*(reversed(shards.values()) for shards in variants.values()))
+    return [shard for turn in turns for shard in turn if shard]
 
 
 def _matching(names: set[str], patterns: Sequence[str]) -> set[str]:
     kept: set[str] = set()
     dropped: set[str] = set()
-    for pattern in (pattern.strip().lower().replace("_", "-") for pattern in patterns):
+    for pattern in map(hyphenated, patterns):
         found = fnmatch.filter(names, pattern.removeprefix("!"))
         if not found and not pattern.startswith("!"):
             raise InvalidArguments(
@@ -117,9 +111,3 @@ def _matching(names: set[str], patterns: Sequence[str]) -> set[str]:
     if not (wanted := (kept or names) - dropped):
         raise InvalidArguments(f"cases={list(patterns)} leaves out every case")
     return wanted
-
-
-def _run_here(shards: list[workers.Shard], device: torch.device) -> Generator[Outcome, None, None]:
-    for shard in shards:
-        for case in shard.cases:
-            yield suites.run_case(shard.provider, case, device, shard.named)

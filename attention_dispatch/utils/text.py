@@ -24,6 +24,11 @@ def normalise_name(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
+def hyphenated(name: str) -> str:
+    """Likewise, for the names of the command line."""
+    return name.strip().lower().replace("_", "-")
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about a mistyped name: the nearest, and the valid ones."""
     known = list(known)
