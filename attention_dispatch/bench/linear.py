@@ -9,15 +9,14 @@ from attention_dispatch import registry
 from attention_dispatch.bench.measure import Contender, Trial
 from attention_dispatch.bench.runner import Trials
 from attention_dispatch.conformance.candidates import unless_named
-from attention_dispatch.conformance.linear import VARIANTS, Tensors, make_inputs, token_loop
+from attention_dispatch.conformance.linear import VARIANTS, Shape, Tensors, make_inputs
 from attention_dispatch.conformance.reference import relative_error
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.linear.dispatch import linear_attention
+from attention_dispatch.linear.recurrent import as_tokens, token_by_token
 from attention_dispatch.scope.chains import resolve
 from attention_dispatch.scope.state import state
 from attention_dispatch.utils.text import suggest
-
-Shape = tuple[int, int, int, int]
 
 _GPU_SHAPE, _CPU_SHAPE = (1, 16, 4096, 128), (1, 2, 1024, 64)
 # Past these the loop takes minutes, or keeps too many states for its backward. `native` is a baseline too.
@@ -39,8 +38,7 @@ def trials(
             raise InvalidArguments(f"no variant is named {variant!r}; {suggest(variant, VARIANTS)}")
     names = [resolve(name).first for name in providers]
     if not names:
-        usable = unless_named(registry.linear_names(), references=device.type != "cuda")
-        names = [one.provider for one in usable]
+        names = [x.provider for x in unless_named(registry.linear_names(), references=device.type != "cuda")]
     state.dispatched = True  # No softmax call will come, and the runner's block would warn of that.
     return {
         _name(variant, shape): partial(prepare, variant, shape, names, device, dtype)
@@ -63,7 +61,8 @@ def prepare(
         return dict(zip(inputs, tensors, strict=True))
 
     def loop(*tensors: torch.Tensor) -> torch.Tensor:
-        return token_loop(named(tensors), torch.zeros(batch, heads, dim, dim, device=device), dim**-0.5)[0]
+        zeros = torch.zeros(batch, heads, dim, dim, device=device)
+        return token_by_token(as_tokens(**named(tensors)), zeros, dim**-0.5)[0]
 
     def loop_declines(query: torch.Tensor, *others: torch.Tensor) -> str | None:
         if length > _LONGEST_LOOP:
@@ -76,17 +75,14 @@ def prepare(
 
     contenders = [Contender("token-loop", loop, baseline=True, decline=loop_declines)]
     for name in dict.fromkeys(providers):
-        contenders.append(
-            Contender(name, partial(attend, name), None if name == "auto" else name, name == "native")
-        )
+        contenders.append(Contender(name, partial(attend, name), name, baseline=name == "native"))
+    generator = torch.Generator(device).manual_seed(1)
     return Trial(
         workload=_name(variant, shape),
         description=f"linear attention, {shape}, {str(dtype).removeprefix('torch.')}",
         shape=shape,
         inputs=list(inputs.values()),
-        grad_out=torch.randn(
-            shape, generator=torch.Generator(device).manual_seed(1), device=device, dtype=dtype
-        ),
+        grad_out=torch.randn(shape, generator=generator, device=device, dtype=dtype),
         # The recurrence's own: a write and a read of the state, and for the delta rule a second read.
         forward_flops=(6.0 if "beta" in inputs else 4.0) * batch * heads * length * dim * dim,
         contenders=contenders,
@@ -103,7 +99,7 @@ def _judge(inputs: Tensors) -> Callable[[torch.Tensor, torch.Tensor | None], flo
     def expected(grad_out: torch.Tensor | None) -> torch.Tensor:
         exact = {name: x[corner[: x.dim()]].double().cpu() for name, x in inputs.items()}
         query = exact["query"].requires_grad_(grad_out is not None)
-        out, _ = token_loop(exact, query.new_zeros(1, 1, dim, dim), dim**-0.5)
+        out, _ = token_by_token(as_tokens(**exact), query.new_zeros(1, 1, dim, dim), dim**-0.5)
         return out if grad_out is None else torch.autograd.grad(out, query, grad_out[corner].to(out))[0]
 
     return lambda result, grad_out: relative_error(result[corner].cpu(), expected(grad_out))

@@ -11,7 +11,7 @@ from attention_dispatch.conformance.outcomes import Wrong
 from attention_dispatch.conformance.reference import relative_error
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.linear.dispatch import linear_attention, select
-from attention_dispatch.linear.recurrent import decay_per_token, token_by_token
+from attention_dispatch.linear.recurrent import as_tokens, token_by_token
 from attention_dispatch.linear.request import build_request
 from attention_dispatch.scope.chains import resolve
 from attention_dispatch.scope.recording import record
@@ -31,6 +31,7 @@ VARIANTS = {
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.02}
 _HEADS, _DIM = 2, 64
 
+Shape = tuple[int, int, int, int]
 Tensors = dict[str, torch.Tensor]
 
 
@@ -56,21 +57,14 @@ CASES = [
         Case(f"linear-{variant}-two-parts", variant, 200, cuts=(77,)),
         Case(f"linear-{variant}-decode", variant, 103, cuts=(100, 101, 102), grad=False),
         Case(f"linear-{variant}-packed", variant, 200, offsets=(0, 1, 64, 64, 200)),
-        *(
-            [Case(f"linear-{variant}-strong-decay", variant, 200, grad=False, decay_rate=20)]
-            if decay_dims
-            else []
-        ),
+        Case(f"linear-{variant}-strong-decay", variant, 200, grad=False, decay_rate=20),
     )
+    if decay_dims or not case.name.endswith("strong-decay")
 ]
 
 
 def make_inputs(
-    variant: str,
-    shape: tuple[int, int, int, int],
-    device: torch.device,
-    dtype: torch.dtype,
-    decay_rate: float,
+    variant: str, shape: Shape, device: torch.device, dtype: torch.dtype, decay_rate: float
 ) -> Tensors:
     """Random arguments of `linear_attention`. Keys have length 1, or the delta rule would diverge."""
     generator = torch.Generator(device).manual_seed(0)
@@ -83,13 +77,6 @@ def make_inputs(
     if has_beta:
         inputs["beta"] = torch.rand(shape[:3], generator=generator, device=device).to(dtype)
     return inputs
-
-
-def token_loop(inputs: Tensors, state: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """The recurrence on the arguments of `linear_attention`, in the dtype of `state`."""
-    log_decay = decay_per_token(inputs["log_decay"], inputs["key"]) if "log_decay" in inputs else None
-    beta = inputs["beta"][..., None] if "beta" in inputs else None
-    return token_by_token(inputs["query"], inputs["key"], inputs["value"], log_decay, beta, state, scale)
 
 
 def check(provider: str, case: Case, device: torch.device) -> dict[str, float]:
@@ -146,14 +133,11 @@ def _attend(inputs: Tensors, case: Case, provider: str) -> tuple[torch.Tensor, t
 
 
 def _expected(inputs: Tensors, case: Case) -> tuple[torch.Tensor, torch.Tensor]:
-    if not case.offsets:
-        return token_loop(inputs, inputs["initial_state"], _SCALE)
     outputs, states = [], []
-    for state, (start, end) in zip(
-        inputs["initial_state"].split(1), itertools.pairwise(case.offsets), strict=True
-    ):
+    starts = inputs["initial_state"].split(1) if case.offsets else [inputs["initial_state"]]
+    for state, (start, end) in zip(starts, itertools.pairwise(case.offsets or (0, case.length)), strict=True):
         if end > start:
-            out, state = token_loop(_between(inputs, start, end), state, _SCALE)
+            out, state = token_by_token(as_tokens(**_between(inputs, start, end)), state, _SCALE)
             outputs.append(out)
         states.append(state)
     return torch.cat(outputs, 2), torch.cat(states)

@@ -4,12 +4,14 @@ Unless the decay is known to be mild, every exponent is a sum of log decays, nev
 sums. So nothing overflows or cancels, however strong the decay, and -inf simply clears the state.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from attention_dispatch.compat.tracing import in_torch_func
+from attention_dispatch.linear.recurrent import Tokens
 
 # Scores cost a chunk's length per token and states cost its inverse. Both sizes are powers of two.
 _CHUNK = 64
@@ -28,16 +30,9 @@ class _Chunks(NamedTuple):
     decay: torch.Tensor | None  # (chunks, rows, 1 or key_dim, 1): what is left of a state after the chunk.
 
 
-def chunk_by_chunk(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    log_decay: torch.Tensor | None,
-    beta: torch.Tensor | None,
-    state: torch.Tensor,
-    scale: float,
-) -> tuple[torch.Tensor, torch.Tensor]:
+def chunk_by_chunk(tokens: Tokens, state: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
     """What `token_by_token` gives. The inputs may be narrower than `state`, whose dtype the sums take."""
+    key, value = tokens.key, tokens.value
     batch, heads, length, key_dim = key.shape
     size, span_elements = (_CPU_CHUNK, _CPU_SPAN_ELEMENTS) if key.is_cpu else (_CHUNK, _SPAN_ELEMENTS)
     while size >= 2 * length:
@@ -45,13 +40,12 @@ def chunk_by_chunk(
     span = size * max(1, span_elements // (batch * heads * size * key_dim))
     count = -(-length // span)
     # split and unbind, not indexing: the backward of each index would fill a tensor of the whole length.
-    spans = [[None] * count if x is None else x.split(span, 2) for x in (query, key, value, log_decay, beta)]
+    spans = [[None] * count if x is None else x.split(span, 2) for x in tokens]
     state = state.flatten(0, 1)
+    to_chunks = partial(_to_chunks, size=size, dtype=state.dtype)
     outputs = []
     for parts in zip(*spans, strict=True):
-        q, k, v, g, b = (None if x is None else _to_chunks(x, size, state.dtype) for x in parts)
-        assert q is not None and k is not None and v is not None
-        out, state = _span(q, k, v, g, b, state, scale)
+        out, state = _span(Tokens(*parts).map(to_chunks), state, scale)
         outputs.append(out.to(value.dtype).transpose(0, 1))
     out = torch.cat(outputs, 1).reshape(batch, heads, -1, value.shape[3])
     return out[:, :, :length], state.unflatten(0, (batch, heads))
@@ -64,15 +58,8 @@ def _to_chunks(x: torch.Tensor, size: int, dtype: torch.dtype) -> torch.Tensor:
     return x.unflatten(2, (-1, size)).permute(2, 0, 1, 3, 4).contiguous().to(dtype).flatten(1, 2)
 
 
-def _span(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    log_decay: torch.Tensor | None,
-    beta: torch.Tensor | None,
-    state: torch.Tensor,
-    scale: float,
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _span(tokens: Tokens, state: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    query, key, value, log_decay, beta = tokens
     readers = query[None] if beta is None else torch.stack([query, key * beta])
     if log_decay is None:
         chunks = _Chunks((readers @ key.mT).tril(), readers, key, None)

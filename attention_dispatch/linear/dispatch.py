@@ -109,14 +109,10 @@ def _is_transformed(request: LinearRequest) -> bool:
 def _run(step: Step, request: LinearRequest) -> LinearResult:
     assert step.linear is not None
     result = step.linear.run(request, step.options)
-    if not isinstance(result, tuple) or (request.return_state and LinearResult(*result).state is None):
-        wanted = (
-            "LinearResult(out, state), or decline return_state"
-            if request.return_state
-            else "LinearResult(out)"
-        )
-        raise AttentionError(f"the linear adapter of provider {step.name!r} must return {wanted}")
-    return LinearResult(*result)
+    if isinstance(result, tuple) and not (request.return_state and LinearResult(*result).state is None):
+        return LinearResult(*result)
+    wanted = "(out, state), or decline return_state" if request.return_state else "(out)"
+    raise AttentionError(f"the linear adapter of provider {step.name!r} must return LinearResult{wanted}")
 
 
 def _can_read_values(query: torch.Tensor) -> bool:

@@ -6,10 +6,8 @@ from collections import defaultdict
 import torch
 
 from attention_dispatch.linear.chunked import chunk_by_chunk
-from attention_dispatch.linear.recurrent import decay_per_token, token_by_token
+from attention_dispatch.linear.recurrent import Tokens, as_tokens, token_by_token
 from attention_dispatch.linear.request import LinearRequest, LinearResult
-
-_Tokens = list[torch.Tensor | None]  # query, key, value, log_decay and beta, each 4-D.
 
 
 def decline(request: LinearRequest, options: None) -> str | None:
@@ -17,30 +15,26 @@ def decline(request: LinearRequest, options: None) -> str | None:
 
 
 def run(request: LinearRequest, options: None) -> LinearResult:
-    query, key, value = request.query, request.key, request.value
-    log_decay = None if request.log_decay is None else decay_per_token(request.log_decay, key)
-    tokens = [query, key, value, log_decay, None if request.beta is None else request.beta[..., None]]
-    state = request.initial_state
+    key, value, state = request.key, request.value, request.initial_state
     if state is None:
         state = key.new_zeros(request.state_shape, dtype=request.state_dtype)
     if key.numel() == 0 or value.numel() == 0:
         nothing = sum(x.flatten()[:0].sum() for x in request.tensors.values())  # Keeps them in the graph.
         return LinearResult(torch.zeros_like(value) + nothing, state.clone())
 
+    tokens = as_tokens(request.query, key, value, request.log_decay, request.beta)
     if request.offsets is None:
         return LinearResult(*_attend(tokens, state, request.scale))
     return LinearResult(*_attend_packed(tokens, state, request.scale, request.offsets))
 
 
-def _attend(tokens: _Tokens, state: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
-    query, key, value, log_decay, beta = tokens
-    assert query is not None and key is not None and value is not None
-    attend = token_by_token if query.shape[2] == 1 else chunk_by_chunk
-    return attend(query, key, value, log_decay, beta, state, scale)
+def _attend(tokens: Tokens, state: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    attend = token_by_token if tokens.query.shape[2] == 1 else chunk_by_chunk
+    return attend(tokens, state, scale)
 
 
 def _attend_packed(
-    tokens: _Tokens, state: torch.Tensor, scale: float, offsets: tuple[int, ...]
+    tokens: Tokens, state: torch.Tensor, scale: float, offsets: tuple[int, ...]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Run documents of like length as one batch. Padding at most doubles the work, and batches are few."""
     lengths = [end - start for start, end in itertools.pairwise(offsets)]
@@ -54,9 +48,7 @@ def _attend_packed(
         source = torch.tensor([offsets[document] for document in documents])[:, None] + steps
         is_token = steps < torch.tensor([lengths[document] for document in documents])[:, None]
         index, is_padding = (source * is_token).to(state.device), ~is_token.to(state.device)[..., None]
-        padded = [
-            None if x is None else x[0][:, index].masked_fill(is_padding, 0).transpose(0, 1) for x in tokens
-        ]
+        padded = tokens.map(lambda x: x[0][:, index].masked_fill(is_padding, 0).transpose(0, 1))  # noqa: B023
         out, last = _attend(padded, state[documents], scale)
         outputs.append(out.transpose(0, 1).flatten(1, 2))
         states.append(last)

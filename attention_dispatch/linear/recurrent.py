@@ -1,29 +1,41 @@
 """Linear attention one token at a time: its definition, and the quickest way to take a single token."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
+from torch import Tensor
 
 
-def decay_per_token(log_decay: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-    """Any form of `log_decay` as (batch, heads, length, 1 or key_dim)."""
-    if log_decay.dim() == 1:
-        return log_decay[:, None, None].expand(*key.shape[:3], 1)
-    return log_decay[..., None] if log_decay.dim() == 3 else log_decay
+class Tokens(NamedTuple):
+    """Each is (batch, heads, length, dim). That of `beta` is 1, and that of `log_decay` 1 or the key's."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    log_decay: Tensor | None
+    beta: Tensor | None
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
+        log_decay, beta = (None if x is None else change(x) for x in (self.log_decay, self.beta))
+        return Tokens(change(self.query), change(self.key), change(self.value), log_decay, beta)
 
 
-def token_by_token(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    log_decay: torch.Tensor | None,
-    beta: torch.Tensor | None,
-    state: torch.Tensor,
-    scale: float,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and the last state, summed in the state's dtype. `log_decay` and `beta` are 4-D too."""
-    out_dtype = value.dtype
-    query, key, value = (x.to(state.dtype) for x in (query, key, value))
-    decays = None if log_decay is None else log_decay.to(state.dtype).exp()[..., None].unbind(2)
-    betas = None if beta is None else beta.to(state.dtype).split(1, 2)
+def as_tokens(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor | None = None, beta: Tensor | None = None
+) -> Tokens:
+    if log_decay is not None and log_decay.dim() == 1:
+        log_decay = log_decay[:, None].expand(key.shape[:3])
+    if log_decay is not None and log_decay.dim() == 3:
+        log_decay = log_decay[..., None]
+    return Tokens(query, key, value, log_decay, None if beta is None else beta[..., None])
+
+
+def token_by_token(tokens: Tokens, state: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The output and the last state, summed in the state's dtype."""
+    query, key, value, log_decay, beta = tokens.map(lambda x: x.to(state.dtype))
+    decays = None if log_decay is None else log_decay.exp()[..., None].unbind(2)
+    betas = None if beta is None else beta.split(1, 2)
     outputs = []
     for token, (q, k, write) in enumerate(zip(*(x.split(1, 2) for x in (query, key, value)), strict=True)):
         if decays is not None:
@@ -32,4 +44,4 @@ def token_by_token(
             write = betas[token] * (write - k @ state)
         state = torch.addcmul(state, k.mT, write)
         outputs.append(q @ state)
-    return (torch.cat(outputs, 2) * scale).to(out_dtype), state
+    return (torch.cat(outputs, 2) * scale).to(tokens.value.dtype), state

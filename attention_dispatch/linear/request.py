@@ -54,11 +54,7 @@ class LinearRequest:
     def features(self) -> frozenset[str]:
         """What the call asks beyond the plain recurrence. An adapter declines any that it does not list."""
         asked = [name for name in self.tensors if name not in ("query", "key", "value")]
-        flags = {
-            "cu_seqlens": self.offsets is not None,
-            "return_state": self.return_state,
-            "grad": self.needs_grad,
-        }
+        flags = {"cu_seqlens": bool(self.offsets), "return_state": self.return_state, "grad": self.needs_grad}
         return frozenset(asked + [name for name, is_set in flags.items() if is_set])
 
 
