@@ -1,8 +1,8 @@
 """A case, and the call that it makes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Concatenate, Literal, ParamSpec
 
 import torch
 
@@ -74,13 +74,22 @@ class CaseCall:
     def map_qkv(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self.query, self.key, self.value = change(self.query), change(self.key), change(self.value)
 
-    def hide(self, keep: torch.Tensor, attn_mask: object) -> None:
-        """Passes `attn_mask`, which should keep what `keep` does."""
-        self.arguments["attn_mask"] = attn_mask
+    def hide(self, keep: torch.Tensor, attn_mask: object = None) -> None:
+        """Passes `attn_mask`, which should keep what `keep` does. By default it is a copy of `keep`."""
+        self.arguments["attn_mask"] = keep.clone() if attn_mask is None else attn_mask
         self.keep = keep
+
+    def add_bias(self, bias: torch.Tensor) -> None:
+        self.arguments["attn_mask"] = self.meaning["bias"] = bias
 
 
 Edit = Callable[[CaseCall], None]
+Parameters = ParamSpec("Parameters")
+
+
+def parametrised(edit: Callable[Concatenate[CaseCall, Parameters], None]) -> Callable[Parameters, Edit]:
+    """An edit that a case names with its parameters, as in `window(100)`, and that gets its call later."""
+    return lambda *args, **kwargs: lambda call: edit(call, *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,7 @@ class Case:
     `gradients` compares them with the reference ("right"), or only asks that they be "finite" where the
     problem is too ill-conditioned. `cancelling` names those that even an exact kernel loses to cancellation
     in 16 bits, and `slack` widens its other bounds. `saturating` names those that no kernel can get, as they
-    hang on how far a weight is from 1. `procedure` names a function of `procedures.PROCEDURES`.
+    hang on how far a weight is from 1. `procedure` takes the place of `procedures.compare`.
     """
 
     name: str
@@ -107,7 +116,7 @@ class Case:
     slack: float = 1
     cancelling: tuple[str, ...] = ()
     saturating: tuple[str, ...] = ()
-    procedure: str = "compare"
+    procedure: Callable[[Any], Iterable[dict[str, float]]] | None = None
     # Our kernels record the second call of a geometry, and replay it from the third.
     rounds: int = 3
     huge: bool = False
@@ -116,10 +125,6 @@ class Case:
     @property
     def variant(self) -> tuple[object, ...]:
         return self.family, self.dtype, self.shape[3], self.gradients is not None, self.huge
-
-    def calls(self, device: torch.device) -> list[CaseCall]:
-        """One for each round. They are alive together, so that both their addresses and values differ."""
-        return [self.build(device, seed) for seed in range(self.rounds)]
 
     def build(self, device: torch.device, seed: int = 0) -> CaseCall:
         batch, heads, q_len, head_dim = self.shape

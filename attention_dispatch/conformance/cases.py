@@ -11,6 +11,8 @@ import torch
 
 from attention_dispatch.conformance import edits as e
 from attention_dispatch.conformance import mask_edits as m
+from attention_dispatch.conformance import procedures as p
+from attention_dispatch.conformance import streams
 from attention_dispatch.conformance.calls import Case
 
 _DIM_64 = (2, 4, 333, 64)
@@ -20,18 +22,18 @@ _DENSE = m.random_mask(None, 1, None, None)
 
 _PLAIN = [
     Case("plain", "plain"),
-    Case("scale", "plain", (e.scale(0.3),)),
+    Case("scale", "plain", (e.passing(scale=0.3),)),
     Case("gqa", "plain", kv_heads=2),
     Case("cross", "plain", k_len=77),
     Case("decode", "plain", shape=(2, 4, 1, 128), k_len=333, kv_heads=1),
     Case("one-key", "plain", k_len=1),
     Case("lse", "lse", lse=True),
-    Case("lse-halves", "keys", lse=True, procedure="halves"),
+    Case("lse-halves", "keys", lse=True, procedure=p.halves),
     Case("float16", "plain", shape=_DIM_64, dtype=torch.float16),
     Case("float32", "plain", shape=_DIM_64, dtype=torch.float32),
     Case("float64", "plain", shape=_DIM_64, dtype=torch.float64),
     Case(
-        "float32-matmul-high", "keys", (_PADDED,), _DIM_64, dtype=torch.float32, procedure="matmul_precision"
+        "float32-matmul-high", "keys", (_PADDED,), _DIM_64, dtype=torch.float32, procedure=p.matmul_precision
     ),
     Case("autocast-mixed", "plain", (e.mixed_under_autocast,)),
     *(Case(f"dim-{dim}", "plain", shape=(2, 4, 150, dim)) for dim in (40, 64, 72, 80, 96, 160, 256)),
@@ -45,16 +47,16 @@ _LAYOUTS = [
     Case("unaligned", "layout", (e.unaligned,)),
     Case("unaligned-batch", "layout", (e.unaligned_stride(0),)),
     Case("unaligned-heads", "layout", (e.unaligned_stride(1),)),
-    Case("unaligned-compiled", "plain", shape=(2, 4, 150, 64), procedure="compiled_slices"),
+    Case("unaligned-compiled", "plain", shape=(2, 4, 150, 64), procedure=p.compiled_slices),
     Case("cache-slice", "layout", (e.cache_slice,)),
     Case("broadcast-keys", "layout", (e.shared_keys,)),
     Case("expanded-keys", "layout", (e.expanded_keys,)),
     Case("three-dims", "layout", (e.no_batch,)),
     Case("five-dims", "layout", (e.two_batch_dims,)),
-    Case("output-layout", "keys", (_PADDED,), procedure="output_layout"),
-    Case("output-layout-transposed", "keys", (_PADDED, e.transposed), procedure="output_layout"),
+    Case("output-layout", "keys", (_PADDED,), procedure=p.output_layout),
+    Case("output-layout-transposed", "keys", (_PADDED, e.transposed), procedure=p.output_layout),
     Case(
-        "output-layout-float32", "keys", (_PADDED,), _DIM_64, dtype=torch.float32, procedure="output_layout"
+        "output-layout-float32", "keys", (_PADDED,), _DIM_64, dtype=torch.float32, procedure=p.output_layout
     ),
 ]
 
@@ -65,23 +67,23 @@ _VALUES = [
     Case("zero-value-channel", "plain", (e.zero_value_channel,)),
     Case("zero-value-head", "plain", (e.zero_value_head,)),
     Case("zero-query-block", "plain", (e.zero_query_block,)),
-    Case("long-sum", "plain", (e.offset_values,), (1, 1, 64, 128), lossy_bound=0.01, procedure="long_sum"),
+    Case("long-sum", "plain", (e.offset_values,), (1, 1, 64, 128), lossy_bound=0.01, procedure=p.long_sum),
     Case("large-scores", "dense", (e.huge_equal_scores, _DENSE), (2, 4, 150, 64), k_len=270),
-    Case("nan-query", "plain", (e.nan_query,), procedure="nan"),
-    Case("nan-key", "plain", (e.nan_key,), procedure="nan"),
+    Case("nan-query", "plain", (e.nan_query,), procedure=p.nan),
+    Case("nan-key", "plain", (e.nan_key,), procedure=p.nan),
 ]
 
 _UNSEEN = [
-    Case("unseen-causal", "causal", (m.is_causal,), procedure="unseen"),
-    Case("unseen-window", "band", (m.window(100),), procedure="unseen"),
-    Case("unseen-documents", "runs", (m.documents,), procedure="unseen"),
-    Case("unseen-dense", "dense", (m.documents, m.as_dense), procedure="unseen"),
-    Case("unseen-padding", "keys", (_PADDED,), procedure="unseen"),
+    Case("unseen-causal", "causal", (m.is_causal,), procedure=p.unseen),
+    Case("unseen-window", "band", (m.window(100),), procedure=p.unseen),
+    Case("unseen-documents", "runs", (m.documents,), procedure=p.unseen),
+    Case("unseen-dense", "dense", (m.documents, m.as_dense), procedure=p.unseen),
+    Case("unseen-padding", "keys", (_PADDED,), procedure=p.unseen),
 ]
 
 _CAUSAL = [
     Case("causal", "causal", (m.is_causal,)),
-    Case("causal-scale", "causal", (m.is_causal, e.scale(0.3))),
+    Case("causal-scale", "causal", (m.is_causal, e.passing(scale=0.3))),
     Case("causal-gqa", "causal", (m.is_causal,), kv_heads=2),
     Case("causal-whole-tiles", "causal", (m.is_causal,), shape=(1, 4, 512, 128)),
     Case("causal-transposed", "causal", (m.is_causal, e.transposed)),
@@ -128,7 +130,7 @@ _TENSOR_MASKS = [
     Case("dense-documents", "dense", (m.documents, m.as_dense)),
     Case("dense-empty-row", "dense", (m.empty_row,)),
     Case("dense-over-queries", "dense", (m.random_mask(None, 1, None, 1),), (2, 4, 150, 64), k_len=270),
-    Case("dense-fresh-masks", "dense", (m.documents,), procedure="fresh_masks"),
+    Case("dense-fresh-masks", "dense", (m.documents,), procedure=p.fresh_masks),
     Case("float-inf", "bias", (m.empty_row, m.as_float(-math.inf))),
     Case("float-min-first-tile", "bias", (m.first_tile_hidden, m.as_float(None)), shape=(2, 12, 441, 64)),
     Case("float-low", "bias", (m.low_bias(-1e30),)),
@@ -148,18 +150,18 @@ _STRUCTURED_MASKS = [
     Case("window-or-first-keys", "structure", (m.window_or_first_keys,)),
     Case("window-and-bias", "bias", (m.window_and_bias,)),
     Case("blockmask", "structure", (m.block_mask,)),
-    Case("blockmask-changing", "structure", shape=(2, 4, 128, 128), procedure="changing_mask_mod"),
+    Case("blockmask-changing", "structure", shape=(2, 4, 128, 128), procedure=p.changing_mask_mod),
 ]
 
 _ARGUMENTS = [
     # On normal inputs a cap of 20 changes too little to be missed if it were dropped.
-    Case("softcap", "softcap", (e.sharp_queries, e.softcap(20.0))),
-    Case("softcap-tight", "softcap", (m.is_causal, e.sharp_queries, e.softcap(2.0))),
+    Case("softcap", "softcap", (e.sharp_queries, e.passing(softcap=20.0))),
+    Case("softcap-tight", "softcap", (m.is_causal, e.sharp_queries, e.passing(softcap=2.0))),
     Case("sinks", "sinks", (m.is_causal, e.sinks), lse=True),
     Case("score-mod", "score-mod", (e.score_mod,)),
-    Case("dropout", "dropout", (e.dropout(0.5),), k_len=128, procedure="dropout"),
+    Case("dropout", "dropout", (e.dropout(0.5),), k_len=128, procedure=p.dropout),
     # Not a half, where confusing p with 1 - p would go unseen.
-    Case("dropout-causal", "dropout", (m.is_causal, e.dropout(0.25)), (2, 4, 128, 128), procedure="dropout"),
+    Case("dropout-causal", "dropout", (m.is_causal, e.dropout(0.25)), (2, 4, 128, 128), procedure=p.dropout),
 ]
 
 _FORWARD = [*_PLAIN, *_LAYOUTS, *_VALUES, *_UNSEEN, *_CAUSAL, *_TENSOR_MASKS, *_STRUCTURED_MASKS, *_ARGUMENTS]
@@ -178,11 +180,11 @@ _BACKWARD = [
     Case("grad-opposed-decode", "plain", (e.opposed,), (1, 4, 1, 64), k_len=128, gradients="finite"),
     Case(
         "grad-alternating", "plain", shape=(2, 4, 128, 64), gradients="right",
-        procedure="alternating_gradients",
+        procedure=p.alternating_gradients,
     ),
     Case(
         "grad-scaled-loss", "dense", (m.triples, e.loss_scale), _DIM_64, dtype=torch.float16,
-        gradients="right", procedure="overflow",
+        gradients="right", procedure=p.overflow,
     ),
     # float32 holds these scores in steps of 2 eps of float16. In 8 bits nothing is left of them.
     Case(
@@ -205,11 +207,11 @@ _STREAMS = [
     replace(case, name=f"{prefix}-{case.name}", procedure=procedure, needs_gpu=True)
     for case in (*_FORWARD, *_BACKWARD)
     if case.name in ("plain", "dense", "documents-causal", "grad-causal", "grad-keys-gqa")
-    for prefix, procedure in (("stream", "side_stream"), ("graph", "cuda_graph"))
+    for prefix, procedure in (("stream", streams.side_stream), ("graph", streams.cuda_graph))
 ]
 
 _HUGE = [
-    Case("huge-gqa-memory", "keys", (m.key_mask((8000, None)),), (1, 32, 8192, 128), 8, procedure="memory"),
+    Case("huge-gqa-memory", "keys", (m.key_mask((8000, None)),), (1, 32, 8192, 128), 8, procedure=p.memory),
     Case("huge-offsets", "causal", (m.is_causal, e.fused), shape=(1, 56, 100_000, 128)),
     Case("huge-batch", "causal", (m.is_causal,), shape=(65_600, 1, 16, 128)),
 ]

@@ -1,7 +1,8 @@
 """Runs one call on one provider, and compares what comes back with the reference."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,22 +16,6 @@ from attention_dispatch.conformance.route import Route
 Errors = dict[str, float]
 
 
-class Bounds(NamedTuple):
-    """The most relative error of the output and of gradients, and the most RMS difference of the LSE."""
-
-    out: float
-    gradient: float
-    lse: float
-
-
-def bounds_for(case: Case, lossy: bool) -> Bounds:
-    if lossy:
-        return Bounds(case.lossy_bound, 1.6 * case.lossy_bound, 0.05)
-    # Half-precision kernels sum in float32 and lose only a few roundings. Wider ones round at every step.
-    unit = torch.finfo(case.dtype).eps * (1 if case.dtype.itemsize == 2 else 64) * case.slack
-    return Bounds(unit, 2 * unit, unit)
-
-
 # One bad row among thousands hardly moves the whole tensor's error, so rows get a looser bound of their own.
 _ROW_SLACK = 6
 
@@ -42,10 +27,6 @@ class Results(NamedTuple):
     lse: torch.Tensor | None
     gradients: dict[str, torch.Tensor]
 
-    def clone(self) -> "Results":
-        gradients = {name: gradient.clone() for name, gradient in self.gradients.items()}
-        return Results(self.out.clone(), None if self.lse is None else self.lse.clone(), gradients)
-
 
 @dataclass(frozen=True)
 class Comparison:
@@ -54,16 +35,25 @@ class Comparison:
     route: Route
     case: Case
     lossy: bool
+    device: torch.device
 
     @property
-    def bounds(self) -> Bounds:
-        return bounds_for(self.case, self.lossy)
+    def bound(self) -> float:
+        """The most relative error of the output. Those of gradients and the LSE follow from it."""
+        if self.lossy:
+            return self.case.lossy_bound
+        # Half-precision kernels sum in float32 and lose only a few roundings. Wider ones round at every step.
+        dtype = self.case.dtype
+        return torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 64) * self.case.slack
+
+    def calls(self, rounds: int | None = None) -> list[CaseCall]:
+        """One for each round. They are alive together, so that both their addresses and values differ."""
+        return [self.case.build(self.device, seed) for seed in range(rounds or self.case.rounds)]
 
     def compare(self, call: CaseCall) -> Errors:
         """Runs the call, and returns its errors. Raises `Wrong` at the first that is out of bounds."""
-        before = Snapshot(call, self.case.huge)
-        results = self.run(call)
-        before.require_unchanged()
+        with inputs_unchanged(call, self.case.huge):
+            results = self.run(call)
         return self.judge(call, results)
 
     def run(self, call: CaseCall) -> Results:
@@ -71,7 +61,7 @@ class Comparison:
         leaves = {}
         if self.case.gradients:
             call.map_qkv(lambda x: x.detach())
-            leaves = {name: tensor.requires_grad_() for name, tensor in _differentiable(call)}
+            leaves = {name: tensor.requires_grad_() for name, tensor in _inputs(call).items()}
         out, lse = self.route.attend(call, self.case.lse)
         _require_form("the output", out, call.out_shape, self.case.dtype)
         if self.case.lse:
@@ -90,11 +80,7 @@ class Comparison:
     def judge(self, call: CaseCall, results: Results, excused: Mapping[str, torch.Tensor] = {}) -> Errors:
         """`excused` marks, by the input's name, the elements of its gradient that may be anything."""
         out, lse, gradients = results
-        wide = {
-            name: x.detach().double().requires_grad_()
-            for name, x in _differentiable(call)
-            if name in gradients
-        }
+        wide = {name: _inputs(call)[name].detach().double().requires_grad_() for name in gradients}
         if self.case.huge:
             rows = reference.sample_rows(call.q_len, call.device)
             out = out[:, :, rows]
@@ -102,7 +88,7 @@ class Comparison:
                 call.query[:, :, rows], call.key, call.value, call.visible(rows)
             )
         else:
-            inputs: Any = call.meaning | {"query": call.query, "key": call.key, "value": call.value} | wide
+            inputs: Any = call.meaning | _inputs(call) | wide
             expected = reference.attention(**inputs, keep=call.visible())
 
         errors = {"out": self._output_error(out, *(x.detach() for x in expected))}
@@ -120,10 +106,10 @@ class Comparison:
     def _output_error(self, out: torch.Tensor, expected: torch.Tensor, expected_lse: torch.Tensor) -> float:
         if out[expected_lse.isneginf()].ne(0).any():
             raise Wrong("a row with no key is not zero")
-        error = _within("the output", reference.relative_error(out, expected), self.bounds.out)
+        error = _within("the output", reference.relative_error(out, expected), self.bound)
         sizes = expected.norm(dim=-1)
         by_row = (out - expected).norm(dim=-1) / sizes.clamp_min(sizes.square().mean().sqrt() + 1e-30)
-        _within("the output's worst row", by_row.max().item(), _ROW_SLACK * self.bounds.out)
+        _within("the output's worst row", by_row.max().item(), _ROW_SLACK * self.bound)
         return error
 
     def _lse_error(self, lse: torch.Tensor, expected: torch.Tensor) -> float:
@@ -131,7 +117,7 @@ class Comparison:
         if not lse[empty].isneginf().all():
             raise Wrong("the LSE of a row with no key is not -inf")
         error = torch.where(empty, 0, lse - expected).square().mean().sqrt().item()
-        return _within("the LSE", error, self.bounds.lse)
+        return _within("the LSE", error, 0.05 if self.lossy else self.bound)
 
     def _gradient_error(
         self, name: str, gradient: torch.Tensor, expected: torch.Tensor, empty_rows: torch.Tensor
@@ -146,35 +132,26 @@ class Comparison:
         if self.case.gradients == "finite" or name in unjudged:
             return {}
         error = reference.relative_error(gradient, expected)
-        return {f"grad_{name}": _within(what, error, self.bounds.gradient)}
+        return {f"grad_{name}": _within(what, error, (1.6 if self.lossy else 2) * self.bound)}
 
 
-def worst(rounds: Iterable[Errors]) -> Errors:
-    """The largest error of each kind."""
-    errors: Errors = {}
-    for one in rounds:
-        errors |= {name: max(error, errors.get(name, 0.0)) for name, error in one.items()}
-    return errors
+@contextmanager
+def inputs_unchanged(call: CaseCall, huge: bool = False) -> Iterator[None]:
+    """Raises `Wrong` if the block writes to the call's tensors. Of a huge call, it checks every 97th row."""
+    step = 97 if huge else 1
+    watched = {name: x.detach()[..., ::step, :] for name, x in _inputs(call).items() if x.dim() > 1}
+    watched |= {name: x for name, x in call.arguments.items() if type(x) is torch.Tensor}
+    copies = {name: x.detach().clone() for name, x in watched.items()}
+    yield
+    for name, tensor in watched.items():
+        if not torch.equal(tensor, copies[name]):
+            raise Wrong(f"the caller's {name} was overwritten")
 
 
-class Snapshot:
-    """A call's tensors as they were before it ran. Of a huge call, every 97th row."""
-
-    def __init__(self, call: CaseCall, huge: bool) -> None:
-        step = 97 if huge else 1
-        self._watched = {name: x.detach()[..., ::step, :] for name, x in _differentiable(call) if x.dim() > 1}
-        self._watched |= {name: x for name, x in call.arguments.items() if type(x) is torch.Tensor}
-        self._copies = {name: x.detach().clone() for name, x in self._watched.items()}
-
-    def require_unchanged(self) -> None:
-        for name, tensor in self._watched.items():
-            if not torch.equal(tensor, self._copies[name]):
-                raise Wrong(f"the caller's {name} was overwritten")
-
-
-def _differentiable(call: CaseCall) -> Iterator[tuple[str, torch.Tensor]]:
-    yield from (("query", call.query), ("key", call.key), ("value", call.value))
-    yield from ((name, call.meaning[name]) for name in ("bias", "sinks") if name in call.meaning)
+def _inputs(call: CaseCall) -> dict[str, torch.Tensor]:
+    """Those that may have a gradient, by their names in the reference."""
+    extras = {name: x for name, x in call.meaning.items() if name in ("bias", "sinks")}
+    return {"query": call.query, "key": call.key, "value": call.value, **extras}
 
 
 def _require_form(

@@ -1,8 +1,10 @@
 """What cases do to a plain call: its layout, its values and its arguments. Masks are in `mask_edits`."""
 
+from collections.abc import Callable
+
 import torch
 
-from attention_dispatch.conformance.calls import CaseCall, Edit
+from attention_dispatch.conformance.calls import CaseCall, Edit, parametrised
 
 
 def as_blhd(x: torch.Tensor) -> torch.Tensor:
@@ -10,31 +12,27 @@ def as_blhd(x: torch.Tensor) -> torch.Tensor:
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def transposed(call: CaseCall) -> None:
-    call.map_qkv(as_blhd)
+@parametrised
+def _each_input(call: CaseCall, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    call.map_qkv(change)
+
+
+transposed = _each_input(as_blhd)
+last_stride_2 = _each_input(lambda x: torch.stack([x, -x], -1)[..., 0])
+unaligned = _each_input(lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape))
+no_batch = _each_input(lambda x: x[0])
+two_batch_dims = _each_input(lambda x: x.unflatten(1, (2, -1)))
 
 
 def fused(call: CaseCall) -> None:
     """Views of one projection's output."""
-    qkv_bl3hd = torch.stack([x.transpose(1, 2) for x in (call.query, call.key, call.value)], 2)
+    qkv_bl3hd = torch.stack([x.transpose(1, 2) for x in call.qkv], 2)
     call.query, call.key, call.value = (x.transpose(1, 2) for x in qkv_bl3hd.unbind(2))
-
-
-def last_stride_2(call: CaseCall) -> None:
-    call.map_qkv(lambda x: torch.stack([x, -x], -1)[..., 0])
-
-
-def unaligned(call: CaseCall) -> None:
-    call.map_qkv(lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape))
 
 
 def unaligned_stride(dim: int) -> Edit:
     """A gap of 4 elements after each batch row (0) or head (1), so that every other one starts unaligned."""
-
-    def with_gaps(x: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.pad(x.flatten(dim + 1), (0, 4))[..., :-4].view(x.shape)
-
-    return lambda call: call.map_qkv(with_gaps)
+    return _each_input(lambda x: torch.nn.functional.pad(x.flatten(dim + 1), (0, 4))[..., :-4].view(x.shape))
 
 
 def cache_slice(call: CaseCall) -> None:
@@ -50,14 +48,6 @@ def shared_keys(call: CaseCall) -> None:
 
 def expanded_keys(call: CaseCall) -> None:
     call.key, call.value = (x[:1, :1].expand_as(x) for x in (call.key, call.value))
-
-
-def no_batch(call: CaseCall) -> None:
-    call.map_qkv(lambda x: x[0])
-
-
-def two_batch_dims(call: CaseCall) -> None:
-    call.map_qkv(lambda x: x.unflatten(1, (2, -1)))
 
 
 def mixed_under_autocast(call: CaseCall) -> None:
@@ -80,16 +70,16 @@ def dominant_key(call: CaseCall) -> None:
     call.key[..., 0, 0] = 7 * call.query.shape[-1] ** 0.5 / 4
 
 
-def zero_value_channel(call: CaseCall) -> None:
-    call.value[..., 3] = 0
+@parametrised
+def _fill(call: CaseCall, name: str, index: tuple[object, ...], number: float) -> None:
+    getattr(call, name)[index] = number
 
 
-def zero_value_head(call: CaseCall) -> None:
-    call.value[:, 1] = 0
-
-
-def zero_query_block(call: CaseCall) -> None:
-    call.query[:, :, :256] = 0
+zero_value_channel = _fill("value", (..., 3), 0)
+zero_value_head = _fill("value", (slice(None), 1), 0)
+zero_query_block = _fill("query", (..., slice(256), slice(None)), 0)
+nan_query = _fill("query", (0, 0, 5, 3), torch.nan)
+nan_key = _fill("key", (0, 0, 205, 3), torch.nan)
 
 
 def opposed(call: CaseCall) -> None:
@@ -116,14 +106,6 @@ def outlier_channels(call: CaseCall) -> None:
     call.key[..., :4] += 200
 
 
-def nan_query(call: CaseCall) -> None:
-    call.query[0, 0, 5, 3] = torch.nan
-
-
-def nan_key(call: CaseCall) -> None:
-    call.key[0, 0, 205, 3] = torch.nan
-
-
 def gradient_of_sum(call: CaseCall) -> None:
     """The gradient of `out.sum()` has stride 0."""
     call.edit_grad_out = lambda grad_out: grad_out.new_ones(()).expand_as(grad_out)
@@ -133,18 +115,11 @@ def loss_scale(call: CaseCall) -> None:
     call.edit_grad_out = lambda grad_out: grad_out.clamp(-6, 6) * 1e4
 
 
-def scale(value: float) -> Edit:
-    def edit(call: CaseCall) -> None:
-        call.arguments["scale"] = call.meaning["scale"] = value
-
-    return edit
-
-
-def softcap(value: float) -> Edit:
-    def edit(call: CaseCall) -> None:
-        call.arguments["softcap"] = call.meaning["softcap"] = value
-
-    return edit
+@parametrised
+def passing(call: CaseCall, **arguments: float) -> None:
+    """Arguments that the reference takes under the same names."""
+    call.arguments |= arguments
+    call.meaning |= arguments
 
 
 def sinks(call: CaseCall) -> None:
@@ -165,12 +140,9 @@ def score_mod(call: CaseCall) -> None:
     call.meaning["edit_scores"] = lambda scores: _by_distance(scores, b, h, *call.indices())
 
 
-def dropout(p: float) -> Edit:
+@parametrised
+def dropout(call: CaseCall, p: float) -> None:
     """With the identity for values, the output is the matrix of weights, and shows which were dropped."""
-
-    def edit(call: CaseCall) -> None:
-        call.query = call.query / 4  # No weight is so small that it rounds to zero.
-        call.value = torch.eye(call.k_len).to(call.value).expand_as(call.value).contiguous()
-        call.arguments["dropout_p"] = p
-
-    return edit
+    call.query = call.query / 4  # No weight is so small that it rounds to zero.
+    call.value = torch.eye(call.k_len).to(call.value).expand_as(call.value).contiguous()
+    call.arguments["dropout_p"] = p

@@ -5,14 +5,14 @@ import itertools
 import torch
 
 from attention_dispatch import masks
-from attention_dispatch.conformance.calls import CaseCall, Edit
+from attention_dispatch.conformance.calls import CaseCall, Edit, parametrised
 
 
 def is_causal(call: CaseCall) -> None:
     call.arguments["is_causal"] = call.causal = True
 
 
-def _keys_without(call: CaseCall, spans: tuple[tuple[int, int | None], ...]) -> torch.Tensor:
+def keys_without(call: CaseCall, *spans: tuple[int, int | None]) -> torch.Tensor:
     keep = torch.ones(call.batch, 1, 1, call.k_len, dtype=torch.bool, device=call.device)
     for start, stop in spans:
         keep[-1, ..., start:stop] = False
@@ -21,41 +21,27 @@ def _keys_without(call: CaseCall, spans: tuple[tuple[int, int | None], ...]) -> 
 
 def key_mask(*spans: tuple[int, int | None]) -> Edit:
     """A bool mask that hides these keys of the last batch row."""
-
-    def edit(call: CaseCall) -> None:
-        keep = _keys_without(call, spans)
-        call.hide(keep, keep.clone())
-
-    return edit
+    return lambda call: call.hide(keys_without(call, *spans))
 
 
 def loud_hidden_keys(call: CaseCall) -> None:
-    keep = call.indices()[1] < 200
     call.key[:, :, 200:] = call.value[:, :, 200:] = 3e4
-    call.hide(keep, keep.clone()[None, None])
+    call.hide((call.indices()[1] < 200)[None, None])
 
 
-def random_mask(*dims: int | None) -> Edit:
+@parametrised
+def random_mask(call: CaseCall, *dims: int | None) -> None:
     """A bool mask, with size 1 where `dims` says so and the full size where it has None."""
-
-    def edit(call: CaseCall) -> None:
-        full = (*call.query.shape[:3], call.k_len)[-len(dims) :]
-        keep = call.normal(*(dim or size for dim, size in zip(dims, full, strict=True))) > -0.5
-        call.hide(keep, keep.clone())
-
-    return edit
+    full = (*call.query.shape[:3], call.k_len)[-len(dims) :]
+    call.hide(call.normal(*(dim or size for dim, size in zip(dims, full, strict=True))) > -0.5)
 
 
 def all_true(call: CaseCall) -> None:
-    call.arguments["attn_mask"] = torch.ones(
-        1, 1, call.q_len, call.k_len, dtype=torch.bool, device=call.device
-    )
+    call.hide(torch.ones(1, 1, call.q_len, call.k_len, dtype=torch.bool, device=call.device))
 
 
 def empty_row(call: CaseCall) -> None:
-    random_mask(None, 1, None, None)(call)
-    assert call.keep is not None
-    call.keep[:, :, 5] = call.arguments["attn_mask"][:, :, 5] = False
+    call.hide((call.normal(call.batch, 1, call.q_len, call.k_len) > -0.5) & (call.indices()[0] != 5))
 
 
 def as_dense(call: CaseCall) -> None:
@@ -64,51 +50,40 @@ def as_dense(call: CaseCall) -> None:
     call.arguments["attn_mask"] = call.keep.expand(call.batch, 1, call.q_len, call.k_len).clone()
 
 
-def as_float(hidden: float | None) -> Edit:
+@parametrised
+def as_float(call: CaseCall, hidden: float | None) -> None:
     """Passes the bool tensor as 0 and `hidden` instead; None stands for the dtype's minimum."""
-
-    def edit(call: CaseCall) -> None:
-        keep = call.arguments["attn_mask"]
-        low = torch.finfo(call.query.dtype).min if hidden is None else hidden
-        call.arguments["attn_mask"] = call.query.new_zeros(keep.shape).masked_fill(~keep, low)
-
-    return edit
+    keep = call.arguments["attn_mask"]
+    low = torch.finfo(call.query.dtype).min if hidden is None else hidden
+    call.arguments["attn_mask"] = call.query.new_zeros(keep.shape).masked_fill(~keep, low)
 
 
 def first_tile_hidden(call: CaseCall) -> None:
-    call.hide(call.indices()[1] >= 128, None)
-    as_dense(call)
+    call.hide((call.indices()[1] >= 128).repeat(call.batch, 1, call.q_len, 1))
 
 
 def bias(call: CaseCall) -> None:
-    call.arguments["attn_mask"] = call.meaning["bias"] = call.normal(
-        1, call.query.shape[1], call.q_len, call.k_len
-    )
+    call.add_bias(call.normal(1, call.query.shape[1], call.q_len, call.k_len))
 
 
-def low_bias(low: float) -> Edit:
+@parametrised
+def low_bias(call: CaseCall, low: float) -> None:
     """A finite bias hides nothing from the first batch row, where every key has it."""
-
-    def edit(call: CaseCall) -> None:
-        bias = call.query.new_full((call.batch, 1, call.q_len, call.k_len), low)
-        bias[1:, :, :, :200] = 0
-        call.arguments["attn_mask"] = call.meaning["bias"] = bias
-
-    return edit
+    bias = call.query.new_full((call.batch, 1, call.q_len, call.k_len), low)
+    bias[1:, :, :, :200] = 0
+    call.add_bias(bias)
 
 
 def key_bias(call: CaseCall) -> None:
-    call.arguments["attn_mask"] = call.meaning["bias"] = call.normal(call.batch, 1, 1, call.k_len)
+    call.add_bias(call.normal(call.batch, 1, 1, call.k_len))
 
 
-def window(left: int, right: int = 0, *, bottom_right: bool = False) -> Edit:
-    def edit(call: CaseCall) -> None:
-        i, j = call.indices()
-        i = i + (call.k_len - call.q_len if bottom_right else 0)
-        mask = masks.sliding_window(left, right, align="bottom_right" if bottom_right else "top_left")
-        call.hide((i - left <= j) & (j <= i + right), mask)
-
-    return edit
+@parametrised
+def window(call: CaseCall, left: int, right: int = 0, *, bottom_right: bool = False) -> None:
+    i, j = call.indices()
+    i = i + (call.k_len - call.q_len if bottom_right else 0)
+    mask = masks.sliding_window(left, right, align="bottom_right" if bottom_right else "top_left")
+    call.hide((i - left <= j) & (j <= i + right), mask)
 
 
 def causal_bottom_right(call: CaseCall) -> None:
@@ -131,30 +106,28 @@ def causal_bias_upper_left(call: CaseCall) -> None:
 
 
 def key_padding(call: CaseCall) -> None:
-    keep = _keys_without(call, ((0, 140), (300, None)))
+    keep = keys_without(call, (0, 140), (300, None))
     call.hide(keep, masks.key_padding(keep[:, 0, 0]))
 
 
-def _same(ids: torch.Tensor) -> torch.Tensor:
-    return ids[:, None, :, None] == ids[:, None, None, :]
+def _by_id(call: CaseCall, ids: torch.Tensor) -> None:
+    call.hide(ids[:, None, :, None] == ids[:, None, None, :], masks.documents(ids))
 
 
 def documents(call: CaseCall) -> None:
     """Runs of 150 tokens in the first batch row, and of 300 in the second."""
-    ids = call.indices()[1] // torch.arange(150, 150 * call.batch + 1, 150, device=call.device)[:, None]
-    call.hide(_same(ids), masks.documents(ids))
+    lengths = torch.arange(150, 150 * call.batch + 1, 150, device=call.device)
+    _by_id(call, call.indices()[1] // lengths[:, None])
 
 
 def triples(call: CaseCall) -> None:
     """Each row sees three keys, so that its weights and their gradients are large."""
     i, j = call.indices()
-    call.hide(i // 3 == j // 3, None)
-    as_dense(call)
+    call.hide((i // 3 == j // 3).repeat(call.batch, 1, 1, 1))
 
 
 def scattered_documents(call: CaseCall) -> None:
-    ids = (call.indices()[1] // 7 % 3).expand(call.batch, -1)
-    call.hide(_same(ids), masks.documents(ids))
+    _by_id(call, (call.indices()[1] // 7 % 3).expand(call.batch, -1))
 
 
 def packed(call: CaseCall) -> None:

@@ -10,6 +10,7 @@ from attention_dispatch.utils.text import table
 
 Status = Literal["right", "declined", "wrong", "torch_fault", "skipped", "unavailable"]
 _SERVED = ("right", "wrong", "torch_fault")
+_LISTED = {"skipped": "Skipped", "torch_fault": "torch's own faults (`native` is SDPA)", "wrong": "WRONG"}
 
 
 class Wrong(Exception):
@@ -56,26 +57,18 @@ class Report(BaseModel):
             self.outcomes.append(outcome)
 
     def __str__(self) -> str:
-        counts: dict[str, Counter[str]] = {}
-        for outcome in self.outcomes:
-            counts.setdefault(outcome.provider, Counter())[outcome.status] += 1
+        counts = Counter[tuple[str, str]]((outcome.provider, outcome.status) for outcome in self.outcomes)
+        providers = dict.fromkeys(outcome.provider for outcome in self.outcomes)
         columns = ("right", "declined", "wrong", "torch_fault", "skipped")
-        rows = [[name, *(str(count[column]) for column in columns)] for name, count in counts.items()]
+        rows = [[name, *(str(counts[name, column]) for column in columns)] for name in providers]
         header = ["provider", "right", "declined", "wrong", "torch's fault", "skipped"]
         parts = [str(self.environment), table(header, rows)]
-        titles = {
-            "skipped": "Skipped",
-            "torch_fault": "torch's own faults (`native` is SDPA)",
-            "wrong": "WRONG",
-        }
-        for status, title in titles.items():
+        for status, title in _LISTED.items():
             lines = [f"  {x.provider}, {x.case}: {x.reason}" for x in self.outcomes if x.status == status]
             if lines:
                 parts.append("\n".join([f"{title}:", *lines]))
-        idle = [
-            f"  {name}: {why}" for name, why in served_nothing(self).items() if name not in self.unavailable
-        ]
-        if idle:
+        reasons = served_nothing(self)
+        if idle := [f"  {name}: {why}" for name, why in reasons.items() if name not in self.unavailable]:
             parts.append("\n".join(["SERVED NOTHING, so nothing was checked:", *idle]))
         if self.unavailable:
             parts.append(f"Not checked (see `attention-dispatch list`): {', '.join(self.unavailable)}")

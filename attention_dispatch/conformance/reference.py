@@ -48,12 +48,8 @@ def attention_by_head(
     """As `attention`, a few heads at a time, for keys too long to hold in float64. `keep` has one head."""
     group = query.shape[1] // key.shape[1]
     step = max(2**24 // (key[:, 0].numel() * group), 1)
-    parts = [
-        attention(q, k, v, keep=keep)
-        for q, k, v in zip(
-            query.split(step * group, 1), key.split(step, 1), value.split(step, 1), strict=True
-        )
-    ]
+    splits = query.split(step * group, 1), key.split(step, 1), value.split(step, 1)
+    parts = [attention(q, k, v, keep=keep) for q, k, v in zip(*splits, strict=True)]
     return torch.cat([out for out, _ in parts], 1), torch.cat([lse for _, lse in parts], 1)
 
 

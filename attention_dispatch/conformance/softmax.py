@@ -3,12 +3,11 @@
 import torch
 
 from attention_dispatch import registry
-from attention_dispatch.conformance import candidates
+from attention_dispatch.conformance import candidates, procedures
 from attention_dispatch.conformance.calls import Case
 from attention_dispatch.conformance.cases import CASES as CASES
 from attention_dispatch.conformance.comparison import Comparison
 from attention_dispatch.conformance.outcomes import Skipped
-from attention_dispatch.conformance.procedures import PROCEDURES
 from attention_dispatch.conformance.route import Route
 from attention_dispatch.errors import ProviderUnavailable
 
@@ -26,9 +25,12 @@ def check(label: str, case: Case, device: torch.device) -> dict[str, float]:
         raise Skipped("too slow in plain PyTorch")
     if "min_seq" in getattr(getattr(loaded.adapter, "Options", None), "model_fields", ()):
         options.setdefault("min_seq", "0")  # Or it would leave these short cases to another provider.
-    comparison = Comparison(Route(provider, options), case, loaded.lossy)
+    comparison = Comparison(Route(provider, options), case, loaded.lossy, device)
+    worst: dict[str, float] = {}
     try:
-        return PROCEDURES[case.procedure](comparison, device)
+        for errors in (case.procedure or procedures.compare)(comparison):
+            worst |= {name: max(error, worst.get(name, 0.0)) for name, error in errors.items()}
+        return worst
     finally:
         if case.huge:
             torch.cuda.empty_cache()  # The other workers need that memory.

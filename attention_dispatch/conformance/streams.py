@@ -3,13 +3,12 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 import torch
 
-from attention_dispatch.compat.torch_names import end_allocating_to_pool, stall_gpu
+from attention_dispatch.compat.torch_names import end_allocating_to_pool, stall_gpu, tree_map
 from attention_dispatch.conformance.calls import CaseCall
-from attention_dispatch.conformance.comparison import Comparison, Errors, worst
+from attention_dispatch.conformance.comparison import Comparison, Errors
 
 # About 50 ms, which is far more than the host needs to queue a call whose kernels are compiled.
 _STALL_CYCLES = 10**8
@@ -18,18 +17,17 @@ _STALL_CYCLES = 10**8
 broken_graphs: list[torch.cuda.CUDAGraph] = []
 
 
-def side_stream(comparison: Comparison, device: torch.device) -> Errors:
+def side_stream(comparison: Comparison) -> Iterator[Errors]:
     """One stream is stalled, so that a launch on the default one loses its race every time.
 
     While the side stream stalls, such a launch runs before its inputs are written. While the default one
     does, it runs after its results have been copied.
     """
-    errors = []
-    with torch.cuda.device(device):
+    with torch.cuda.device(comparison.device):
         side, default = torch.cuda.Stream(), torch.cuda.default_stream()
         # The first round compiles, and would outlast any stall.
         for seed, stalled in enumerate((None, side, default, side, default)):
-            call, given = comparison.case.build(device, seed), comparison.case.build(device, seed)
+            call, given = (comparison.case.build(comparison.device, seed) for _ in range(2))
             for tensor in (*given.qkv, *given.upstream):
                 tensor.zero_()
             torch.cuda.synchronize()
@@ -40,18 +38,16 @@ def side_stream(comparison: Comparison, device: torch.device) -> Errors:
                 with torch.cuda.stream(side):
                     _fill(given, call)
                     results = comparison.run(given)
-                    copies = results.clone()
+                    copies = tree_map(lambda x: None if x is None else x.clone(), results)
             finally:
                 torch.cuda.synchronize()
-            errors.append(comparison.judge(call, copies))
-    return worst(errors)
+            yield comparison.judge(call, copies)
 
 
-def cuda_graph(comparison: Comparison, device: torch.device) -> Errors:
+def cuda_graph(comparison: Comparison) -> Iterator[Errors]:
     """Captured once, then replayed on new inputs, a tensor mask among them."""
-    errors = []
-    with torch.cuda.device(device):
-        static, *calls = replace(comparison.case, rounds=3).calls(device)
+    with torch.cuda.device(comparison.device):
+        static, *calls = comparison.calls(3)
         stream = torch.cuda.Stream()
         torch.cuda.synchronize()
         try:
@@ -65,8 +61,7 @@ def cuda_graph(comparison: Comparison, device: torch.device) -> Errors:
         for call in calls:
             _fill(static, call)
             graph.replay()
-            errors.append(comparison.judge(call, results))
-    return worst(errors)
+            yield comparison.judge(call, results)
 
 
 @torch.no_grad()

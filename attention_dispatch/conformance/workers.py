@@ -6,7 +6,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -99,7 +99,7 @@ class _Worker:
         with suppress(BrokenPipeError):  # Its death is reported when its answer is read.
             self.connection.send((shard.provider, shard.cases[0], shard.named))
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self.process.kill()
         self.process.join()
         self.connection.close()
@@ -111,16 +111,13 @@ def run(
     """Yields each outcome as it comes."""
     threads = max(torch.get_num_threads() // jobs, 1)
     waiting = list(shards)
-    started: list[_Worker] = []
     idle: list[_Worker] = []
     busy: dict[_Worker, Shard] = {}
     hangs: Counter[str] = Counter()
-    try:
+    with ExitStack() as at_the_end:
         while waiting or busy:
             while len(busy) < jobs and (shard := _take(waiting, busy, idle[-1] if idle else None)):
-                if not idle:
-                    started.append(_Worker(device, threads))
-                worker = idle.pop() if idle else started[-1]
+                worker = idle.pop() if idle else at_the_end.enter_context(closing(_Worker(device, threads)))
                 busy[worker] = shard
                 worker.begin(shard)
             deadline = min(worker.started for worker in busy) + timeout_s
@@ -147,16 +144,13 @@ def run(
                         yield from _skip(dropped)
                     shard.cases.clear()
                 if not is_sound:
-                    worker.stop()
+                    worker.close()
                     waiting[:0] = [shard] if shard.cases else []
                 elif shard.cases:
                     busy[worker] = shard
                     worker.begin(shard)
                 else:
                     idle.append(worker)
-    finally:
-        for worker in started:
-            worker.stop()
 
 
 def _take(waiting: list[Shard], busy: dict[_Worker, Shard], worker: _Worker | None) -> Shard | None:
