@@ -4,13 +4,12 @@ from typing import Any
 
 from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.library import Library
-from attention_dispatch.backends.lowering.tensors import round_up
-from attention_dispatch.request import Request
 
 
 class Fla(Library):
     KERNEL_FEATURES = frozenset({"causal", "window", "varlen", "sinks", "grad"})
     INSTALL = "pip install fla-core"
+    HEAD_DIM_STEP = 16
     LINEAR = "attention_dispatch.linear.fla"
 
     def version(self) -> str:
@@ -19,10 +18,6 @@ class Fla(Library):
 
         self.parallel_attn = parallel_attn
         return fla.__version__
-
-    def head_sizes(self, request: Request) -> tuple[int, int]:
-        size = round_up(max(request.head_dim, request.value_dim), 16)
-        return size, size
 
     def attend(self, call: LibraryCall, options: Any) -> Answer:
         assert call.window is not None

@@ -60,9 +60,6 @@ class Flash2(Library):
         self.module = flash_attn.flash_attn_interface
         return flash_attn.__version__
 
-    def functions(self, options: Any) -> Any:
-        return self.module
-
     def kernel_features(self, request: Request) -> frozenset[str]:
         if not request.dropout_p:
             return self.KERNEL_FEATURES

@@ -28,7 +28,6 @@ class Flash3(Library):
     INSTALL = "pip install fa3-fwd  # forward only; to train, build hopper/ in Dao-AILab/flash-attention"
     TRACEABLE = True
 
-    built = FLASH_FEATURES
     has_ampere = True
     max_deterministic_head_dim = 192
 
@@ -40,7 +39,7 @@ class Flash3(Library):
         if importlib.util.find_spec(f"{prefix}_config") is not None:
             flags = importlib.import_module(f"{prefix}_config").CONFIG["build_flags"]
             left_out = {name.partition("_DISABLE_")[2].upper() for name, is_set in flags.items() if is_set}
-        self.built = FLASH_FEATURES.difference(*(_BUILD_FLAGS.get(flag, ()) for flag in left_out))
+        self.KERNEL_FEATURES = FLASH_FEATURES.difference(*(_BUILD_FLAGS.get(flag, ()) for flag in left_out))
         self.DTYPES = (torch.bfloat16,) if "FP16" in left_out else HALF
         sizes = [size for size in _HEAD_DIMS if f"HDIM{size}" not in left_out]
         self.MAX_HEAD_DIM = max(sizes)
@@ -50,14 +49,8 @@ class Flash3(Library):
         # Up to 2.8.3 it had no way to ask for the LSE, and no custom operators.
         self.TRACEABLE = "return_attn_probs" in inspect.signature(self.module.flash_attn_func).parameters
         if not self.TRACEABLE:
-            self.built -= {"lse"}
+            self.KERNEL_FEATURES -= {"lse"}
         return installed_version(distribution) + ("" if full else " (fa3-fwd)")
-
-    def functions(self, options: Any) -> Any:
-        return self.module
-
-    def kernel_features(self, request: Request) -> frozenset[str]:
-        return self.built
 
     def own_decline(self, request: Request) -> str | None:
         major = request.capability[0]

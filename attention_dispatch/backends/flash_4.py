@@ -7,7 +7,6 @@ import torch
 from attention_dispatch.backends.flash import FLASH_FEATURES, call_flash
 from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.library import Library, installed_version, wrong_gpu
-from attention_dispatch.backends.lowering.tensors import smallest_fit
 from attention_dispatch.request import Request
 
 # It compiles a kernel for each pair of sizes, for seconds. These are the ones that every GPU has.
@@ -43,7 +42,7 @@ class Flash4(Library):
         if (request.head_dim, request.value_dim) == _DEEPSEEK_SIZES and 9 <= major <= 11:
             return _DEEPSEEK_SIZES
         sizes = _HOPPER_HEAD_DIMS if major == 9 else _HEAD_DIMS
-        size = smallest_fit(max(request.head_dim, request.value_dim), sizes) or self.MAX_HEAD_DIM
+        size = min(size for size in sizes if size >= max(request.head_dim, request.value_dim))
         return size, size
 
     def attend(self, call: LibraryCall, options: Any) -> Answer:

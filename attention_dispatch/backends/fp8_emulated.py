@@ -3,6 +3,8 @@
 Rows are taken a chunk at a time, and recomputed in the backward pass, so memory is linear in length.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -36,23 +38,19 @@ def decline(request: Request, options: Options) -> str | None:
 
 def run(request: Request, options: Options) -> Result:
     spans = _row_spans(request)
-    seen = _seen_keys(request, spans)
+    lengths = [rows.stop - rows.start for rows in spans]
     query, key, value = (_first_order(x).float() for x in request.qkv)
     bias, sinks = (None if x is None else _first_order(x) for x in (request.bias, request.sinks))
+    biases = [bias] * len(spans) if bias is None or bias.shape[2] == 1 else bias.split(lengths, 2)
+    seen = _seen_keys(request, spans, biases)
     key, value = torch.where(seen, key, 0), torch.where(seen, value, 0)
     queries_8bit, keys = _prepared(request, options, (query, key, value), seen)
 
-    lengths = [rows.stop - rows.start for rows in spans]
-    biases = [bias] * len(spans) if bias is None or bias.shape[2] == 1 else bias.split(lengths, 2)
     recompute = request.needs_grad and len(spans) > 1
     results = []
     for rows, own_query, own_bias in zip(spans, query.split(lengths, 2), biases, strict=True):
-        call = (
-            request,
-            Chunk(rows, own_query, queries_8bit[:, :, rows], own_bias, sinks),
-            keys,
-            options.repair_tau,
-        )
+        chunk = Chunk(rows, own_query, queries_8bit[:, :, rows], own_bias, sinks)
+        call = request, chunk, keys, options.repair_tau
         results.append(checkpoint(attend, *call, use_reentrant=False) if recompute else attend(*call))
     out, lse = (torch.cat(parts, 2) for parts in zip(*results, strict=True))
     return Result(out.to(request.dtype), lse if request.return_lse else None)
@@ -73,14 +71,14 @@ def _prepared(
         offset, value_offset, means = (torch.zeros_like(x) for x in (offset, value_offset, means))
     uneven = emulated.is_uneven(key, seen, offset) if rows_differ else None
     offset = offset if uneven is None else offset.masked_fill(uneven, 0)
-    rounded = emulated.round_inputs((query, key, value), options.qk, seen, means)
-    replayed_key = rounded.key if rounds else torch.where(seen, key - offset, 0)
-    replayed_value = torch.where(value_offset == 0, rounded.value, value) if rounds else value
-    return rounded.query, Keys(
+    query_8bit, key_8bit, value_8bit = emulated.round_inputs((query, key, value), options.qk, seen, means)
+    replayed_key = key_8bit if rounds else torch.where(seen, key - offset, 0)
+    replayed_value = torch.where(value_offset == 0, value_8bit, value) if rounds else value
+    return query_8bit, Keys(
         key=qkv[1],
         value=qkv[2],
-        key_8bit=rounded.key,
-        value_8bit=rounded.value,
+        key_8bit=key_8bit,
+        value_8bit=value_8bit,
         means=means,
         replayed_key=replayed_key.to(request.dtype).float(),
         replayed_value=replayed_value.to(request.dtype).float(),
@@ -107,14 +105,11 @@ def _row_spans(request: Request) -> list[slice]:
     return [slice(edges[index], edges[index + 1]) for index in range(count)]
 
 
-def _seen_keys(request: Request, spans: list[slice]) -> Tensor:
+def _seen_keys(request: Request, spans: list[slice], biases: Sequence[Tensor | None]) -> Tensor:
     """The keys that some query sees, as (batch or 1, kv_heads or 1, k_len, 1). No other may set a scale."""
     seen = torch.zeros((1, 1, request.k_len), dtype=torch.bool, device=request.device)
-    for rows in spans:
-        bias = request.bias
-        seen = seen | kept_in(
-            request, rows, bias if bias is None or bias.shape[2] == 1 else bias[:, :, rows]
-        ).any(2)
+    for rows, bias in zip(spans, biases, strict=True):
+        seen = seen | kept_in(request, rows, bias).any(2)
     if seen.shape[1] > 1:
         seen = seen.unflatten(1, (request.kv_heads, -1)).any(2)
     return seen[..., None]

@@ -32,7 +32,7 @@ def decline(request: Request, options: None) -> None:
 
 
 def run(request: Request, options: None) -> Result:
-    precise = torch.promote_types(request.dtype, torch.float32)
+    precise = lse_dtype = torch.promote_types(request.dtype, torch.float32)
     if request.dtype == torch.float32 and _rounds_float32(request.device.type):
         precise = torch.float64
     query, key, value = (x.to(precise) for x in request.qkv)
@@ -41,10 +41,7 @@ def run(request: Request, options: None) -> Result:
         out, lse = _attend(request, slice(None), query, key, value, request.bias)
     else:
         out, lse = _attend_in_chunks(request, chunks, query, key, value)
-    return Result(
-        out.to(request.dtype),
-        lse.to(torch.promote_types(request.dtype, torch.float32)) if request.return_lse else None,
-    )
+    return Result(out.to(request.dtype), lse.to(lse_dtype) if request.return_lse else None)
 
 
 @constant

@@ -1,5 +1,6 @@
 """SageAttention 1 and 2: 8-bit, forward only."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from attention_dispatch.backends.flash import as_sequences
 from attention_dispatch.backends.lowering import sage_guards
 from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.library import Library, installed_version, wrong_gpu
-from attention_dispatch.backends.lowering.tensors import HALF, smallest_fit
+from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.request import Request
 
 _BASIC = frozenset({"open", "causal"})
@@ -47,10 +48,12 @@ class Sage(Library):
     KERNEL_FEATURES = _BASIC | {"lse"}
     INSTALL = "pip install sageattention  # version 1; for version 2, build thu-ml/SageAttention"
     LOSSY = True
-    MAX_HEAD_DIM = 128
+    MAX_HEAD_DIM, HEAD_DIM_STEP = 128, 64
+    FUNCTION = "sageattn"
     GPUS: tuple[tuple[int, int], ...] = _VERSION_2_GPUS
 
     is_version_1 = False
+    kind: str | None = None  # Set where the kernel is the same on every GPU.
 
     def version(self) -> str:
         import sageattention
@@ -59,9 +62,6 @@ class Sage(Library):
         self.is_version_1 = not hasattr(sageattention, "sageattn_qk_int8_pv_fp16_triton")
         self.DTYPES = (*HALF, torch.float32) if self.is_version_1 else HALF
         return installed_version("sageattention")
-
-    def functions(self, options: Any) -> Any:
-        return self.module
 
     def kernel_features(self, request: Request) -> frozenset[str]:
         return self.KERNEL_FEATURES - {"lse"} if self.is_version_1 else self.KERNEL_FEATURES
@@ -80,6 +80,8 @@ class Sage(Library):
 
     def kernel_kind(self, capability: tuple[int, int]) -> str:
         """The format of the values and the language of the kernel that runs, which decide its faults."""
+        if self.kind is not None:
+            return self.kind
         if self.is_version_1 or capability == (8, 6):
             return "fp16_triton"
         return "fp16_cuda" if capability == (8, 0) else "fp8_cuda"
@@ -88,10 +90,6 @@ class Sage(Library):
         quantises_in_cuda = getattr(options, "quantization_backend", None) == "cuda"
         return quantises_in_cuda or self.kernel_kind(request.capability) != "fp16_triton"
 
-    def head_sizes(self, request: Request) -> tuple[int, int]:
-        size = smallest_fit(max(request.head_dim, request.value_dim), (64, 128)) or self.MAX_HEAD_DIM
-        return size, size
-
     def attend(self, call: LibraryCall, options: Any) -> Answer:
         kind = self.kernel_kind(torch.cuda.get_device_capability(call.query.device))
         attend = partial(self.call_kernel, options=options)
@@ -99,11 +97,12 @@ class Sage(Library):
             attend = partial(sage_guards.with_a_full_block, attend)
         return sage_guards.with_any_inputs(attend, call, float16_values=kind != "fp8_cuda")
 
-    def call_kernel(self, call: LibraryCall, options: Any) -> Answer:
-        def kernel(*qkv: Tensor, **own: Any) -> Any:
-            sageattn = self.functions(options).sageattn
-            return sageattn(*qkv, tensor_layout="NHD", is_causal=call.causal, sm_scale=call.scale, **own)
+    def kernel(self, call: LibraryCall, options: Any) -> Callable[..., Any]:
+        function = getattr(self.functions(options), self.FUNCTION)
+        return partial(function, tensor_layout="NHD", is_causal=call.causal, sm_scale=call.scale)
 
+    def call_kernel(self, call: LibraryCall, options: Any) -> Answer:
+        kernel = self.kernel(call, options)
         if self.is_version_1:
             return sage_guards.version_1(kernel, call, smooth_k=True), None
         return kernel(*call.qkv, return_lse=True) if call.want_lse else (kernel(*call.qkv), None)
@@ -115,19 +114,17 @@ class SageVarlen(Sage):
     READS_LENGTHS_ON_HOST = True
     Options = SmoothingOptions
 
-    def kernel_kind(self, capability: tuple[int, int]) -> str:
-        return "fp16_triton"
+    kind = "fp16_triton"
 
     def call_kernel(self, call: LibraryCall, options: Any) -> Answer:
         if call.sequences is None:
             return self.call_kernel(as_sequences(call), options)[0].unflatten(0, call.query.shape[:2]), None
         q_lengths, k_lengths, q_offsets, k_offsets = call.sequences
+        sizes = q_offsets, k_offsets, max(q_lengths), max(k_lengths)
+        varlen = partial(self.module.sageattn_varlen, is_causal=call.causal, sm_scale=call.scale)
 
         def kernel(*qkv: Tensor, smooth_k: bool) -> Tensor:
-            sizes = q_offsets, k_offsets, max(q_lengths), max(k_lengths)
-            return self.module.sageattn_varlen(
-                *qkv, *sizes, is_causal=call.causal, sm_scale=call.scale, smooth_k=smooth_k
-            )
+            return varlen(*qkv, *sizes, smooth_k=smooth_k)
 
         if self.is_version_1:
             return sage_guards.version_1(kernel, call, options.smooth_k), None
@@ -143,7 +140,7 @@ class SageKernel(Sage):
         self, kernel: str, options: type[BaseModel], flag: str | None, gpus: tuple[tuple[int, int], ...]
     ) -> None:
         self.Options, self.flag, self.GPUS = options, flag, gpus
-        self.function_name, self.kind = f"sageattn_qk_int8_pv_{kernel}", kernel.removesuffix("_sm90")
+        self.FUNCTION, self.kind = f"sageattn_qk_int8_pv_{kernel}", kernel.removesuffix("_sm90")
         if flag is None:
             self.KERNEL_FEATURES = self.KERNEL_FEATURES | {"keep"}
         super().__init__(f"sage_qk_int8_pv_{kernel}")
@@ -151,13 +148,10 @@ class SageKernel(Sage):
     def version(self) -> str:
         version = super().version()
         if self.is_version_1:
-            raise ImportError(f"sageattention {version} has no {self.function_name}; it came in version 2")
+            raise ImportError(f"sageattention {version} has no {self.FUNCTION}; it came in version 2")
         if self.flag is not None and not getattr(self.module.core, self.flag):
-            raise ImportError(f"this build of sageattention {version} left out {self.function_name}")
+            raise ImportError(f"this build of sageattention {version} left out {self.FUNCTION}")
         return version
-
-    def kernel_kind(self, capability: tuple[int, int]) -> str:
-        return self.kind
 
     def attend(self, call: LibraryCall, options: Any) -> Answer:
         if call.bias is not None:
@@ -171,14 +165,7 @@ class SageKernel(Sage):
         own = {name: getattr(options, name) for name in self.option_names}
         if call.bias is not None:
             own["attn_mask"] = call.bias == 0
-        result = getattr(self.module, self.function_name)(
-            *call.qkv,
-            tensor_layout="NHD",
-            is_causal=call.causal,
-            sm_scale=call.scale,
-            return_lse=call.want_lse,
-            **own,
-        )
+        result = self.kernel(call, options)(*call.qkv, return_lse=call.want_lse, **own)
         return result if call.want_lse else (result, None)
 
 

@@ -50,7 +50,6 @@ class TransformerEngine(Library):
     )
     INSTALL = "pip install --no-build-isolation 'transformer-engine[pytorch]'"
 
-    has_softcap = True  # From 2.21.
     trains_wide_heads = True
 
     def version(self) -> str:
@@ -59,7 +58,8 @@ class TransformerEngine(Library):
         from transformer_engine.pytorch.utils import get_cudnn_version
 
         self.kind = DotProductAttention
-        self.has_softcap = "softcap" in inspect.signature(DotProductAttention.forward).parameters
+        has_softcap = "softcap" in inspect.signature(DotProductAttention.forward).parameters  # From 2.21.
+        self.KERNEL_FEATURES = type(self).KERNEL_FEATURES - (set() if has_softcap else {"softcap"})
         # It prefers the system's cuDNN to torch's. Gradients of sequences are wrong on 9.14, right on 9.19.
         self.trains_wide_heads = get_cudnn_version() >= (9, 19)
         return transformer_engine.__version__
@@ -69,9 +69,6 @@ class TransformerEngine(Library):
         if wide and request.needs_grad and request.capability == (9, 0) and not self.trains_wide_heads:
             return "its cuDNN gets gradients wrong for head sizes over 128; upgrade that to 9.19 or newer"
         return super().own_decline(request)
-
-    def kernel_features(self, request: Request) -> frozenset[str]:
-        return self.KERNEL_FEATURES if self.has_softcap else self.KERNEL_FEATURES - {"softcap"}
 
     def head_sizes(self, request: Request) -> tuple[int, int]:
         # Only at 256 does it know that FlashAttention 3's widest kernel has no deterministic backward.

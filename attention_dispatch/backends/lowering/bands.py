@@ -72,17 +72,11 @@ def attend_band(attend: Attend, call: LibraryCall, band: Band) -> Answer:
         return nothing_seen(call)
     if parts[0][:4] == (0, q_len, 0, k_len):
         return attend(call._replace(window=parts[0].window))
-    answers = [
-        attend(
-            call._replace(
-                query=call.query[:, part.q_start : part.q_stop],
-                key=call.key[:, part.k_start : part.k_stop],
-                value=call.value[:, part.k_start : part.k_stop],
-                window=part.window,
-            )
-        )
-        for part in parts
-    ]
+    answers = []
+    for q_start, q_stop, k_start, k_stop, window in parts:
+        query = call.query[:, q_start:q_stop]
+        key, value = call.key[:, k_start:k_stop], call.value[:, k_start:k_stop]
+        answers.append(attend(call._replace(query=query, key=key, value=value, window=window)))
     before, after = parts[0].q_start, q_len - parts[-1].q_stop
     out = answers[0][0] if len(answers) == 1 else torch.cat([out for out, _ in answers], 1)
     if before or after:

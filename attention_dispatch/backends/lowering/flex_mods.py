@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import and_masks, or_masks
 
 from attention_dispatch.backends.lowering.packing import document_ids
 from attention_dispatch.masks.band import Band
@@ -80,20 +81,19 @@ def mask_mod(request: Request) -> Mod:
         parts.append(_structure(request.structure, request))
     if request.keep is not None:
         parts.append(_reader(request.keep, request.k_len))
-    return _joined(parts, torch.logical_and)
+    return and_masks(*parts)
 
 
 def _structure(mask: Mask, request: Request) -> Mod:
     device, q_len, k_len = request.device, request.q_len, request.k_len
     if isinstance(mask, (AllOf, AnyOf)):
-        join = torch.logical_and if isinstance(mask, AllOf) else torch.logical_or
-        return _joined([_structure(part, request) for part in mask.parts], join)
+        join = and_masks if isinstance(mask, AllOf) else or_masks
+        return join(*[_structure(part, request) for part in mask.parts])
     if isinstance(mask, Window):
         return _band(mask.band(q_len, k_len), device)
     if isinstance(mask, (KeyPadding, Dense)):
-        return _reader(
-            moved(mask.keep if isinstance(mask, Dense) else mask.keep[:, None, None], device), k_len
-        )
+        keep = mask.keep if isinstance(mask, Dense) else mask.keep[:, None, None]
+        return _reader(moved(keep, device), k_len)
     if isinstance(mask, (Documents, Packed)):
         of_queries, of_keys = (moved(tensor, device) for tensor in mask.tensors())
         on_device = type(mask)(of_queries, of_keys)
@@ -132,13 +132,3 @@ def _reader(tensor: Tensor, k_len: int) -> Mod:
         return table[(*indices, k_idx)]
 
     return read
-
-
-def _joined(parts: list[Mod], join: Callable[[Tensor, Tensor], Tensor]) -> Mod:
-    def joined(b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor) -> Tensor:
-        keep = parts[0](b, h, q_idx, k_idx)
-        for part in parts[1:]:
-            keep = join(keep, part(b, h, q_idx, k_idx))
-        return keep
-
-    return joined

@@ -36,15 +36,17 @@ class Library:
     INSTALL: str
     DTYPES: tuple[torch.dtype, ...] = HALF
     MAX_HEAD_DIM = 256
+    HEAD_DIM_STEP = 8
     TRACEABLE = False  # Dynamo can trace the library's batched function, backward included.
     READS_LENGTHS_ON_HOST = False
+
+    module: Any  # Set by `version`.
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.option_names = tuple(self.Options.model_fields) if hasattr(self, "Options") else ()
-        served = {"gqa", "causal", "structure", "keep"} | (
-            {"band"} if self.KERNEL_FEATURES & {"window"} else set()
-        )
+        served = {"gqa", "causal", "structure", "keep"}
+        served |= {"band"} if "window" in self.KERNEL_FEATURES else set()
         served |= {"sinks"} if "lse" in self.KERNEL_FEATURES else set()
         asked = {"bias", "bias_grad", "dropout", "softcap", "sinks", "lse", "grad"}
         self.FEATURES = frozenset(served | (self.KERNEL_FEATURES & asked))
@@ -57,9 +59,12 @@ class Library:
     def attend(self, call: LibraryCall, options: Any) -> Answer:
         raise NotImplementedError
 
+    def functions(self, options: Any) -> Any:
+        return self.module
+
     def head_sizes(self, request: Request) -> tuple[int, int]:
         """What the head sizes of query and value are padded to."""
-        size = round_up(max(request.head_dim, request.value_dim), 8)
+        size = round_up(max(request.head_dim, request.value_dim), self.HEAD_DIM_STEP)
         return size, size
 
     def kernel_features(self, request: Request) -> frozenset[str]:

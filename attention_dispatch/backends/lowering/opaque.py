@@ -5,6 +5,7 @@ Most libraries break the graph, and packing depends on what the mask holds.
 
 from ast import literal_eval
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,8 @@ _SETTINGS = (
 _SCHEMA = (
     f"Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? keep, Tensor? bias, Tensor[] labels, {_SETTINGS}"
 )
-_TAGS = (torch.Tag.cudagraph_unsafe,)  # Packing waits for the device, and Sage leaves the stream.
+# Packing waits for the device, and Sage leaves the stream.
+_operator = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Result:
@@ -34,6 +36,7 @@ def _run(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Result:
     return runners[name](request, Labels(*labels) if labels else None, literal_eval(options))
 
 
+@_operator("attention_dispatch::library_forward", schema=f"({_SCHEMA}) -> (Tensor, Tensor)")
 def _forward(*args: Any) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         out, lse = _run(*args)
@@ -41,12 +44,17 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor]:
     return out_blhd, out.new_empty(0, dtype=torch.float32) if lse is None else lse.contiguous()
 
 
+@_forward.register_fake
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     batch, heads, q_len, _ = q.shape
     lse = q.new_empty((batch, heads, q_len) if rest[-1] else 0, dtype=torch.float32)
     return q.new_empty(batch, q_len, heads, v.shape[3]), lse
 
 
+@_operator(
+    "attention_dispatch::library_backward",
+    schema=f"(Tensor grad_out, Tensor grad_lse, {_SCHEMA}) -> Tensor[]",
+)
 def _backward(grad_out_blhd: Tensor, grad_lse: Tensor, *args: Any) -> list[Tensor]:
     # Operators run with autograd switched off, which `enable_grad` alone does not undo.
     keys = torch.DispatchKey
@@ -57,14 +65,13 @@ def _backward(grad_out_blhd: Tensor, grad_lse: Tensor, *args: Any) -> list[Tenso
     ):
         inputs = [None if x is None else x.detach().requires_grad_() for x in args[:4]]
         out, lse = _run(*inputs, *args[4:])  # type: ignore[arg-type]
-        outputs, grads = [out], [grad_out_blhd.transpose(1, 2)]
-        if lse is not None:
-            outputs, grads = [*outputs, lse], [*grads, grad_lse]
+        outputs, grads = [out] if lse is None else [out, lse], [grad_out_blhd.transpose(1, 2), grad_lse]
         leaves = [x for x in inputs if x is not None]
-        found = torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)
+        found = torch.autograd.grad(outputs, leaves, grads[: len(outputs)], materialize_grads=True)
     return [grad.detach().clone(memory_format=torch.contiguous_format) for grad in found]
 
 
+@_backward.register_fake
 def _backward_shapes(grad_out_blhd: Tensor, grad_lse: Tensor, *args: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in args[:4] if x is not None]
 
@@ -76,27 +83,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _differentiate(ctx: Any, grad_out_blhd: Tensor, grad_lse: Tensor) -> tuple[Any, ...]:
     tensors, labels = ctx.saved_tensors[:6], list(ctx.saved_tensors[6:])
-    grads = _backward_op(grad_out_blhd, grad_lse, *tensors, labels, *ctx.settings)
+    grads = _backward(grad_out_blhd, grad_lse, *tensors, labels, *ctx.settings)
     return *grads, *[None] * (6 - len(grads)), [None] * len(labels), *[None] * len(ctx.settings)
 
 
-_forward_op = torch.library.custom_op(
-    "attention_dispatch::library_forward",
-    _forward,
-    mutates_args=(),
-    schema=f"({_SCHEMA}) -> (Tensor, Tensor)",
-    tags=_TAGS,
-)
-_backward_op = torch.library.custom_op(
-    "attention_dispatch::library_backward",
-    _backward,
-    mutates_args=(),
-    schema=f"(Tensor grad_out, Tensor grad_lse, {_SCHEMA}) -> Tensor[]",
-    tags=_TAGS,
-)
-_forward_op.register_fake(_forward_shapes)
-_backward_op.register_fake(_backward_shapes)
-_forward_op.register_autograd(_differentiate, setup_context=_save)
+_forward.register_autograd(_differentiate, setup_context=_save)
 
 
 def run(name: str, request: Request, labels: Labels | None, options: dict[str, Any]) -> Result:
@@ -104,5 +95,5 @@ def run(name: str, request: Request, labels: Labels | None, options: dict[str, A
     text = "{" + ", ".join([f"{key!r}: {value!r}" for key, value in options.items()]) + "}"
     tensors = *request.qkv, request.sinks, request.keep, request.bias, [] if labels is None else list(labels)
     settings = name, text, request.scale, *request.band, request.softcap, request.return_lse
-    out_blhd, lse = _forward_op(*tensors, *settings)
+    out_blhd, lse = _forward(*tensors, *settings)
     return Result(out_blhd.transpose(1, 2), lse if request.return_lse else None)

@@ -103,15 +103,10 @@ def attend_packed(attend: Attend, call: LibraryCall, mask: Labels, band: Band) -
         key, value = key.float(), value.float()  # The copies' gradients are summed in this dtype.
 
     def run(launch: ranges.Launch, query: Tensor, key: Tensor, value: Tensor) -> Answer:
-        return attend(
-            call._replace(
-                query=_take(query, launch.q_tokens),
-                key=_take(key, launch.k_tokens).to(query.dtype),
-                value=_take(value, launch.k_tokens).to(query.dtype),
-                window=launch.window,
-                sequences=launch.sequences,
-            )
-        )
+        query = _take(query, launch.q_tokens)
+        key, value = (_take(x, launch.k_tokens).to(query.dtype) for x in (key, value))
+        window, sequences = launch.window, launch.sequences
+        return attend(call._replace(query=query, key=key, value=value, window=window, sequences=sequences))
 
     if len(launches) > 2 and training:  # Keeping every copy for the backward would take quadratic memory.
         answers = [checkpoint(run, launch, query, key, value, use_reentrant=False) for launch in launches]

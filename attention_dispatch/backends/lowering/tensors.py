@@ -35,13 +35,6 @@ def round_up(size: int, step: int) -> int:
     return -(-size // step) * step
 
 
-def smallest_fit(size: int, sizes: Sequence[int]) -> int | None:
-    for candidate in sizes:
-        if candidate >= size:
-            return candidate
-    return None
-
-
 def aligned(x: Tensor) -> Tensor:
     """`x` itself if kernels can read it in place, or else a copy."""
     step = ALIGNMENT // x.element_size()

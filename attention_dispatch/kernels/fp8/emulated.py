@@ -1,7 +1,6 @@
 """The arithmetic of the 8-bit kernels in plain PyTorch. It needs no 8-bit type, so any device will do."""
 
 import math
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,15 +8,6 @@ from torch import Tensor
 
 from attention_dispatch.kernels.fp8 import constants
 from attention_dispatch.kernels.problem import FAINT_BIAS, TILE_KEYS, TILE_ROWS
-
-
-class Rounded(NamedTuple):
-    """Inputs as 8 bits hold them. `key` has `means` taken off, one for each tile of keys."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    means: Tensor
 
 
 def round_to_e4m3(x: Tensor) -> Tensor:
@@ -78,11 +68,14 @@ def tile_means(key: Tensor, dtype: torch.dtype) -> Tensor:
     return (_in_tiles(key).sum(3) / counts).to(dtype).float()
 
 
-def round_inputs(qkv: tuple[Tensor, ...], qk: str, seen: Tensor, means: Tensor) -> Rounded:
-    """One scale for each query, and for each tile of keys and of values. The inputs are float32."""
+def round_inputs(qkv: tuple[Tensor, ...], qk: str, seen: Tensor, means: Tensor) -> tuple[Tensor, ...]:
+    """float32 inputs as 8 bits hold them. The keys have `means` taken off, one for each tile.
+
+    There is one scale for each query, and for each tile of keys and of values.
+    """
     query, key, value = qkv
     centred = torch.where(seen, key - means.repeat_interleave(TILE_KEYS, 2)[:, :, : key.shape[2]], 0)
-    return Rounded(_round(query, (3,), qk), _round_tiles(centred, qk), _round_tiles(value, "values"), means)
+    return _round(query, (3,), qk), _round_tiles(centred, qk), _round_tiles(value, "values")
 
 
 def in_partial_tiles(keep: Tensor, bias: Tensor | None) -> Tensor:

@@ -63,9 +63,8 @@ def kept_in(request: Request, rows: slice, bias: Tensor | None) -> Tensor:
 def _multiply(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
     """The query heads that share a key head are stacked as rows, so keys are never repeated."""
     batch, heads, rows, inner = by_head.shape
-    return (by_head.reshape(batch, by_kv_head.shape[1], -1, inner) @ by_kv_head).reshape(
-        batch, heads, rows, -1
-    )
+    stacked = by_head.reshape(batch, by_kv_head.shape[1], -1, inner)
+    return (stacked @ by_kv_head).reshape(batch, heads, rows, -1)
 
 
 def _scores(request: Request, products: Tensor, bias: Tensor | None, keep: Tensor) -> Tensor:
