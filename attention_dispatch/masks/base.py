@@ -73,7 +73,6 @@ class Mask:
         return None
 
     def tensors(self) -> list[Tensor]:
-        """The tensors that the mask holds."""
         return [getattr(self, name) for name in self.tensor_fields]
 
     def check_lengths(self, q_len: int, k_len: int) -> None:
@@ -120,12 +119,8 @@ class Mask:
             raise InvalidArguments("| can't take a float bias; add it last, as in (a | b) & bias")
         return _within_limits(AnyOf(self, right))
 
-    def __rand__(self, other: Tensor) -> "Mask":
-        return self & other
-
-    def __ror__(self, other: Tensor) -> "Mask":
-        return self | other
-
+    __rand__ = __and__
+    __ror__ = __or__
     # torch.compile 2.11 looks for these, and does not fall back on the plain operators.
     __iand__ = __and__
     __ior__ = __or__
@@ -153,7 +148,8 @@ class Mask:
 
 
 class Combination(Mask):
-    symbol = ""
+    symbol: str
+    join: Callable[[Tensor, Tensor], Tensor]
 
     def __init__(self, *parts: Mask) -> None:
         super().__init__(
@@ -173,6 +169,12 @@ class Combination(Mask):
     def flatten(cls, mask: Mask) -> tuple[Mask, ...]:
         return mask.parts if isinstance(mask, cls) else (mask,)
 
+    def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
+        keep = self.parts[0].keeps(b, h, q_idx, k_idx, q_len, k_len)
+        for part in self.parts[1:]:
+            keep = self.join(keep, part.keeps(b, h, q_idx, k_idx, q_len, k_len))
+        return keep
+
     def tensors(self) -> list[Tensor]:
         return [tensor for part in self.parts for tensor in part.tensors()]
 
@@ -185,27 +187,11 @@ class Combination(Mask):
 
 
 class AllOf(Combination):
-    """Keeps what every one of `parts` keeps."""
-
-    symbol = "&"
-
-    def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
-        keep = self.parts[0].keeps(b, h, q_idx, k_idx, q_len, k_len)
-        for part in self.parts[1:]:
-            keep = keep & part.keeps(b, h, q_idx, k_idx, q_len, k_len)
-        return keep
+    symbol, join = "&", staticmethod(operator.and_)
 
 
 class AnyOf(Combination):
-    """Keeps what any of `parts` keeps."""
-
-    symbol = "|"
-
-    def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
-        keep = self.parts[0].keeps(b, h, q_idx, k_idx, q_len, k_len)
-        for part in self.parts[1:]:
-            keep = keep | part.keeps(b, h, q_idx, k_idx, q_len, k_len)
-        return keep
+    symbol, join = "|", staticmethod(operator.or_)
 
 
 class Dense(Mask):
@@ -244,9 +230,9 @@ class Biased(Mask):
     @staticmethod
     def of(mask: Mask, bias: Tensor) -> "Biased":
         biased = Biased(mask, bias)  # Checks the sizes before any sum.
-        return (
-            Biased(mask.mask, torch.add(*together(mask.bias, bias))) if isinstance(mask, Biased) else biased
-        )
+        if isinstance(mask, Biased):
+            return Biased(mask.mask, torch.add(*together(mask.bias, bias)))
+        return biased
 
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
         return self.mask.keeps(b, h, q_idx, k_idx, q_len, k_len)
@@ -267,13 +253,11 @@ class Biased(Mask):
 
 
 def _within_limits(mask: Combination) -> Combination:
-    if mask.terms > MAX_TERMS or mask.depth > MAX_DEPTH:
-        fault = (
-            f"joins over {MAX_TERMS:,} terms" if mask.terms > MAX_TERMS else f"nests over {MAX_DEPTH} deep"
-        )
-        raise InvalidArguments(
-            f"the mask {fault} with & and |; say it with documents, block_sparse or one bool tensor"
-        )
+    fix = "say it with documents, block_sparse or one bool tensor"
+    if mask.terms > MAX_TERMS:
+        raise InvalidArguments(f"the mask joins over {MAX_TERMS:,} terms with & and |; {fix}")
+    if mask.depth > MAX_DEPTH:
+        raise InvalidArguments(f"the mask nests over {MAX_DEPTH} deep with & and |; {fix}")
     return mask
 
 

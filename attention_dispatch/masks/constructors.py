@@ -133,8 +133,7 @@ def _require_flags(name: str, flags: Tensor, fix: str) -> None:
 
 
 def _ids(name: str, ids: Tensor) -> Tensor:
-    ids = _copy(_tensor(name, ids, (1, 2), "(batch, length)", bool_allowed=False), torch.int64)
-    return ids if ids.dim() == 2 else ids[None]
+    return torch.atleast_2d(_copy(_tensor(name, ids, (1, 2), "(batch, length)"), torch.int64))
 
 
 def _offsets(name: str, offsets: Tensor) -> tuple[Tensor, int | None]:

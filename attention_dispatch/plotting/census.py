@@ -53,15 +53,12 @@ def _own_lengths(mask: Any) -> tuple[int | None, int | None]:
         return int(mask.cu_seqlens[-1]), int(mask.key_cu_seqlens[-1])
     if mask.q_len and mask.k_len:
         return mask.q_len, mask.k_len
-    inner = [_own_lengths(part) for part in _inner_masks(mask)]
+    parts = (mask.mask,) if hasattr(mask, "mask") else getattr(mask, "parts", ())
+    inner = [_own_lengths(part) for part in parts]
     return (
         mask.q_len or max((q for q, _ in inner if q), default=None),
         mask.k_len or max((k for _, k in inner if k), default=None),
     )
-
-
-def _inner_masks(mask: Mask) -> tuple[Mask, ...]:
-    return (mask.mask,) if hasattr(mask, "mask") else getattr(mask, "parts", ())
 
 
 def take_census(mask: Any, q_len: int, k_len: int, tile: tuple[int, int], batch: int, head: int) -> Census:
@@ -124,11 +121,10 @@ def _check_sizes(
             raise InvalidArguments(
                 f"the mask is {tuple(table.shape)}; pass one that broadcasts to {q_len} by {k_len}"
             )
-    sizes = [(x.shape[0], x.shape[1]) for x in tables]
-    sizes.append((1, 1) if structure is None else (structure.batch, structure.heads))
-    for name, index, size in zip(
-        ("batch", "head"), (batch, head), map(max, zip(*sizes, strict=True)), strict=True
-    ):
+    sizes = [x.shape[:2] for x in tables]
+    built_for = (1, 1) if structure is None else (structure.batch, structure.heads)
+    for dim, (name, index) in enumerate((("batch", batch), ("head", head))):
+        size = max(own[dim] for own in (built_for, *sizes))
         if index < 0 or 1 < size <= index:
             raise InvalidArguments(f"{name}={index} is out of range; pass a value from 0 to {size - 1}")
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.masks.base import AllOf, Combination, Dense, Mask
+from attention_dispatch.masks.base import Combination, Dense, Mask
 from attention_dispatch.masks.flex import FlexBlocks
 from attention_dispatch.masks.kinds import BlockSparse, KeyPadding
 
@@ -105,11 +105,10 @@ def _check_work(work: int, most: int, mask: Mask) -> None:
 
 def _judge(mask: Mask, rows: Axis, keys: Axis, batch: int, head: int) -> _Verdict:
     if isinstance(mask, Combination):
-        join = torch.logical_and if isinstance(mask, AllOf) else torch.logical_or
         some, every, alike = _judge(mask.parts[0], rows, keys, batch, head)
         for part in mask.parts[1:]:
             own = _judge(part, rows, keys, batch, head)
-            some, every, alike = join(some, own.some), join(every, own.every), alike & own.alike
+            some, every, alike = mask.join(some, own.some), mask.join(every, own.every), alike & own.alike
         return _Verdict(some, every, alike)
     some, every, alike = _judge_term(mask, rows, keys, batch, head)
     return _Verdict(some, every, alike | every | ~some)
@@ -143,6 +142,5 @@ def _judge_term(mask: Mask, rows: Axis, keys: Axis, batch: int, head: int) -> _V
         return _Verdict(entry | ~settled, entry & settled, alike)
     least_low, most_low = (x[:, None] for x in rows.extremes(own(first)))
     some = (least_low <= most_mark) & (least_mark <= most_high)
-    return _Verdict(
-        some, (most_low <= least_mark) & (most_mark <= least_high), alike & (least_low == most_low)
-    )
+    every = (most_low <= least_mark) & (most_mark <= least_high)
+    return _Verdict(some, every, alike & (least_low == most_low))

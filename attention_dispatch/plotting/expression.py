@@ -64,14 +64,9 @@ def _mask(node: ast.expr) -> masks.Mask:
 
 
 def _term(node: ast.expr) -> masks.Mask:
-    if not isinstance(node, ast.Call):
-        return _constructor(node)()
-    named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in node.keywords}
-    return _constructor(node.func)(*map(ast.literal_eval, node.args), **named)
-
-
-def _constructor(node: ast.expr) -> Any:
-    name = ast.unparse(node).lower().removeprefix("masks.")
+    call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
+    named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+    name = ast.unparse(call.func).lower().removeprefix("masks.")
     if name not in CONSTRUCTORS:
         raise InvalidArguments(f"no mask is named {name!r}; {suggest(name, CONSTRUCTORS)}, joined by & and |")
-    return getattr(masks, name)
+    return getattr(masks, name)(*map(ast.literal_eval, call.args), **named)
