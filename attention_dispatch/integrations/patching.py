@@ -11,6 +11,7 @@ from attention_dispatch.compat.probing import tolerating
 from attention_dispatch.compat.torch_names import sdpa
 from attention_dispatch.dispatch.entry import attention_dispatch
 from attention_dispatch.integrations import diffusers_backend, fast_path, transformers_attention
+from attention_dispatch.integrations.entries import add
 from attention_dispatch.scope import checkpointing
 from attention_dispatch.scope.blocks import bind_choice
 from attention_dispatch.scope.state import state
@@ -28,12 +29,13 @@ def install() -> None:
         # Import hooks add to this stack long after we return.
         _undo = ExitStack()
         try:
-            for hook in (_route_sdpa, _keep_torch_working, _register_with_libraries):
-                hook(_undo)
+            _prepare_libraries(_undo)
         except BaseException:
             uninstall()
             raise
-    _route_sdpa(_undo)  # Another library may have replaced it since.
+    # On every call, as another library may have replaced it since.
+    if F.scaled_dot_product_attention is not attention_dispatch:
+        replace(_undo, F, "scaled_dot_product_attention", attention_dispatch)
 
 
 def uninstall() -> None:
@@ -50,12 +52,7 @@ def uninstall() -> None:
         checkpointing.release()
 
 
-def _route_sdpa(undo: ExitStack) -> None:
-    if F.scaled_dot_product_attention is not attention_dispatch:
-        replace(undo, F, "scaled_dot_product_attention", attention_dispatch)
-
-
-def _keep_torch_working(undo: ExitStack) -> None:
+def _prepare_libraries(undo: ExitStack) -> None:
     with tolerating("torch.jit.script can't compile a call to SDPA after install()"):
         # TorchScript can't run the dispatcher, so scripted code keeps SDPA.
         undo.callback(torch.jit._builtins._get_builtin_table().pop, id(attention_dispatch), None)
@@ -65,9 +62,6 @@ def _keep_torch_working(undo: ExitStack) -> None:
         replace(undo, torch.backends.mha, "get_fastpath_enabled", fast_path.get_fastpath_enabled)
     when_imported(undo, "torch.nn.attention.bias", partial(_keep_causal_bias, undo))
     when_imported(undo, "torch._dynamo.trace_rules", partial(_trace_into_multi_head_attention, undo))
-
-
-def _register_with_libraries(undo: ExitStack) -> None:
     when_imported(undo, "transformers.modeling_utils", partial(transformers_attention.register, undo))
     when_imported(undo, "diffusers.models.attention_dispatch", partial(diffusers_backend.register, undo))
 
@@ -92,14 +86,8 @@ def _trace_into_multi_head_attention(undo: ExitStack, rules: Any) -> None:
         # This part stays whole: Dynamo can't trace its message.
         "torch.nn.functional._check_key_padding_mask": rules.TorchInGraphFunctionVariable,
     }
-    earlier = {name: table[name] for name in ours if name in table}
-
-    def restore() -> None:
-        for name in ours:
-            del table[name]
-        table.update(earlier)
-        forget()
-
-    undo.callback(restore)
-    table.update(ours)
+    undo.callback(forget)
+    undo.callback(table.update, {name: table[name] for name in ours if name in table})
+    for name, rule in ours.items():
+        add(undo, table, name, rule)
     forget()

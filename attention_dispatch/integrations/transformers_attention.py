@@ -82,18 +82,14 @@ def _join_class_tables(undo: ExitStack, model_class: type) -> None:
                 add(undo, table, NAME, table["sdpa"])
             else:
                 cause = f"{kind.__module__} picks its attention from {name}"
-                add(undo, table, NAME, partial(_refuse_layer, cause, "sdpa" in table))
+                add(undo, table, NAME, partial(_refuse, cause, "sdpa" in table))
 
 
 def _is_shipped(kind: type) -> bool:
     return kind.__module__.startswith("transformers.models.")
 
 
-def _refuse_layer(cause: str, has_sdpa: bool, /, *args: Any, **kwargs: Any) -> NoReturn:
-    _refuse(cause, has_sdpa)
-
-
-def _refuse(cause: str, has_sdpa: bool) -> NoReturn:
+def _refuse(cause: str, has_sdpa: bool, /, *layer_args: Any, **layer_kwargs: Any) -> NoReturn:
     fix = "'sdpa', which dispatches after install()" if has_sdpa else "'eager'"
     raise InvalidArguments(f"{cause}, so it can't use attn_implementation={NAME!r}; pass {fix}")
 

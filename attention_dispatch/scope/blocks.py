@@ -59,10 +59,9 @@ class attention_provider:
         )
 
     def _choice(self) -> Choice:
-        block = state.block
-        inherited = state.default if block is None else block
+        inherited = current()
         fallback, checks = _policy(self._fallback, self._checks, inherited.fallback, inherited.checks)
-        return Choice(resolve(self._provider, self._options), fallback, checks, block)
+        return Choice(resolve(self._provider, self._options), fallback, checks, state.block)
 
 
 def set_default_provider(
@@ -81,35 +80,30 @@ def bind(fn: Function) -> Function:
     """
     if torch.compiler.is_dynamo_compiling():
         return fn  # The choice is baked into the graph.
-    return decorate(bind_choice(fn), _Passes().block)
+    switches = Switches()
+
+    @contextmanager
+    def one_pass() -> Iterator[None]:
+        """A call outside a backward pass is a forward one, which must leave the process's switches alone."""
+        if torch.compiler.is_dynamo_compiling():
+            yield
+        elif graph_task_id() >= 0:
+            with switches.restored():
+                yield
+        else:
+            switches.before_forward()
+            yield
+            switches.after_forward()
+
+    return decorate(bind_choice(fn), one_pass)
 
 
 def bind_choice(fn: Function) -> Function:
     """`bind`, less the switches."""
     if torch.compiler.is_dynamo_compiling():
         return fn
-    return decorate(
-        fn, _Binding(current(), state.interceptor, recording.observers.get(), threading.get_ident()).copy
-    )
-
-
-class _Passes:
-    """A call outside a backward pass is a forward one, which must leave the process's switches alone."""
-
-    def __init__(self) -> None:
-        self.switches = Switches()
-
-    @contextmanager
-    def block(self) -> Iterator[None]:
-        if torch.compiler.is_dynamo_compiling():
-            yield
-        elif graph_task_id() >= 0:
-            with self.switches.restored():
-                yield
-        else:
-            self.switches.before_forward()
-            yield
-            self.switches.after_forward()
+    binding = _Binding(current(), state.interceptor, recording.observers.get(), threading.get_ident())
+    return decorate(fn, binding.copy)
 
 
 class _Binding:

@@ -49,14 +49,6 @@ def release() -> None:
             _undo = None
 
 
-def _recompute(function: Any, switches: Switches) -> Any:
-    def recompute(*args: Any, **kwargs: Any) -> Any:
-        with switches.restored():
-            return function(*args, **kwargs)
-
-    return recompute
-
-
 def _reentrant_forward(bind: Bind) -> Any:
     original = checkpoint.CheckpointFunction.forward
 
@@ -65,7 +57,7 @@ def _reentrant_forward(bind: Bind) -> Any:
         switches = Switches()
         outputs = original(ctx, run_function, *args)
         switches.after_forward()
-        ctx.run_function = _recompute(bind(ctx.run_function), switches)
+        ctx.run_function = switches.restored()(bind(ctx.run_function))
         return outputs
 
     return forward
@@ -75,7 +67,7 @@ def _non_reentrant_frame(bind: Bind) -> type:
     class Frame(checkpoint._CheckpointFrame):
         def __init__(self, recompute_fn: Any, *args: Any, **kwargs: Any) -> None:
             self.switches = Switches()
-            super().__init__(_recompute(bind(recompute_fn), self.switches), *args, **kwargs)
+            super().__init__(self.switches.restored()(bind(recompute_fn)), *args, **kwargs)
 
         def __setattr__(self, name: str, value: Any) -> None:
             super().__setattr__(name, value)

@@ -59,9 +59,8 @@ def has_own_choice(module: torch.nn.Module) -> bool:
     """Whether `apply_provider` or `apply_context_parallel` holds on this very module."""
     # Not by `forward`, which another library may have wrapped since.
     forward = getattr(vars(module).get("_replicate_for_data_parallel"), "__self__", None)
-    return (isinstance(forward, _ScopedForward) and bool(forward.blocks)) or "_context_parallel" in vars(
-        module
-    )
+    has_provider = isinstance(forward, _ScopedForward) and bool(forward.blocks)
+    return has_provider or "_context_parallel" in vars(module)
 
 
 class ProviderHandle:
