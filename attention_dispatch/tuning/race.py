@@ -1,7 +1,7 @@
 """Times the candidates on one sample."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from attention_dispatch.conformance import candidates
 from attention_dispatch.conformance.candidates import Candidate
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.tuning.sample import Sample
-from attention_dispatch.utils.timing import time_alternately
+from attention_dispatch.utils.timing import Timing, time_alternately
 
 # After one timed call, a provider this much slower than the best gets no more.
 _HOPELESS = 1.5
@@ -56,11 +56,11 @@ def race(
                 outcome.reason = f"its error of {error:.2g} is over the budget of {max_error:g}"
     del judged
 
-    _time(runs, outcomes, device, rounds=1, calls=1)
+    _note(outcomes, time_alternately(runs, device, rounds=1, calls=1))
     best = min((one.cost_ms for one in outcomes.values() if one.reason is None), default=math.inf)
     # By device time: one call says little about the host's.
     close = {label: run for label, run in runs.items() if (outcomes[label].ms or 0) <= _HOPELESS * best}
-    _time(close, outcomes, device, budget_s=_SECONDS)
+    _note(outcomes, time_alternately(close, device, budget_s=_SECONDS))
     return outcomes
 
 
@@ -87,13 +87,8 @@ def _failure(sample: Sample, judged: Sample, candidate: Candidate) -> str | None
     return None
 
 
-def _time(
-    runs: Mapping[str, Callable[[], object]],
-    outcomes: dict[str, Outcome],
-    device: torch.device,
-    **effort: float,
-) -> None:
-    for label, timing in time_alternately(runs, device, **effort).items():  # type: ignore[arg-type]
+def _note(outcomes: dict[str, Outcome], timings: dict[str, Timing]) -> None:
+    for label, timing in timings.items():
         outcomes[label].ms = _rounded(timing.ms)
         outcomes[label].host_ms = None if timing.host_us is None else _rounded(timing.host_us / 1e3)
 

@@ -26,9 +26,8 @@ def pooled(own: list[Machine]) -> list[Machine]:
         section = _section(pool, machine)
         calls = {call.signature: call for call in section.calls}
         for call in machine.calls:
-            calls[call.signature] = (
-                _combined(calls[call.signature], call) if call.signature in calls else call
-            )
+            earlier = calls.get(call.signature)
+            calls[call.signature] = call if earlier is None else _combined(earlier, call)
         section.calls = list(calls.values())
     return pool.machines
 
@@ -60,12 +59,8 @@ def _section(file: TuningFile, machine: Machine) -> Machine:
 
 def _combined(first: TunedCall, second: TunedCall) -> TunedCall:
     outcomes = {label: _worse(one, second.outcomes.get(label)) for label, one in first.outcomes.items()}
-    changes = {
-        "outcomes": outcomes,
-        "best": winner(outcomes, first.untuned),
-        "count": first.count + second.count,
-    }
-    return first.model_copy(update=changes)
+    best, count = winner(outcomes, first.untuned), first.count + second.count
+    return first.model_copy(update={"outcomes": outcomes, "best": best, "count": count})
 
 
 def _worse(one: Outcome, other: Outcome | None) -> Outcome:

@@ -126,9 +126,8 @@ class Group:
         if self.process_group not in _side_channels:
             timeout = dist.default_pg_timeout
             with tolerating("ranks wait for each other for torch's default time, not their group's"):
-                timeout = self.process_group._get_backend(
-                    self.process_group._device_types[0]
-                ).options._timeout
+                backend = self.process_group._get_backend(self.process_group._device_types[0])
+                timeout = backend.options._timeout
             store = dist.PrefixStore("attention_dispatch", self.process_group.get_group_store())
             _side_channels[self.process_group] = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
         return _side_channels[self.process_group]

@@ -1,7 +1,7 @@
 """Which positions of the whole sequence each rank holds."""
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -27,8 +27,7 @@ def joined(spans: Iterable[range]) -> Spans:
 
 
 def end_to_end(sizes: Sequence[int], start: int = 0) -> list[range]:
-    stops = list(accumulate(sizes, initial=start))
-    return [range(first, last) for first, last in zip(stops, stops[1:], strict=False)]
+    return [range(first, last) for first, last in pairwise(accumulate(sizes, initial=start))]
 
 
 def even_sizes(total: int, parts: int) -> list[int]:

@@ -58,7 +58,8 @@ def apply_context_parallel(
     if not isinstance(plan, Mapping):
         raise InvalidArguments(f"plan is a {type(plan).__name__}; pass a dict from module names to entries")
 
-    named = _by_name(module)
+    # A wrapper comes before what it wraps, so the module proper is the one that is kept.
+    named = {_unwrapped(name): each for name, each in module.named_modules()}
     entries: dict[str, list[Any]] = {"": []}
     for pattern, entry in plan.items():
         matches = [name for name in named if _matches(name, pattern)]
@@ -70,9 +71,8 @@ def apply_context_parallel(
             entries.setdefault(name, []).append(entry)
     # Every entry is checked before any module is changed.
     plans = {name: ModulePlan(name, named[name], own) for name, own in entries.items()}
-    return ContextParallelHandle(
-        [_PlannedForward(named[n], own, context, n == "") for n, own in plans.items()]
-    )
+    forwards = [_PlannedForward(named[name], own, context, name == "") for name, own in plans.items()]
+    return ContextParallelHandle(forwards)
 
 
 class ContextParallelHandle:
@@ -136,12 +136,8 @@ def _require_attention(name: str) -> None:
         )
 
 
-def _by_name(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """A wrapper comes before what it wraps, so the module proper is the one that is kept."""
-    named = module.named_modules()
-    return {
-        ".".join(level for level in name.split(".") if level not in _WRAPPED): each for name, each in named
-    }
+def _unwrapped(name: str) -> str:
+    return ".".join(level for level in name.split(".") if level not in _WRAPPED)
 
 
 def _matches(name: str, pattern: str) -> bool:

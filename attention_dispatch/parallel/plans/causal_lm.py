@@ -21,6 +21,7 @@ _IMPLEMENTATIONS = ("sdpa", "attention_dispatch")
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _SLICED_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _CACHES = ("cache", "past_key_values")  # Newer releases, then older ones.
+_WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")  # Where a wrapper holds the layer proper.
 _IGNORED_LABEL = -100
 
 
@@ -35,7 +36,8 @@ def causal_lm_plan(model: Any, gather_logits: bool) -> Plan:
         raise InvalidArguments(
             f"{name} is not a plain stack of full or sliding attention layers, so has no plan; pass plan="
         )
-    layer = next(each for each in model.get_submodule(stacks[0])[0].modules() if _is_layer_proper(each))
+    first = model.get_submodule(stacks[0])[0]
+    layer = next(each for each in first.modules() if not any(hasattr(each, name) for name in _WRAPPED))
     positions = {"position_embeddings": CPInput(-2), "position_ids": CPInput(-1)}
     taken = inspect.signature(layer.forward).parameters
     plan: dict[str, Any] = {
@@ -51,10 +53,6 @@ def causal_lm_plan(model: Any, gather_logits: bool) -> Plan:
     return plan
 
 
-def _is_layer_proper(module: torch.nn.Module) -> bool:
-    return not hasattr(module, "_checkpoint_wrapped_module") and not hasattr(module, "_orig_mod")
-
-
 @dataclass
 class _CausalLM(Around):
     model: Any
@@ -63,8 +61,8 @@ class _CausalLM(Around):
 
     def __call__(self, context: ContextParallel, inputs: Inputs, proceed: Callable[[], Any]) -> Any:
         self._check(context, inputs)
-        labels = inputs.get("labels")
-        if labels is not None and not self.gather_logits:
+        labels = None if self.gather_logits else inputs.get("labels")
+        if labels is not None:
             inputs.set("labels", None)
         output = proceed()
         sharding: Any = state.interceptor
@@ -73,9 +71,7 @@ class _CausalLM(Around):
                 f"only {sharding.tally.calls} of {self.layers} layers called the dispatcher, so the others "
                 "saw only their own slice; pass a plan that suits this model"
             )
-        loss = None
-        if labels is not None and not self.gather_logits:
-            loss = self._loss(context, inputs, labels, output[0])
+        loss = None if labels is None else self._loss(context, inputs, labels, output[0])
         if not isinstance(output, Mapping):
             return output if loss is None else (loss, *output)
         # The cache holds one slice, and decoding from it would be wrong.

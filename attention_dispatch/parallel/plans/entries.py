@@ -220,10 +220,9 @@ def _rebuilt(like: Any, items: list[Any]) -> Any:
 
 
 def _check_dims(tensor: torch.Tensor, dim: int, expected_dims: int | None, where: str) -> None:
-    if expected_dims not in (None, tensor.dim()) or not -tensor.dim() <= dim < tensor.dim():
-        wanted = (
-            f"a dimension {dim}" if expected_dims in (None, tensor.dim()) else f"{expected_dims} dimensions"
-        )
+    is_expected = expected_dims in (None, tensor.dim())
+    if not is_expected or not -tensor.dim() <= dim < tensor.dim():
+        wanted = f"a dimension {dim}" if is_expected else f"{expected_dims} dimensions"
         raise InvalidArguments(
             f"{where} is {tuple(tensor.shape)}, but the plan expects {wanted}; correct one of them"
         )

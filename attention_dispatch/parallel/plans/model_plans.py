@@ -66,9 +66,8 @@ def plan_for(module: Any, gather_logits: bool) -> tuple[torch.nn.Module, Plan]:
     if hasattr(module, "get_base_model"):
         module = module.get_base_model()
     classes = {(each.__module__.partition(".")[0], each.__name__) for each in type(module).__mro__}
-    if ("transformers", "PreTrainedModel") in classes and any(
-        name.endswith(("ForCausalLM", "LMHeadModel")) for _, name in classes
-    ):
+    is_causal_lm = any(name.endswith(("ForCausalLM", "LMHeadModel")) for _, name in classes)
+    if is_causal_lm and ("transformers", "PreTrainedModel") in classes:
         return module, causal_lm_plan(module, gather_logits)
     if not gather_logits:
         raise InvalidArguments(
@@ -77,10 +76,8 @@ def plan_for(module: Any, gather_logits: bool) -> tuple[torch.nn.Module, Plan]:
     if ("diffusers", "WanTransformer3DModel") in classes:
         return module, _WAN
     if ("diffusers", "FluxTransformer2DModel") in classes:
-        stacks = [
-            name for name in ("transformer_blocks", "single_transformer_blocks") if getattr(module, name)
-        ]
-        return module, {**_FLUX_ENDS, **{f"{name}.*": _JOINT for name in stacks}}
+        stacks = "transformer_blocks", "single_transformer_blocks"
+        return module, {**_FLUX_ENDS, **{f"{name}.*": _JOINT for name in stacks if getattr(module, name)}}
     raise InvalidArguments(
         f"no plan is known for {type(module).__name__}; pass plan=. Plans are shipped for diffusers' "
         "WanTransformer3DModel and FluxTransformer2DModel, and for transformers' causal LMs"
