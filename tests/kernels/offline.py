@@ -143,3 +143,4 @@ def gpu(capability=90):
         yield stand_in
     driver.multiprocessors.cache_clear()
     tma.parameters.cache_clear()
+    tma.Format.cache_clear()

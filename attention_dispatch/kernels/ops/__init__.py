@@ -30,8 +30,9 @@ def plan(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> P
     if fitted:
         query, key, value, sinks = _fit(stacked, query, key, value, sinks)
     shape = tile_shape(keep, bias, query.shape[2], key.shape[2])
-    operands = Operands(query, key, value, bias, sinks, None, None, keep)
-    planned = eager.Plan(request, operands, _settings(request, shape, qk, repair_tau))
+    planned = eager.Plan(
+        request, (query, key, value, bias, sinks, keep), _settings(request, shape, qk, repair_tau)
+    )
     return Prepared(partial(_with_fitting, planned, stacked) if fitted else planned, planned.launches)
 
 

@@ -22,33 +22,37 @@ _SEED = (1,), (1,), torch.int64, 0
 class Plan:
     """Serves every call with the request's settings, and tensors laid out as `operands`. It holds neither.
 
+    Those are query, key, value, bias, sinks and keep.
     Making it compiles all that the call needs, forward and backward side by side, or raises `KernelFailure`.
     """
 
     __slots__ = "forward", "index", "launches", "program", "returns_lse", "trains"
 
-    def __init__(self, request: Request, operands: Operands, settings: Settings) -> None:
-        query, key, _, bias, sinks, _, _, _ = operands
-        device, structure = query.device, request.structure
-        self.index, self.trains, self.returns_lse = query.get_device(), request.needs_grad, request.return_lse
+    def __init__(self, request: Request, operands: Tensors, settings: Settings) -> None:
+        device, structure = request.query.device, request.structure
+        self.index, self.trains, self.returns_lse = device.index, request.needs_grad, request.return_lse
         self.forward = Forward(settings, self.trains or self.returns_lse)
-        of_query, of_key, of_value, of_bias, of_sinks, _, _, of_keep = layouts_of(operands)
-        inputs = of_query, of_key, of_value, of_bias, of_sinks, _SEED if settings.dropout_p else None
-        tiles = () if structure is None else stand_in_layouts(structure, query.shape[2], key.shape[2])
-        job = programs.Job(self.forward, (*inputs, None, of_keep, *tiles), device, bool(tiles))
-        self.launches = []
+        query, key, value, bias, sinks, keep = layouts_of(operands)
+        inputs = query, key, value, bias, sinks, _SEED if settings.dropout_p else None
+        tiles = () if structure is None else stand_in_layouts(structure, request.q_len, request.k_len)
+        job = self.forward, (*inputs, None, keep, *tiles), device, structure is not None
+        program, launches = programs.drafted(job), []
         if self.trains:
-            forward = programs.drafted(job)
-            out, lse, flat = forward.results
-            bias_grad, sinks_grad = (x is not None and x.requires_grad for x in (bias, sinks))
+            out, lse, flat = program.results
+            bias_grad, sinks_grad = (x is not None and x.requires_grad for x in (request.bias, request.sinks))
             # A gradient is most often laid out as its output. If not, that takes no other kernel.
             layouts = *inputs, flat, None, out, lse, out, lse if self.returns_lse else None, *tiles
-            work = Backward(settings, bias_grad, sinks_grad, is_deterministic())
-            later = programs.Job(work, layouts, device, bool(tiles))
-            compiler.prepare(forward.binaries + programs.drafted(later).binaries)
-            self.launches = programs.ready(later).binaries
-        self.program = programs.ready(job)
-        self.launches = self.program.binaries + self.launches
+            later = (
+                Backward(settings, bias_grad, sinks_grad, is_deterministic()),
+                layouts,
+                device,
+                bool(tiles),
+            )
+            backward = programs.drafted(later)
+            compiler.prepare(program.binaries + backward.binaries)
+            launches = programs.ready(backward, later).binaries
+        self.program = programs.ready(program, job)
+        self.launches = self.program.binaries + launches
 
     def __call__(
         self,
@@ -60,7 +64,7 @@ class Plan:
         bias: Tensor | None,
         sinks: Tensor | None,
     ) -> Any:
-        if self.index >= 0 and self.index != current_device():
+        if self.index is not None and self.index != current_device():
             with torch.cuda.device(self.index):
                 return self(query, key, value, structure, keep, bias, sinks)
         seed = torch.randint(2**62, (1,), device=query.device) if self.forward.settings.dropout_p else None

@@ -1,7 +1,7 @@
 """The program for a pass over tensors of given layouts: made once, on the best kernels that work here."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -10,77 +10,72 @@ from attention_dispatch.kernels.ops import families
 from attention_dispatch.kernels.ops.passes import Backward, Forward, Tensors
 from attention_dispatch.kernels.problem import TileMask
 from attention_dispatch.kernels.runtime import compiler
-from attention_dispatch.kernels.runtime.program import Layout, Program, draw_up, layouts_of
+from attention_dispatch.kernels.runtime.program import Program, draw_up, layouts_of
 from attention_dispatch.kernels.runtime.sizes import generalised
 from attention_dispatch.kernels.tiles.storage import derived_from
 from attention_dispatch.utils.log import warn_once
 
 _MOST_PROGRAMS, _MOST_WITH_A_MASK, _MOST_FORMULAS = 1024, 32, 24
 _programs: dict[Any, Program] = {}
-_formulas: dict[Any, list[Any]] = {}
+_formulas: dict[Any, tuple[Any, ...]] = {}
 
 
-class Job(NamedTuple):
-    """With `structured`, the last two layouts are those of a structured mask's tiles."""
-
-    work: Forward | Backward
-    layouts: tuple[Layout | None, ...]
-    device: torch.device
-    structured: bool = False
+# The pass, its tensors' layouts, their device, and whether the last two are a structured mask's tiles.
+Job = tuple[Forward | Backward, tuple[Any, ...], torch.device, bool]
 
 
 def run(work: Forward | Backward, tensors: Any, structure: TileMask | None) -> Tensors:
     """On the current device. Raises `KernelFailure` before it launches anything."""
-    kept = structure if structure is not None and derived_from(structure) is not None else None
+    kept: Any = structure if structure is not None and derived_from(structure) is not None else None
     if structure is not kept:
         tensors = *tensors, *structure  # type: ignore[misc]
-    return ready(Job(work, layouts_of(tensors), tensors[0].device, structure is not kept), kept)(*tensors)
-
-
-def drafted(job: Job, kept: Any = None) -> Program:
-    """Its kernels may not be compiled yet. One for `kept` tiles holds them, and stays with them."""
+    job = work, layouts_of(tensors), tensors[0].device, structure is not kept
+    # A program for kept tiles holds them, and stays with them.
     cache, most = (_programs, _MOST_PROGRAMS) if kept is None else (kept.programs, _MOST_WITH_A_MASK)
     program = cache.get(job)
     if program is None:
         if len(cache) >= most:
             cache.clear()
-        program = cache[job] = Program(*(_by_formula(job) if kept is None else _draw_up(job, kept)))
-    return program
+        program = cache[job] = ready(
+            drafted(job) if kept is None else Program(*_draw_up(job, kept)), job, kept
+        )
+    return program(*tensors)
 
 
-def ready(job: Job, kept: Any = None) -> Program:
-    program = drafted(job, kept)
+def drafted(job: Job) -> Program:
+    """Its kernels may not be compiled yet. Their host code takes 100 µs, so a formula stands in for it."""
+    work, ((shape, _, dtype, _), *_), _, structured = job
+    kind = type(work), dtype, shape[3], work.settings.qk, not work.settings.tile_shape, structured
+    formulas = _formulas.get(kind, ())
+    arguments = None
+    for index, formula in enumerate(formulas):
+        if arguments := formula(job):
+            if index:
+                _formulas[kind] = formula, *formulas[:index], *formulas[index + 1 :]
+            return Program(*arguments)
+    if len(formulas) < _MOST_FORMULAS:  # Each takes milliseconds to derive.
+        _formulas[kind] = generalised(_draw_up, job), *formulas
+        arguments = _formulas[kind][0](job)
+    return Program(*arguments or _draw_up(job))
+
+
+def ready(program: Program, job: Job, kept: TileMask | None = None) -> Program:
+    """The job's `program`, compiled, or else one on the portable kernels."""
     try:
         compiler.require(program.binaries)
     except KernelFailure as failure:
         program = Program(*_draw_up(job, kept, families.named("portable")))
         compiler.require(program.binaries)
-        (_programs if kept is None else kept.programs)[job] = program
         warn_once(f"{failure}, so the slower portable kernels run in its place")
     return program
 
 
-def _by_formula(job: Job) -> Any:
-    """Kernels' host code takes a tenth of a millisecond, which a call at a new length can't spare."""
-    work, ((shape, _, dtype, _), *_), _, structured = job  # type: ignore[misc]
-    kind = type(work), dtype, shape[3], work.settings.qk, not work.settings.tile_shape, structured
-    formulas = _formulas.setdefault(kind, [])
-    for formula in formulas:
-        if arguments := formula(job):
-            return arguments
-    if len(formulas) >= _MOST_FORMULAS:  # Each takes milliseconds to derive.
-        return _draw_up(job)
-    formulas.insert(0, formula := generalised(_draw_up, job))
-    return formula(job) or _draw_up(job)  # A NaN among its settings equals nothing.
-
-
 def _draw_up(job: Job, kept: TileMask | None = None, family: families.Family | None = None) -> Any:
-    family = family or families.best_for(-1 if job.device.index is None else job.device.index)
+    work, layouts, device, structured = job
+    family = family or families.best_for(-1 if device.index is None else device.index)
 
     def with_tiles(*tensors: Any) -> Tensors:
         *others, states, bits = tensors
-        return job.work.on(family, TileMask(states, bits), *others)
+        return work.on(family, TileMask(states, bits), *others)
 
-    return draw_up(
-        with_tiles if job.structured else partial(job.work.on, family, kept), job.layouts, job.device
-    )
+    return draw_up(with_tiles if structured else partial(work.on, family, kept), layouts, device)

@@ -69,8 +69,8 @@ class Binary:
         if driver.parameter_sizes(function) not in (None, expected):
             raise RuntimeError(f"Triton {triton.__version__} passes parameters in a way that we don't know")
 
-        described = getattr(facts, "tensordesc_meta", None) or ()
-        self.map_formats = [tma.Format(*pair) for pair in zip(signature.map_dtypes, described, strict=True)]
+        described = zip(signature.map_dtypes, getattr(facts, "tensordesc_meta", None) or (), strict=True)
+        self.map_formats = [tma.Format(dtype, tuple(x["block_size"]), x["swizzle"]) for dtype, x in described]
         self.block = _BLOCK.pack(threads, 1, 1, facts.shared)
         numbers_and_grid = signature.sizes["numbers"] + struct.calcsize(_GRID)
         front = signature.formats["pointers"] + signature.formats["maps"]

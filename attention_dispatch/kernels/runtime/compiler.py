@@ -5,7 +5,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
@@ -25,8 +25,10 @@ _lock = threading.Lock()
 _hash_triton = probe("triton.runtime.cache:triton_key", lambda: None)
 
 
-def prepare(binaries: Iterable[Binary]) -> None:
+def prepare(binaries: list[Binary]) -> None:
     """Each becomes ready, or gets a `failure`. They are of one device."""
+    if all([binary.is_ready for binary in binaries]):  # Without waiting for another thread's compile.
+        return
     with _lock:
         waiting = [binary for binary in dict.fromkeys(binaries) if not (binary.is_ready or binary.failure)]
         if not waiting:

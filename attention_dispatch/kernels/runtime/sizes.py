@@ -12,6 +12,7 @@ _ARITHMETIC = {
     **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"},
     **{"and": "&", "or": "|", "lshift": "<<", "rshift": ">>"},
 }
+_IDENTITIES = {("+", 0), ("*", 1), ("|", 0)}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
@@ -40,6 +41,8 @@ def _noting(name: str, symbol: str, reflected: bool = False) -> Callable[[Size, 
     def method(size: Size, other: Any) -> Any:
         if not isinstance(other, (Size, int, float)):
             return NotImplemented
+        if type(other) in (int, bool) and (symbol, other) in _IDENTITIES:
+            return size
         left, right = (other, size) if reflected else (size, other)
         values = [x.value if type(x) is Size else x for x in (left, right)]
         return note(

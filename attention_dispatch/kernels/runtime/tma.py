@@ -13,7 +13,7 @@ from attention_dispatch.kernels.runtime import driver
 
 MAP_BYTES = 128
 _ELEMENT_TYPES = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}  # From cuda.h. Bytes are 0.
-_NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+_NO_INTERLEAVE, _PROMOTE_128_BYTES, _ZERO_FILL = 0, 2, 0
 _MOST_RANK = 5
 # Drivers to 13.1 set a bit that is wrong for small tensors. CUTLASS and Triton clear it too.
 _FAULTY_DRIVER, _SMALL_BYTES, _FAULTY_BYTE, _FAULTY_BIT = 13010, 128 * 1024, 10, 1 << 5
@@ -37,19 +37,24 @@ def type_name(dtype: torch.dtype, block: tuple[int, ...]) -> str:
     return mangle_type(TensorDescriptor(like, list(block), list(like.stride()), list(block), layout))
 
 
+@functools.cache
 class Format:
-    """What all the maps of one kernel parameter share. `compiled` is Triton's account of it."""
+    """What the maps of all tensors with one block shape share. Triton says what `box` and `swizzle` it needs."""
 
-    def __init__(self, dtype: torch.dtype, compiled: dict[str, Any]) -> None:
-        box = compiled["block_size"][::-1]
-        self.rank, self.itemsize, self.element_type = len(box), dtype.itemsize, _ELEMENT_TYPES.get(dtype, 0)
-        words = ctypes.c_uint32 * self.rank
-        self.modes = words(*box), words(*[1] * self.rank), _NO_INTERLEAVE, compiled["swizzle"]
-        self.modes += _PROMOTE_128_BYTES, _FILL_WITH_ZEROS  # type: ignore[assignment]
-        self.pack_extents = struct.Struct(
-            f"{self.rank}Q{8 * (_MOST_RANK - self.rank)}x{self.rank - 1}Q"
-        ).pack_into
-        self.pack_parameters = struct.Struct(f"{MAP_BYTES}s{2 * self.rank}q").pack
+    def __init__(self, dtype: torch.dtype, box: tuple[int, ...], swizzle: int) -> None:
+        rank, words = len(box), ctypes.c_uint32 * len(box)
+        self.itemsize, self.element_type = dtype.itemsize, _ELEMENT_TYPES.get(dtype, 0)
+        self.modes = (
+            words(*box[::-1]),
+            words(*[1] * rank),
+            _NO_INTERLEAVE,
+            swizzle,
+            _PROMOTE_128_BYTES,
+            _ZERO_FILL,
+        )
+        self.encode = driver.library().cuTensorMapEncodeTiled
+        self.pack_extents = struct.Struct(f"{rank}Q{8 * (_MOST_RANK - rank)}x{rank - 1}Q").pack_into
+        self.pack_parameters = struct.Struct(f"{MAP_BYTES}s{2 * rank}q").pack
 
 
 class _Encoder(threading.local):
@@ -64,14 +69,14 @@ _encoder = _Encoder()
 
 
 @functools.lru_cache(8192)
-def parameters(format: Format, shape: tuple[int, ...], strides: tuple[int, ...], address: int) -> bytes:
+def parameters(format: Any, shape: tuple[int, ...], strides: tuple[int, ...], address: int) -> bytes:
     """The map, then its sizes and its strides in 8 bytes each.
 
     A map holds no contents, so one that was made for memory since reused is still right.
     """
     encoded, extents, byte_strides = _encoder.space
-    size = format.itemsize
-    if format.rank == 2:
+    size, rank = format.itemsize, len(shape)
+    if rank == 2:
         (rows, width), row = shape, strides[0]
         format.pack_extents(extents, 0, width, rows, row * size)
     else:
@@ -80,8 +85,8 @@ def parameters(format: Format, shape: tuple[int, ...], strides: tuple[int, ...],
         batch, head, row = batch if batches > 1 else 16, head if heads > 1 else 16, row if rows > 1 else 16
         format.pack_extents(extents, 0, width, rows, heads, batches, row * size, head * size, batch * size)
         strides = batch, head, row, 1
-    if status := driver.library().cuTensorMapEncodeTiled(
-        encoded, format.element_type, format.rank, c_void_p(address), extents, byte_strides, *format.modes
+    if status := format.encode(
+        encoded, format.element_type, rank, c_void_p(address), extents, byte_strides, *format.modes
     ):
         driver.check(status)
     found = encoded.raw
