@@ -36,7 +36,8 @@ LAYERS = {
         fp8
         merge
         merge_kernel
-        tiles online_softmax layout views
+        tiles online_softmax layout
+        views
         problem runtime
     """,
     "attention_dispatch.parallel": """

@@ -1,7 +1,7 @@
 """`merge` in one pass over memory."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,10 +9,18 @@ import triton.language as tl
 
 from attention_dispatch.kernels.problem import Part
 from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.runtime.signature import Int64
 from attention_dispatch.kernels.runtime.sizes import fixed
-from attention_dispatch.kernels.views import pack, unpack
 
 _TILE_ELEMENTS = 2048  # 16 a thread: enough loads in flight to fill the memory bus.
+
+
+class _Described(NamedTuple):
+    out: Any
+    lse: Any
+    start: Int64
+    length: Int64
+    strides: Any
 
 
 def merge_fused(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
@@ -35,23 +43,23 @@ def merge_fused(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
     return lse
 
 
-def _described(part: Part) -> tuple[Any, ...]:
+def _described(part: Part) -> _Described:
     out = part.out if part.out.stride(3) == 1 else part.out.contiguous()
     lse = part.lse if part.lse.dtype == torch.float32 else part.lse.float()
-    return out, lse.contiguous(), pack(part.start), pack(out.shape[2]), *out.stride()[:3]
+    return _Described(out, lse.contiguous(), part.start, out.shape[2], out.stride()[:3])
 
 
 @triton.jit
 def _place(part: tl.tuple, tile: tl.tuple) -> tl.tuple:
     """Pointers to a part's share of the tile's outputs and LSE, and which of the tile's rows it has."""
-    out, lse, start, length, batch_stride, head_stride, row_stride = part
+    out, lse, start, length, strides = part
     batch, head, heads, rows, columns = tile
-    own, length = rows - unpack(start), unpack(length)
-    out += batch * batch_stride + head * head_stride + own[:, None] * row_stride + columns[None, :]
+    own = rows - start
+    out += batch * strides[0] + head * strides[1] + own[:, None] * strides[2] + columns[None, :]
     return out, lse + (batch * heads + head) * length + own, (own >= 0) & (own < length)
 
 
-@triton.jit(do_not_specialize=["heads", "q_len"])
+@triton.jit
 def _merge(
     whole: tl.tuple,
     parts: tl.tuple,

@@ -1,4 +1,4 @@
-"""How tensors and integers reach the kernels, and how blocks of rows are read and written."""
+"""How tensors reach the kernels, and how blocks of rows are read and written."""
 
 from typing import Any, NamedTuple
 
@@ -6,44 +6,46 @@ import torch
 import triton
 import triton.language as tl
 
-_INT64_TAG = 1 << 40
-INT64_TAG = tl.constexpr(_INT64_TAG)
-
-
-def pack(number: int) -> int:
-    """`number` in a form that never causes a recompile; kernels read it with `unpack`.
-
-    Triton compiles anew when an integer becomes 1, a multiple of 16 or wider than 32 bits, and
-    `do_not_specialize` does not reach into tuples. A packed number is always a 64-bit multiple of 16.
-    """
-    return (number << 4) + _INT64_TAG
-
-
-@triton.jit
-def unpack(packed: tl.tensor) -> tl.tensor:
-    return (packed - INT64_TAG) >> 4
+from attention_dispatch.kernels.runtime.signature import Int64
 
 
 class View(NamedTuple):
-    """A tensor with packed strides. Whatever follows its third dimension is contiguous."""
+    """Whatever follows the tensor's third dimension is contiguous."""
 
     start: Any
-    batch_stride: Any
-    head_stride: Any
-    row_stride: Any
+    batch_stride: Int64
+    head_stride: Int64
+    row_stride: Int64
 
 
 def view(tensor: torch.Tensor) -> View:
-    """Dimensions of size 1 broadcast."""
-    shape, strides = tensor.shape, tensor.stride()
-    return View(tensor, *[pack(strides[dim] if shape[dim] > 1 else 0) for dim in range(3)])
+    return View(tensor, *broadcast_strides(tensor)[:3])
+
+
+def broadcast_strides(tensor: torch.Tensor) -> list[int]:
+    """0 for a dimension of size 1."""
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
 @triton.jit
 def locate(tensor: View, batch: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """The address of a row, or of each in a block. Unpacked strides are int64, so nothing overflows."""
-    offset = batch * unpack(tensor.batch_stride) + head * unpack(tensor.head_stride)
-    return tensor.start + offset + row * unpack(tensor.row_stride)
+    """The address of a row, or of each in a block. Strides are int64, so nothing overflows."""
+    offset = batch * tensor.batch_stride + head * tensor.head_stride
+    return tensor.start + offset + row * tensor.row_stride
+
+
+class Rows(NamedTuple):
+    """A (batch, heads, length, width) tensor. Strides count 8 elements, to show their alignment."""
+
+    start: Any
+    batch_stride: Int64
+    head_stride: Int64
+    row_stride: Int64
+
+
+def rows_of(tensor: torch.Tensor) -> Rows:
+    batch, head, row, _ = tensor.stride()
+    return Rows(tensor, batch // 8, head // 8, row // 8)
 
 
 class Matrix(NamedTuple):
@@ -56,10 +58,10 @@ class Matrix(NamedTuple):
 
 @triton.jit
 def matrix(tensor: View, batch: tl.tensor, head: tl.tensor, length: tl.tensor) -> Matrix:
-    offset = batch * unpack(tensor.batch_stride) + head * unpack(tensor.head_stride)
+    offset = batch * tensor.batch_stride + head * tensor.head_stride
     # Rounding changes neither number. It proves their alignment, so that loads are 16 bytes wide.
     WIDTH: tl.constexpr = 128 // tensor.start.dtype.element_ty.primitive_bitwidth
-    return Matrix(tensor.start + offset // WIDTH * WIDTH, unpack(tensor.row_stride) // WIDTH * WIDTH, length)
+    return Matrix(tensor.start + offset // WIDTH * WIDTH, tensor.row_stride // WIDTH * WIDTH, length)
 
 
 @triton.jit

@@ -15,7 +15,8 @@ def cause_of(error: BaseException) -> str:
     """In one line. Compilers wrap their errors, and quote whole programs."""
     while error.__cause__ is not None:
         error = error.__cause__
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    text = getattr(error, "error_message", None) or str(error)  # Triton's, without the source.
+    lines = [line.strip() for line in text.splitlines() if line.strip()] or [""]
     return f"{type(error).__name__}: {textwrap.shorten(' '.join(lines[:2]), 200)}"
 
 

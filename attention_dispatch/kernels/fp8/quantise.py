@@ -10,7 +10,9 @@ from attention_dispatch.kernels.fp8 import constants
 from attention_dispatch.kernels.layout import padded_width
 from attention_dispatch.kernels.problem import TILE_KEYS, Problem
 from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.runtime.signature import Int32
 from attention_dispatch.kernels.tiles.visible import visible_keys
+from attention_dispatch.kernels.views import Rows, View, locate, rows_of, view
 
 _KEYS = tl.constexpr(TILE_KEYS)
 _SAMPLES = tl.constexpr(constants.MEAN_SAMPLES)
@@ -136,51 +138,46 @@ def sample(source: Source, samples: tl.tensor, DIM: tl.constexpr, WIDTH: tl.cons
     return block, tl.maximum(tl.sum(picked.to(tl.float32)), 1.0)
 
 
-SOURCE_NUMBERS = [
-    *(f"{x}_{dim}" for x in "kv" for dim in ("batch", "head", "row")),
-    *("seen_batch", "seen_head", "kv_heads", "k_len", "first", "end", "samples"),
-]
+class Sources(NamedTuple):
+    """Keys and values of every head. No query sees those before `first`, or from `end` on."""
+
+    key: Rows
+    value: Rows
+    kv_heads: Int32
+    k_len: Int32
+    first: Int32
+    end: Int32
+    samples: Int32
 
 
-def source_arguments(problem: Problem, seen: torch.Tensor | None) -> tuple[Any, ...]:
-    """Keys, values, `seen`, then the `SOURCE_NUMBERS`.
-
-    Strides count 8 elements, so that loads are 16 bytes wide with no recompile for a new length.
-    """
-    key, value = problem.key, problem.value
-    _, kv_heads, k_len, _ = key.shape
-    return (
-        *(key, value, seen),
-        *(stride // 8 for x in (key, value) for stride in x.stride()[:3]),
-        *((0, 0) if seen is None else (seen.stride(i) * (seen.shape[i] > 1) for i in (0, 1))),
-        *(kv_heads, k_len, *constants.keys_in_band(problem.band, problem.query.shape[2], k_len)),
-        constants.MEAN_SAMPLES if problem.softcap is None else 0,  # A soft cap does see a shift of the keys.
-    )
+def sources_of(problem: Problem) -> Sources:
+    _, kv_heads, k_len, _ = problem.key.shape
+    span = constants.keys_in_band(problem.band, problem.query.shape[2], k_len)
+    samples = (
+        constants.MEAN_SAMPLES if problem.softcap is None else 0
+    )  # A soft cap does see a shift of the keys.
+    return Sources(rows_of(problem.key), rows_of(problem.value), kv_heads, k_len, *span, samples)
 
 
-@triton.jit(do_not_specialize=SOURCE_NUMBERS)
+def seen_of(problem: Problem) -> View | None:
+    seen = visible_keys(problem)
+    return None if seen is None else view(seen)
+
+
+@triton.jit
+def head_of(rows: Rows, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return rows.start + (batch * rows.batch_stride + head * rows.head_stride) * 8
+
+
+@triton.jit
 def _quantise(
     k_out: tl.tensor,
     v_out: tl.tensor,
     stats: tl.tensor,
     tile_means: tl.tensor,
     spoilt: tl.tensor,
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,
-    seen: tl.tensor,
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_row: tl.int64,
-    v_batch: tl.int64,
-    v_head: tl.int64,
-    v_row: tl.int64,
-    seen_batch: tl.int64,
-    seen_head: tl.int64,
-    kv_heads: tl.int32,
-    k_len: tl.int32,
-    first: tl.int32,
-    end: tl.int32,
-    samples: tl.int32,
+    sources: Sources,
+    seen: View | None,
     K_DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -188,18 +185,19 @@ def _quantise(
 ) -> None:
     if INTERLEAVE:  # Hopper's attention kernel may set itself up while the last tiles are rounded.
         tl.extra.cuda.gdc_launch_dependents()
+    key, value, kv_heads, k_len, first, end, samples = sources
     tiles = tl.cdiv(k_len, _KEYS)
     tile, flat_head = tl.program_id(0) // 2 % tiles, tl.program_id(0) // 2 // tiles
     batch, head = flat_head // kv_heads, flat_head % kv_heads
     if seen is not None:
-        seen += batch * seen_batch + head * seen_head
+        seen = locate(seen, batch, head, 0)
     stats += flat_head.to(tl.int64) * (WIDTH + 2 * tiles)
     within, dims = tl.arange(0, _KEYS), tl.arange(0, WIDTH)
     flat_tile = flat_head.to(tl.int64) * tiles + tile
     if tile_means is not None:
         first, end = 0, k_len
     if tl.program_id(0) % 2 == 0:
-        source = Source(k_ptr + (batch * k_batch + head * k_head) * 8, k_row, seen, first, end)
+        source = Source(head_of(key, batch, head), key.row_stride, seen, first, end)
         if tile_means is None:
             picked, count = sample(source, samples, K_DIM, WIDTH)
         k, live = load_keys(source, tile * _KEYS + within, K_DIM, WIDTH)
@@ -215,7 +213,7 @@ def _quantise(
         if tile == 0:
             tl.store(stats + dims, mean if tile_means is None else 0.0)
     else:
-        source = Source(v_ptr + (batch * v_batch + head * v_head) * 8, v_row, seen, first, end)
+        source = Source(head_of(value, batch, head), value.row_stride, seen, first, end)
         keys = within
         if INTERLEAVE:
             keys = (keys & ~15) | ((keys & 2) << 2) | ((keys & 12) >> 1) | (keys & 1)
@@ -247,7 +245,8 @@ def quantise(problem: Problem, qk: str, *, interleave: bool) -> Quantised:
         _quantise,
         (2 * batch * kv_heads * tiles,),
         *quantised,
-        *source_arguments(problem, None if by_tile else visible_keys(problem)),
+        sources_of(problem),
+        None if by_tile else seen_of(problem),
         K_DIM=k_dim,
         V_DIM=problem.value.shape[3],
         WIDTH=width,

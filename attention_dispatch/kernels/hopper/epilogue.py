@@ -13,6 +13,7 @@ from attention_dispatch.kernels.hopper.pipeline import matrix
 from attention_dispatch.kernels.hopper.scores import HIDDEN
 from attention_dispatch.kernels.hopper.tile_scheduler import KEYS, ROWS, Shape, Work
 from attention_dispatch.kernels.online_softmax import FLOAT32_MIN, add_sink
+from attention_dispatch.kernels.views import Rows
 
 
 class Results(NamedTuple):
@@ -67,19 +68,13 @@ def store_block(
         gl.store(pairs + 1, log_sum)
 
 
-@triton.jit(
-    do_not_specialize=["split_lse", "lse", "sinks", "out_batch", "out_head", "out_row"]
-    + ["heads", "q_len", "k_len", "whole", "share"]
-)
+@triton.jit
 def combine_kernel(
     split_out: tl.tensor,
-    out: tl.tensor,
+    out: Rows,
     split_lse: tl.int64,
     lse: tl.int64,
     sinks: tl.int64,
-    out_batch: tl.int64,
-    out_head: tl.int64,
-    out_row: tl.int64,
     heads: tl.int32,
     q_len: tl.int32,
     k_len: tl.int32,
@@ -90,7 +85,7 @@ def combine_kernel(
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    """One program for each strip of rows of each split item. Strides count 8 elements."""
+    """One program for each strip of rows of each split item."""
     FLOATS: tl.constexpr = tl.pointer_type(tl.float32)
     tail_item, blocks, k_tiles = tl.program_id(0), tl.cdiv(q_len, BLOCK_ROWS), tl.cdiv(k_len, KEYS)
     flat_head, block = (whole + tail_item) // blocks, blocks - 1 - (whole + tail_item) % blocks
@@ -108,7 +103,11 @@ def combine_kernel(
         new_max = tl.maximum(row_max, part_max)
         row_scale, weight = tl.exp(row_max - new_max), tl.exp(part_max - new_max + log_sum)
         acc, row_sum, row_max = acc * row_scale + part * weight, row_sum * row_scale + weight, new_max
-    at = (flat_head // heads * out_batch + flat_head % heads * out_head + rows * out_row) * 8 + dims
-    tl.store(out + at, acc * tl.where(row_sum == 0, 0.0, 1 / row_sum), (rows < q_len) & (dims < DIM))
+    at = flat_head // heads * out.batch_stride + flat_head % heads * out.head_stride + rows * out.row_stride
+    tl.store(
+        out.start + at * 8 + dims,
+        acc * tl.where(row_sum == 0, 0.0, 1 / row_sum),
+        (rows < q_len) & (dims < DIM),
+    )
     lse_at = lse.to(FLOATS) + flat_head.to(tl.int64) * q_len + rows
     tl.store(lse_at, row_max + tl.log(row_sum), (rows < q_len) & (lse != 0))

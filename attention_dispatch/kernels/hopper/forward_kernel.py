@@ -39,6 +39,7 @@ from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.runtime.signature import Address
 from attention_dispatch.kernels.runtime.tma import TmaDescriptor
 from attention_dispatch.kernels.tiles.lists import by_query, partial_then_whole
+from attention_dispatch.kernels.views import broadcast_strides, rows_of
 
 # Of keys and values in use at once. The H100's 50 MB are two halves that mirror reads.
 _L2_BUDGET = 16 * 2**20
@@ -77,12 +78,7 @@ def consume(
         consume_8bit(queries, pipelines, rules, results, rounding, GROUP, CONFIG)
 
 
-_ADDRESSES = ["lse", "split_lse", "sinks", "counter"]
-_SIZES = ["k_len", "lower", "upper", "section", "whole", "share"]
-_STRIDES = ["list_batch", "list_head", "list_block", "capacity", "bias_batch", "bias_head", "bias_row"]
-
-
-@gluon.jit(do_not_specialize=_ADDRESSES + _SIZES + _STRIDES)
+@gluon.jit
 def attention_forward(
     q_desc: tma.tensor_descriptor,
     k_desc: tma.tensor_descriptor,
@@ -95,28 +91,15 @@ def attention_forward(
     lse: gl.int64,
     split_lse: gl.int64,
     sinks: gl.int64,
-    counter: gl.int64,
     k_len: gl.int32,
     lower: gl.int32,
     upper: gl.int32,
-    section: gl.int32,
-    whole: gl.int32,
-    share: gl.int32,
+    order: Order,
     scale: gl.tensor,
     softcap: gl.tensor,
-    counts: gl.tensor,
-    entries: gl.tensor,
+    lists: Lists,
     partial_counts: gl.tensor,
-    bits: gl.tensor,
-    list_batch: gl.tensor,
-    list_head: gl.tensor,
-    list_block: gl.tensor,
-    capacity: gl.tensor,
-    bias_values: gl.tensor,
-    bias_batch: gl.tensor,
-    bias_head: gl.tensor,
-    bias_row: gl.tensor,
-    bias_key: gl.tensor,
+    bias: Bias,
     stats: gl.tensor,
     spoilt: gl.tensor,
     tau: gl.tensor,
@@ -126,11 +109,6 @@ def attention_forward(
     GROUPS: gl.constexpr = CONFIG.groups
     heads = q_desc.shape[1]
     shape = Shape(heads, heads // k_desc.shape[1], q_desc.shape[2], k_len, lower, upper)
-    if counts is None:
-        lists: gl.constexpr = None
-    else:
-        lists = Lists(counts, entries, bits, list_batch, list_head, list_block, capacity)
-    bias = Bias(bias_values, bias_batch, bias_head, bias_row, bias_key)
     rules = Rules(shape, lists, bias, scale, softcap)
 
     queries = Queries(buffers_for(q_desc, GROUPS), barriers(1, 1), barriers(1, GROUPS), make_notes())
@@ -160,7 +138,6 @@ def attention_forward(
         "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1
     )
 
-    order = Order(counter, section, whole, share)
     if GROUPS == 2:
         gl.warp_specialize(
             [
@@ -191,22 +168,20 @@ def _list_arguments(problem: Problem, groups: int, rows_differ: bool) -> tuple:
     elif tiles is not None:
         lists = by_query(problem, groups)
     else:
-        return (None,) * 8
+        return None, None
     batch, heads, blocks, capacity, _ = lists.entries.shape
     strides = (heads * blocks * (batch > 1), blocks * (heads > 1), int(blocks > 1))
     bits = lists.entries if tiles is None else tiles.bits  # Never read without tiles; None would recompile.
-    return (*lists, bits, *strides, capacity)
+    return Lists(lists.counts, lists.entries, bits, *strides, capacity), lists.partial_counts
 
 
-def _bias_arguments(bias: torch.Tensor | None) -> tuple:
+def _bias_argument(bias: torch.Tensor | None) -> Bias:
     if bias is None:
-        return (None,) * 5
-    batch, head, row, key = (
-        stride * (size > 1) for size, stride in zip(bias.shape, bias.stride(), strict=True)
-    )
+        return Bias(None, None, None, None, None)
+    batch, head, row, key = broadcast_strides(bias)
     if key == 1 and not (batch | head | row | bias.shape[3]) & 1:
-        return bias, batch // 2, head // 2, row // 2 or None, None
-    return bias, batch, head, row or None, key
+        return Bias(bias, batch // 2, head // 2, row // 2 or None, None)
+    return Bias(bias, batch, head, row or None, key)
 
 
 def run(
@@ -257,12 +232,12 @@ def run(
         *(TmaDescriptor(x, key_block) if reads_16bit else None for x in (problem.key, problem.value)),
         TmaDescriptor(out, row_block),
         TmaDescriptor(split_out, row_block),
-        *(lse_at, split_lse_at, sinks_at, Address(counter)),
-        *(k_len, *problem.band.bounds(q_len, k_len), section, split.whole, split.share),
+        *(lse_at, split_lse_at, sinks_at, k_len, *problem.band.bounds(q_len, k_len)),
+        Order(Address(counter), section, split.whole, split.share),
         float(problem.scale),
         None if problem.softcap is None else float(problem.softcap),
         *_list_arguments(problem, config.groups, means is not None),
-        *_bias_arguments(problem.bias),
+        _bias_argument(problem.bias),
         *(stats, spoilt, tau, repairs),
         CONFIG=config,
         num_warps=4,
@@ -270,11 +245,10 @@ def run(
         launch_pdl=True,
     )
     if split.slots:
-        out_batch, out_head, out_row, _ = out.stride()
         launch(
             combine_kernel,
             (items - split.whole, block_rows // _MERGE_STRIP),
-            *(split_out, out, split_lse_at, lse_at, sinks_at, out_batch // 8, out_head // 8, out_row // 8),
+            *(split_out, rows_of(out), split_lse_at, lse_at, sinks_at),
             *(heads, q_len, k_len, split.whole, split.share),
             BLOCK_ROWS=block_rows,
             STRIP=_MERGE_STRIP,

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from attention_dispatch.kernels import problem
 from attention_dispatch.kernels.hopper.tile_scheduler import EMPTY, KEYS, ROWS, Lists, Shape, Work
 from attention_dispatch.kernels.online_softmax import power_of_two_under
+from attention_dispatch.kernels.runtime.signature import Int
 
 MASKED = gl.constexpr(problem.MASKED)
 BIASED = gl.constexpr(problem.BIASED)
@@ -22,9 +23,9 @@ class Bias(NamedTuple):
     """Without a `key_stride`, keys are adjacent, even in number, and the other strides count pairs."""
 
     start: gl.tensor
-    batch_stride: gl.tensor
-    head_stride: gl.tensor
-    row_stride: gl.tensor
+    batch_stride: Int
+    head_stride: Int
+    row_stride: Int
     key_stride: gl.tensor
 
 

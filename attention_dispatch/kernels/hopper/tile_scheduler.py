@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from attention_dispatch.kernels import problem
+from attention_dispatch.kernels.runtime.signature import Int32
 
 ROWS = gl.constexpr(problem.TILE_ROWS)
 KEYS = gl.constexpr(problem.TILE_KEYS)
@@ -50,19 +51,19 @@ class Lists(NamedTuple):
     counts: gl.tensor
     entries: gl.tensor
     bits: gl.tensor
-    batch_stride: gl.tensor
-    head_stride: gl.tensor
-    block_stride: gl.tensor
-    capacity: gl.tensor
+    batch_stride: Int32
+    head_stride: Int32
+    block_stride: Int32
+    capacity: Int32
 
 
 class Order(NamedTuple):
     """With a `counter`, programs draw items from it; `section` heads at a time, so that keys stay in L2."""
 
     counter: gl.tensor
-    section: gl.tensor
-    whole: gl.tensor
-    share: gl.tensor
+    section: Int32
+    whole: Int32
+    share: Int32
 
 
 class Work(NamedTuple):

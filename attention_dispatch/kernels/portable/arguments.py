@@ -1,18 +1,17 @@
 """A `Problem` as kernel arguments: `Config` is compiled in, and `Scoring` is read at run time."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
 from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_unit
 from attention_dispatch.kernels.portable.dropout import Dropout, dropout_of
 from attention_dispatch.kernels.portable.fold import fold
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in, padded, splits
 from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.runtime.signature import Int32
 from attention_dispatch.kernels.tiles.storage import KeyTiles
-from attention_dispatch.kernels.views import View, pack, unpack, view
+from attention_dispatch.kernels.views import View, view
 
 
 class Config(NamedTuple):
@@ -56,13 +55,13 @@ def config_of(problem: Problem, tiling: Tiling) -> Config:
 class Sizes(NamedTuple):
     """`group` query heads share a key head. `lower` and `upper` are the band's bounds."""
 
-    batch: Any
-    heads: Any
-    group: Any
-    q_len: Any
-    k_len: Any
-    lower: Any
-    upper: Any
+    batch: Int32
+    heads: Int32
+    group: Int32
+    q_len: Int32
+    k_len: Int32
+    lower: Int32
+    upper: Int32
 
 
 class Scoring(NamedTuple):
@@ -82,7 +81,7 @@ def scoring_of(problem: Problem) -> Scoring:
     _, kv_heads, k_len, _ = problem.key.shape
     sizes = (batch, heads, heads // kv_heads, q_len, k_len, *problem.band.bounds(q_len, k_len))
     return Scoring(
-        Sizes(*map(pack, sizes)),
+        Sizes(*sizes),
         float(problem.scale),
         None if problem.softcap is None else float(problem.softcap),
         None if problem.tiles is None else problem.tiles.bits,
@@ -105,17 +104,3 @@ def _readable_bias(bias: torch.Tensor) -> torch.Tensor:
     copy = bias.new_empty((*bias.shape[:3], blocks_in(keys, 8) * 8))  # The padding is always masked.
     fold(bias, copy.narrow(3, 0, keys))
     return copy
-
-
-@triton.jit
-def sizes_of(scoring: Scoring) -> Sizes:
-    packed = scoring.sizes
-    return Sizes(
-        unpack(packed.batch).to(tl.int32),
-        unpack(packed.heads).to(tl.int32),
-        unpack(packed.group).to(tl.int32),
-        unpack(packed.q_len).to(tl.int32),
-        unpack(packed.k_len).to(tl.int32),
-        unpack(packed.lower).to(tl.int32),
-        unpack(packed.upper).to(tl.int32),
-    )

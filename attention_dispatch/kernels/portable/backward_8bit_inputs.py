@@ -13,15 +13,17 @@ import triton.language as tl
 
 from attention_dispatch.kernels.fp8 import constants
 from attention_dispatch.kernels.fp8.quantise import (
-    SOURCE_NUMBERS,
     Source,
+    Sources,
+    head_of,
     load_keys,
     round_keys,
     round_queries,
     round_values,
     rows_differ,
     sample,
-    source_arguments,
+    seen_of,
+    sources_of,
 )
 from attention_dispatch.kernels.layout import empty_like_rows, padded_width
 from attention_dispatch.kernels.online_softmax import INFINITY
@@ -29,7 +31,6 @@ from attention_dispatch.kernels.portable.block_info import own_block
 from attention_dispatch.kernels.portable.uneven_offsets import is_uneven
 from attention_dispatch.kernels.problem import TILE_KEYS, Problem
 from attention_dispatch.kernels.runtime.launch import launch
-from attention_dispatch.kernels.tiles.visible import visible_keys
 from attention_dispatch.kernels.views import View, load_rows, locate, matrix, store_rows, view
 
 _KEYS = tl.constexpr(TILE_KEYS)
@@ -57,7 +58,7 @@ def centred(problem: Problem, lse: torch.Tensor, qk: str, repair_tau: float) -> 
     key, value = problem.key.new_empty(problem.key.shape), problem.value.new_empty(problem.value.shape)
     means = lse.new_empty((batch, kv_heads, 2, width))
     uneven = lse.new_empty((batch, kv_heads), dtype=torch.int32) if rows_differ(problem) else None
-    arguments = key, value, means, uneven, *source_arguments(problem, visible_keys(problem))
+    arguments = key, value, means, uneven, sources_of(problem), seen_of(problem)
     options_of_keys = {"K_DIM": head_dim, "V_DIM": value_dim, **options, "num_warps": 4 if width == 64 else 8}
     for tiles, means_only in ((1, True), (-(-k_len // TILE_KEYS), False)):
         launch(
@@ -100,7 +101,7 @@ def add_means(
     )
 
 
-@triton.jit(do_not_specialize=["heads", "group", "q_len"])
+@triton.jit
 def _add_means(
     grad_query: View,
     grad_shift: View,
@@ -148,28 +149,14 @@ def _sampled_mean(
     return mean
 
 
-@triton.jit(do_not_specialize=SOURCE_NUMBERS)
+@triton.jit
 def _centre_keys(
     k_out: tl.tensor,
     v_out: tl.tensor,
     means: tl.tensor,
     uneven: tl.tensor | None,
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,
-    seen: tl.tensor,
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_row: tl.int64,
-    v_batch: tl.int64,
-    v_head: tl.int64,
-    v_row: tl.int64,
-    seen_batch: tl.int64,
-    seen_head: tl.int64,
-    kv_heads: tl.int32,
-    k_len: tl.int32,
-    first: tl.int32,
-    end: tl.int32,
-    samples: tl.int32,
+    sources: Sources,
+    seen: View | None,
     K_DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -178,15 +165,16 @@ def _centre_keys(
     MEANS_ONLY: tl.constexpr,
 ) -> None:
     """A first launch finds the means, which would cost each tile's program as much as its own work."""
+    key, value, kv_heads, k_len, first, end, samples = sources
     tiles = 1 if MEANS_ONLY else tl.cdiv(k_len, _KEYS)
     tile, flat_head = tl.program_id(0) // 2 % tiles, tl.program_id(0) // 2 // tiles
     batch, head = flat_head // kv_heads, flat_head % kv_heads
     if seen is not None:
-        seen += batch * seen_batch + head * seen_head
+        seen = locate(seen, batch, head, 0)
     keys, dims = tile * _KEYS + tl.arange(0, _KEYS), tl.arange(0, WIDTH)
     own_mean = means + (flat_head.to(tl.int64) * 2 + tl.program_id(0) % 2) * WIDTH + dims
     if tl.program_id(0) % 2 == 0:
-        source = Source(k_ptr + (batch * k_batch + head * k_head) * 8, k_row, seen, first, end)
+        source = Source(head_of(key, batch, head), key.row_stride, seen, first, end)
         if MEANS_ONLY:  # Where rows differ, one loud document's noise must not become the others' offset.
             mean = _sampled_mean(source, samples, K_DIM, WIDTH, not ROUND)
             if uneven is not None:
@@ -202,7 +190,7 @@ def _centre_keys(
                 k = k8.to(tl.float32) * scale
             _store_tile(k_out, k, flat_head, keys, k_len, K_DIM)
     else:
-        source = Source(v_ptr + (batch * v_batch + head * v_head) * 8, v_row, seen, first, end)
+        source = Source(head_of(value, batch, head), value.row_stride, seen, first, end)
         if MEANS_ONLY:
             tl.store(own_mean, _sampled_mean(source, samples, V_DIM, WIDTH, True))
         else:
@@ -214,7 +202,7 @@ def _centre_keys(
             _store_tile(v_out, v, flat_head, keys, k_len, V_DIM)
 
 
-@triton.jit(do_not_specialize=["heads", "group", "q_len"])
+@triton.jit
 def _centre_rows(
     query: View,
     new_query: View,

@@ -14,17 +14,17 @@ import triton.language as tl
 from torch import Tensor
 
 from attention_dispatch.kernels.problem import Problem
-from attention_dispatch.kernels.views import pack, unpack
+from attention_dispatch.kernels.runtime.signature import Int32
 
 RUN = tl.constexpr(32)
 _WORD = 2**32 - 1
 
 
 class Dropout(NamedTuple):
-    """A weight is kept, and multiplied by `gain`, when its draw exceeds `threshold` (packed)."""
+    """A weight is kept, and multiplied by `gain`, when its draw exceeds `threshold`, an unsigned word."""
 
     seed: Any
-    threshold: Any
+    threshold: Int32
     gain: float
 
 
@@ -32,7 +32,7 @@ def dropout_of(problem: Problem) -> Dropout | None:
     if problem.dropout_p == 0:
         return None
     threshold, gain = _threshold_and_gain(problem.dropout_p)
-    return Dropout(problem.seed, pack(threshold), gain)
+    return Dropout(problem.seed, threshold - (threshold >> 31 << 32), gain)
 
 
 def _threshold_and_gain(dropout_p: float) -> tuple[int, float]:
@@ -84,7 +84,7 @@ def kept(
         draws = key_run * key_place * row_run * row_place
     else:
         draws = row_run * row_place * key_run * key_place
-    return draws > unpack(dropout.threshold).to(tl.uint32)
+    return draws > dropout.threshold.to(tl.uint32, bitcast=True)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from attention_dispatch.kernels.portable.tiling import blocks_in
 from attention_dispatch.kernels.runtime.launch import launch
-from attention_dispatch.kernels.views import View, locate, pack, unpack, view
+from attention_dispatch.kernels.views import View, locate, view
 
 
 def fold(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
@@ -21,9 +21,7 @@ def fold(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     launch(
         _fold,
         (batch * heads * blocks_in(rows * keys, size),),
-        view(source),
-        view(target),
-        *map(pack, (source.stride(3), batch, heads, rows, keys, parts, head_parts)),
+        *(view(source), view(target), source.stride(3), batch, heads, rows, keys, parts, head_parts),
         PARTS=at_once,
         SIZE=size,
     )
@@ -34,18 +32,16 @@ def fold(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 def _fold(
     source: View,
     target: View,
-    key_stride: tl.tensor,
-    batch: tl.tensor,
-    heads: tl.tensor,
-    rows: tl.tensor,
-    keys: tl.tensor,
-    parts: tl.tensor,
-    head_parts: tl.tensor,
+    key_stride: tl.int64,
+    batch: tl.int64,
+    heads: tl.int64,
+    rows: tl.int64,
+    keys: tl.int64,
+    parts: tl.int32,
+    head_parts: tl.int32,
     PARTS: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
-    batch, heads, rows, keys = unpack(batch), unpack(heads), unpack(rows), unpack(keys)
-    parts, head_parts = unpack(parts).to(tl.int32), unpack(head_parts).to(tl.int32)
     blocks = tl.cdiv(rows * keys, SIZE)
     plane, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * SIZE
     # Only the block's start is divided in 64 bits, which is slow.
@@ -57,6 +53,6 @@ def _fold(
     for first_part in range(0, parts, PARTS):
         part = first_part + tl.arange(0, PARTS)[:, None]
         at = locate(source, own_batch + part // head_parts * batch, own_head + part % head_parts * heads, row)
-        acc += tl.load(at + key * unpack(key_stride), (part < parts) & inside, 0.0).to(tl.float32)
+        acc += tl.load(at + key * key_stride, (part < parts) & inside, 0.0).to(tl.float32)
     summed = tl.sum(acc, 0).to(target.start.dtype.element_ty)
     tl.store(locate(target, own_batch, own_head, row) + key, summed, inside)

@@ -7,7 +7,7 @@ import triton.language as tl
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.online_softmax import log_row_sum
 from attention_dispatch.kernels.portable import tiling
-from attention_dispatch.kernels.portable.arguments import Scoring, config_of, scoring_of, sizes_of
+from attention_dispatch.kernels.portable.arguments import Scoring, config_of, scoring_of
 from attention_dispatch.kernels.portable.block_info import (
     Lists,
     key_lists,
@@ -76,7 +76,7 @@ def _forward(
     lists: Lists | None,
     CONFIG: tl.constexpr,
 ) -> None:
-    sizes = sizes_of(scoring)
+    sizes = scoring.sizes
     batch, head, first_row = own_block(sizes.heads, sizes.q_len, CONFIG.rows, LAST_FIRST=True)
     if only is not None:  # noqa: SIM102
         if tl.load(only + (batch * sizes.heads + head) // sizes.group) == 0:

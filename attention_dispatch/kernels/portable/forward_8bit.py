@@ -10,7 +10,7 @@ from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.online_softmax import FLOAT32_MIN, INFINITY
 from attention_dispatch.kernels.portable import forward as exact
 from attention_dispatch.kernels.portable import tiling
-from attention_dispatch.kernels.portable.arguments import Scoring, Sizes, config_of, scoring_of, sizes_of
+from attention_dispatch.kernels.portable.arguments import Scoring, Sizes, config_of, scoring_of
 from attention_dispatch.kernels.portable.block_info import (
     TILE_KEYS,
     TILE_ROWS,
@@ -173,7 +173,7 @@ def _forward_8bit(
     COLUMNS: tl.constexpr,
 ) -> None:
     INT8: tl.constexpr = key.start.dtype.element_ty == tl.int8
-    sizes = sizes_of(scoring)
+    sizes = scoring.sizes
     batch, head, first_row = own_block(sizes.heads, sizes.q_len, TILE_ROWS, LAST_FIRST=True)
     first_column = tl.program_id(1) * COLUMNS
     rows = first_row + tl.arange(0, TILE_ROWS)

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.portable.arguments import Scoring, config_of, sizes_of
+from attention_dispatch.kernels.portable.arguments import Scoring, config_of
 from attention_dispatch.kernels.portable.block_info import TILE_KEYS, TILE_ROWS, Stop, place_of
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import (
@@ -60,17 +60,17 @@ def matrix_gradient(problem: Problem, saved: Saved, scoring: Scoring, tiles: Til
     return sums.narrow(3, 0, k_len)
 
 
-@triton.jit(do_not_specialize=["bias_batch", "bias_heads"])
+@triton.jit
 def _grad_bias(
     saved: Saved,
     states: View,
     sums: View,
-    bias_batch: tl.tensor,
-    bias_heads: tl.tensor,
+    bias_batch: tl.int32,
+    bias_heads: tl.int32,
     scoring: Scoring,
     CONFIG: tl.constexpr,
 ) -> None:
-    sizes = sizes_of(scoring)
+    sizes = scoring.sizes
     row_blocks, key_blocks = tl.cdiv(sizes.q_len, CONFIG.rows), tl.cdiv(sizes.k_len, CONFIG.keys)
     first_key = tl.program_id(0) % key_blocks * CONFIG.keys
     first_row = tl.program_id(0) // key_blocks % row_blocks * CONFIG.rows

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.portable.arguments import Scoring, sizes_of
+from attention_dispatch.kernels.portable.arguments import Scoring
 from attention_dispatch.kernels.portable.block_info import Lists, own_block, place_of, row_stop, walk_rows
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import Saved, differentiate, load_by_row, remaining_scale
@@ -30,7 +30,7 @@ def grad_key_value_kernel(
 
     The compiler drops the products and loads that only a result of None would need.
     """
-    sizes = sizes_of(scoring)
+    sizes = scoring.sizes
     batch, kv_head, first_key = own_block(
         sizes.heads // sizes.group, sizes.k_len, CONFIG.keys, LAST_FIRST=False
     )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.online_softmax import replay_start
-from attention_dispatch.kernels.portable.arguments import Scoring, sizes_of
+from attention_dispatch.kernels.portable.arguments import Scoring
 from attention_dispatch.kernels.portable.block_info import Lists, key_stop, own_block, place_of, walk_keys
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import (
@@ -37,7 +37,7 @@ def grad_query_kernel(
     CONFIG: tl.constexpr,
 ) -> None:
     """`grad_bias` is that of a bias as large as the scores. Blocks that are not visited stay as they are."""
-    sizes = sizes_of(scoring)
+    sizes = scoring.sizes
     batch, head, first_row = own_block(sizes.heads, sizes.q_len, CONFIG.rows, LAST_FIRST=True)
     queries = matrix(saved.query, batch, head, sizes.q_len)
     outs = matrix(out, batch, head, sizes.q_len)

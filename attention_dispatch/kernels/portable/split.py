@@ -9,7 +9,7 @@ import triton.language as tl
 
 from attention_dispatch.kernels.portable.tiling import blocks_in, padded
 from attention_dispatch.kernels.runtime.launch import launch
-from attention_dispatch.kernels.views import Matrix, View, load_rows, matrix, pack, store_rows, unpack, view
+from attention_dispatch.kernels.views import Matrix, View, load_rows, matrix, store_rows, view
 
 _ROWS = 32
 
@@ -22,7 +22,7 @@ def split(*tensors: torch.Tensor) -> list[torch.Tensor]:
         launch(
             _split,
             (batch * heads * blocks_in(length, _ROWS),),
-            *(view(tensor), view(result), pack(heads), pack(length)),
+            *(view(tensor), view(result), heads, length),
             ROWS=_ROWS,
             DIM=dim,
             PADDED=padded(dim),
@@ -47,13 +47,12 @@ def in_three(x: tl.tensor) -> tl.tuple:
 def _split(
     tensor: View,
     result: View,
-    packed_heads: tl.tensor,
-    packed_length: tl.tensor,
+    heads: tl.int32,
+    length: tl.int32,
     ROWS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    heads, length = unpack(packed_heads).to(tl.int32), unpack(packed_length).to(tl.int32)
     plane, first = tl.program_id(0) // tl.cdiv(length, ROWS), tl.program_id(0) % tl.cdiv(length, ROWS) * ROWS
     parts = in_three(
         load_rows(matrix(tensor, plane // heads, plane % heads, length), first, ROWS, DIM, PADDED)

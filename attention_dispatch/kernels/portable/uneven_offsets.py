@@ -63,7 +63,7 @@ def redo(
     return corrected
 
 
-@triton.jit(do_not_specialize=["heads", "group", "q_len"])
+@triton.jit
 def _correct(
     out: View,
     exact: View,

@@ -35,7 +35,7 @@ class Binary:
         self.failure: str | None = None
         self.pack_numbers: Any = lambda *numbers: b""
         try:
-            self.signature = Signature(kernel, forms, options)
+            self.signature = Signature(kernel.fn, forms, options)
             self.pack_numbers = struct.Struct(self.signature.formats["numbers"] + _GRID).pack
         except Exception as error:  # It rests on how Triton spells types.
             self.fail("compiled", error)

@@ -9,11 +9,10 @@ from attention_dispatch.compat.torch_names import raw_stream
 from attention_dispatch.kernels.runtime import compiler, driver
 from attention_dispatch.kernels.runtime.binary import Binary
 from attention_dispatch.kernels.runtime.buffers import Buffer
-from attention_dispatch.kernels.runtime.signature import Values, levels_of
+from attention_dispatch.kernels.runtime.signature import Values
 from attention_dispatch.kernels.runtime.sizes import fixed
 from attention_dispatch.kernels.runtime.tma import parameters as map_parameters
 
-_levels: dict[Any, list[int]] = {}
 _binaries: dict[tuple[Any, ...], Binary] = {}
 
 
@@ -53,7 +52,7 @@ def launch(kernel: Any, grid: Sequence[int], *args: Any, **options: Any) -> None
     if not isinstance(kernel, JITFunction):  # Triton's interpreter.
         return apply(_interpret, kernel, tuple(grid), tuple(options.items()), *args)
     function, values = kernel.fn, Values()
-    forms = values.take(args, _levels.get(function) or _levels.setdefault(function, levels_of(kernel)))
+    forms = values.take(args, function)
     draft = values.draft
     device = values.tensors[0].get_device() if draft is None else draft.index
     constants = tuple(options.items()) if draft is None else fixed(tuple(options.items()))

@@ -39,7 +39,7 @@ def type_name(dtype: torch.dtype, block: tuple[int, ...]) -> str:
 
 @functools.cache
 class Format:
-    """What the maps of all tensors with one block shape share. Triton says what `box` and `swizzle` it needs."""
+    """What the maps of all tensors with one block shape share. Triton names the `box` and `swizzle`."""
 
     def __init__(self, dtype: torch.dtype, box: tuple[int, ...], swizzle: int) -> None:
         rank, words = len(box), ctypes.c_uint32 * len(box)

@@ -1,6 +1,7 @@
 """Sorts a dense mask into tiles in one pass over its memory. It never waits for the GPU or keeps a result."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -8,6 +9,7 @@ import triton.language as tl
 
 from attention_dispatch.kernels.problem import FAINT_BIAS, TILE_ROWS, TileMask
 from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.runtime.signature import Int64, Unaligned
 from attention_dispatch.kernels.tiles.storage import KeyTiles, empty_bits, tile_shape
 from attention_dispatch.kernels.tiles.words import (
     BIASED,
@@ -25,10 +27,20 @@ from attention_dispatch.kernels.tiles.words import (
     store_tile,
     word_offsets,
 )
+from attention_dispatch.kernels.views import broadcast_strides
 
 _FAINT = tl.constexpr(FAINT_BIAS)
 _HIDDEN = tl.constexpr(-math.inf)
-_ABSENT = (0, 0, 0, 0), False
+
+
+class Strides(NamedTuple):
+    batch: Int64
+    head: Int64
+    row: Int64
+    key: Int64
+
+
+_ABSENT = Strides(0, 0, 0, 0), False
 
 
 def from_dense(
@@ -55,14 +67,14 @@ def from_dense(
     keep_strides, keep_aligned = _ABSENT if keep is None else _walk(keep, k_len)
     bias_strides, bias_aligned = _ABSENT if bias is None else _walk(bias, k_len)
     _, heads, q_tiles, _ = states.shape
-    by_row = q_tiles > 1 or (q_len <= TILE_ROWS and (keep_strides[2] or bias_strides[2]))
+    by_row = q_tiles > 1 or (q_len <= TILE_ROWS and (keep_strides.row or bias_strides.row))
     in_half = bias is not None and bias.dtype == torch.float16
 
     def analyse(programs: int, revive: bool) -> None:
         launch(
             _analyse,
             (programs,),
-            *(keep, bias, states, bits, *keep_strides, *bias_strides, heads),
+            *(keep, bias, states, bits, keep_strides, bias_strides, heads),
             q_len if by_row else TILE_ROWS,  # A key mask has one row tile, filled with its one row.
             k_len,
             -math.inf if bias is None or (in_half and not alone) else _minimum(bias.dtype),
@@ -75,7 +87,7 @@ def from_dense(
     analyse(states.numel(), revive=False)
     if in_half and alone:
         analyse(states.numel() // states.shape[3], revive=True)
-    if keep is not None and bias is None and heads == 1 and not by_row and keep_strides[3] == 1:
+    if keep is not None and bias is None and heads == 1 and not by_row and keep_strides.key == 1:
         tiles = KeyTiles(states, bits)
         tiles.keys = keep
     return tiles
@@ -85,13 +97,10 @@ def _minimum(dtype: torch.dtype) -> float:
     return -math.inf if dtype == torch.float64 else torch.finfo(dtype).min
 
 
-def _walk(mask: torch.Tensor, k_len: int) -> tuple[tuple[int, ...], bool]:
-    """Its strides, 0 where it broadcasts, and whether 16-byte loads fit."""
-    shape, strides = mask.shape, mask.stride()
-    batch, head = strides[0] * (shape[0] > 1), strides[1] * (shape[1] > 1)
-    row, key = strides[2] * (shape[2] > 1), strides[3] * (shape[3] > 1)
-    steps = (batch | head | row | k_len) * mask.itemsize | mask.data_ptr()
-    return (batch, head, row, key), key == 1 and not steps & 15
+def _walk(mask: torch.Tensor, k_len: int) -> tuple[Strides, bool]:
+    """Its strides, and whether 16-byte loads fit."""
+    batch, head, row, key = strides = Strides(*broadcast_strides(mask))
+    return strides, key == 1 and not ((batch | head | row | k_len) * mask.itemsize | mask.data_ptr()) & 15
 
 
 @triton.jit
@@ -177,25 +186,14 @@ def _sort_tile(
     return words, state
 
 
-_STRIDES = [f"{mask}_{dim}" for mask in ("keep", "bias") for dim in ("batch", "head", "row", "key")]
-
-
-@triton.jit(
-    do_not_specialize=[*_STRIDES, "heads", "q_len", "k_len"], do_not_specialize_on_alignment=["keep", "bias"]
-)
+@triton.jit
 def _analyse(
-    keep: tl.tensor,
-    bias: tl.tensor,
+    keep: "Unaligned",
+    bias: "Unaligned",
     states: tl.tensor,
     bits: tl.tensor,
-    keep_batch: tl.int64,
-    keep_head: tl.int64,
-    keep_row: tl.int64,
-    keep_key: tl.int64,
-    bias_batch: tl.int64,
-    bias_head: tl.int64,
-    bias_row: tl.int64,
-    bias_key: tl.int64,
+    keep_steps: Strides,
+    bias_steps: Strides,
     heads: tl.int32,
     q_len: tl.int32,
     k_len: tl.int32,
@@ -210,10 +208,10 @@ def _analyse(
     plane, row = strip // q_tiles, strip % q_tiles * ROWS
     b, h, rows_left = (plane // heads).to(tl.int64), (plane % heads).to(tl.int64), q_len - row
     if keep is not None:
-        keep += b * keep_batch + h * keep_head + row * keep_row
+        keep += b * keep_steps.batch + h * keep_steps.head + row * keep_steps.row
     if bias is not None:
-        bias += b * bias_batch + h * bias_head + row * bias_row
-    keeps, biases = (keep, keep_row, keep_key), (bias, bias_row, bias_key)
+        bias += b * bias_steps.batch + h * bias_steps.head + row * bias_steps.row
+    keeps, biases = (keep, keep_steps.row, keep_steps.key), (bias, bias_steps.row, bias_steps.key)
     if REVIVE:
         alive = _rows_with_a_key(states + strip * k_tiles, bits, k_tiles) | (tl.arange(0, ROWS) >= rows_left)
         if tl.min(alive.to(tl.int32)) == 0:

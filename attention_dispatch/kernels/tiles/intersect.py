@@ -34,10 +34,7 @@ def intersect(structure: TileMask, dense: TileMask) -> TileMask:
     return TileMask(states, bits)
 
 
-_SIZES = ["own_batch", "own_heads", "own_slots", "dense_batch", "dense_heads", "dense_rows", "dense_slots"]
-
-
-@triton.jit(do_not_specialize=[*_SIZES, "heads", "q_tiles", "k_tiles"])
+@triton.jit
 def _intersect(
     own_states: tl.tensor,
     own_bits: tl.tensor,

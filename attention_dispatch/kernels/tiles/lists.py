@@ -109,7 +109,7 @@ def _is_partial(
     return (state & MASKED != 0) | (key - last_row < lower) | (last_key - row > upper)
 
 
-@triton.jit(do_not_specialize=["blocks", "capacity", "state_rows", "q_len", "k_len", "lower", "upper"])
+@triton.jit
 def _list(
     states: tl.tensor,
     counts: tl.tensor,

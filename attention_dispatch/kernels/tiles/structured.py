@@ -76,7 +76,7 @@ def _passes(
     return words
 
 
-@triton.jit(do_not_specialize=["slots", "heads", "q_len", "k_len"])
+@triton.jit
 def _apply_rule(
     tensors: tl.tuple,
     states: tl.tensor,

@@ -53,7 +53,7 @@ def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a | b
 
 
-@triton.jit(do_not_specialize=["group", "state_rows", "q_len", "k_len", "lower", "upper"])
+@triton.jit
 def _find(
     states: tl.tensor,
     bits: tl.tensor,

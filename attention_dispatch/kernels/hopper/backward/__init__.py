@@ -1,12 +1,12 @@
 """The exact backward on Hopper. dQ is summed in no fixed order, so it is not deterministic."""
 
-from typing import NamedTuple
-
 import torch
 
 from attention_dispatch.kernels.hopper.backward.kernel import attention_backward
-from attention_dispatch.kernels.hopper.backward.layout import SPILL_TILES, SUM_COLUMNS
+from attention_dispatch.kernels.hopper.backward.layout import SPILL_TILES, SUM_COLUMNS, Order
 from attention_dispatch.kernels.hopper.backward.passes import finish, prepare
+from attention_dispatch.kernels.hopper.backward.producer import Lists
+from attention_dispatch.kernels.hopper.backward.scores import Bias
 from attention_dispatch.kernels.layout import empty_like_rows, padded_width
 from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_unit
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Gradients, Problem
@@ -14,6 +14,7 @@ from attention_dispatch.kernels.runtime.driver import multiprocessors
 from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.runtime.tma import TmaDescriptor
 from attention_dispatch.kernels.tiles.lists import by_key
+from attention_dispatch.kernels.views import broadcast_strides, rows_of
 
 # dQ is summed in float32, in whole tiles. On short rows or small heads that is mostly padding.
 _SUMS_PER_QUERY_BYTE, _SMALL_SUMS_BYTES = 6, 2**24
@@ -21,17 +22,7 @@ _MIN_SHARE = 6  # Steps. Sharing an item costs about 4, for loading its keys aga
 _MIN_SAVING = 4
 
 
-class Plan(NamedTuple):
-    """The values of `backward_layout.Order`."""
-
-    lanes: int
-    section: int
-    whole: int
-    shared: int
-    shares: int
-
-
-def plan_work(lanes: int, k_tiles: int, steps: int, even: bool, programs: int) -> Plan:
+def plan_work(lanes: int, k_tiles: int, steps: int, even: bool, programs: int) -> Order:
     """`steps` is the length of the longest item, and of every item if `even`."""
     items = lanes * k_tiles
     shared = items % programs if even or items < programs else 0
@@ -40,7 +31,7 @@ def plan_work(lanes: int, k_tiles: int, steps: int, even: bool, programs: int) -
         shared, shares = 0, 1
     # Enough causal items, which average half the longest, to keep every program busy while the longest runs.
     section = 1 if even else min(lanes, max(round(2 * programs / k_tiles), 1))
-    return Plan(lanes, section, items - shared, shared, shares)
+    return Order(lanes, section, items - shared, shared, shares)
 
 
 def decline(problem: Problem, *, bias_grad: bool = False, deterministic: bool = False) -> str | None:
@@ -55,30 +46,20 @@ def decline(problem: Problem, *, bias_grad: bool = False, deterministic: bool = 
     return None
 
 
-def _rows(tensor: torch.Tensor) -> tuple:
-    batch, head, row, _ = tensor.stride()
-    return tensor, batch // 8, head // 8, row // 8
-
-
 def _list_arguments(problem: Problem) -> tuple:
     if problem.tiles is None:
-        return None, None, None, 0, 0, 0
-    lists = by_key(problem)
-    batch, heads, k_tiles, capacity, _ = lists.entries.shape
-    return (
-        lists.counts,
-        lists.entries,
-        problem.tiles.bits,
-        heads * k_tiles * (batch > 1),
-        k_tiles * (heads > 1),
-        capacity,
-    )
+        return None, None
+    counts, entries, _ = by_key(problem)
+    batch, heads, k_tiles, capacity, _ = entries.shape
+    strides = heads * k_tiles * (batch > 1), k_tiles * (heads > 1)
+    return Lists(counts, entries, *strides, capacity), problem.tiles.bits
 
 
 def _bias_arguments(bias: torch.Tensor | None) -> tuple:
     if bias is None:
-        return None, 0, 0, 0, 0
-    return bias, *(stride * (size > 1) for size, stride in zip(bias.shape, bias.stride(), strict=True))
+        return None, None
+    batch, head, row, key = broadcast_strides(bias)
+    return Bias(bias, batch, head, key), row if bias.shape[2] > 1 else None
 
 
 def backward(
@@ -98,11 +79,11 @@ def backward(
     unit, gain = replay_unit(query.dtype), grad_scores_gain(query.dtype, scale)
     q_tiles, k_tiles = -(-q_len // TILE_ROWS), -(-k_len // TILE_KEYS)
     programs = multiprocessors(query.device)
-    plan = plan_work(batch * kv_heads, k_tiles, q_tiles * heads // kv_heads, problem.unmasked, programs)
+    order = plan_work(batch * kv_heads, k_tiles, q_tiles * heads // kv_heads, problem.unmasked, programs)
 
     lists = _list_arguments(problem)
     places = batch * heads * q_tiles
-    sum_tiles = places + plan.shared * SPILL_TILES.value
+    sum_tiles = places + order.shared * SPILL_TILES.value
     sum_rows = TILE_ROWS * width // SUM_COLUMNS.value
     sums = lse.new_empty((sum_tiles * sum_rows, SUM_COLUMNS.value))
     starts = lse.new_empty((places * 16, 8))
@@ -111,11 +92,8 @@ def backward(
     launch(
         prepare,
         (sum_tiles,),
-        *(lse, grad_lse, delta, starts, sums, tickets),
-        *(unit, bias is not None),
-        *(heads, q_len, places),
-        *_rows(out),
-        *_rows(grad_out),
+        *(lse, grad_lse, delta, starts, sums, tickets, unit, bias is not None),
+        *(heads, q_len, places, rows_of(out), rows_of(grad_out)),
         WIDTH=width,
         VALUE_DIM=value_dim,
         num_warps=8,
@@ -123,11 +101,11 @@ def backward(
     )
 
     grads = [empty_like_rows(x, x.shape[3]) for x in (query, key, value)]
-    grad_query, grad_key, grad_value = map(_rows, grads)
+    grad_query, grad_key, grad_value = map(rows_of, grads)
     row_block, key_block = (1, 1, TILE_ROWS, width), (1, 1, TILE_KEYS, width)
     launch(
         attention_backward,
-        (min(programs, plan.whole + (plan.shares if plan.shared else 0)),),
+        (min(programs, order.whole + (order.shares if order.shared else 0)),),
         TmaDescriptor(query, row_block),
         TmaDescriptor(key, key_block),
         TmaDescriptor(value, key_block),
@@ -135,10 +113,9 @@ def backward(
         TmaDescriptor(starts, (16, 8)),
         TmaDescriptor(sums, (sum_rows // 2, SUM_COLUMNS.value)),
         *(sums, tickets, scale, None if problem.softcap is None else float(problem.softcap), gain),
-        *(*problem.band.bounds(q_len, k_len), places, *plan, *grad_key, *grad_value),
+        *(*problem.band.bounds(q_len, k_len), places, order, grad_key, grad_value),
         *lists,
         *_bias_arguments(bias),
-        BIAS_HAS_ROWS=bias is not None and bias.shape[2] > 1,
         HEAD_DIM=head_dim,
         VALUE_DIM=value_dim,
         UNIT=unit,
@@ -150,8 +127,7 @@ def backward(
         finish,
         (sum_tiles,),
         *(sums, scale / (gain or 1.0)),
-        *(heads, kv_heads, q_len, k_len, places, plan.lanes, plan.section, plan.whole),
-        *(*grad_query, *grad_key, *grad_value),
+        *(heads, kv_heads, q_len, k_len, places, order, grad_query, grad_key, grad_value),
         WIDTH=width,
         HEAD_DIM=head_dim,
         VALUE_DIM=value_dim,

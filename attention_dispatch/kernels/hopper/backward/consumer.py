@@ -37,7 +37,6 @@ from attention_dispatch.kernels.hopper.backward.layout import (
     STEP_FREE,
     Exchange,
     Item,
-    Rows,
     Steps,
     advance,
     arrive,
@@ -48,6 +47,7 @@ from attention_dispatch.kernels.hopper.backward.scores import Rules, adjust
 from attention_dispatch.kernels.hopper.pipeline import matrix
 from attention_dispatch.kernels.hopper.scores import accumulator_layout
 from attention_dispatch.kernels.online_softmax import replay
+from attention_dispatch.kernels.views import Rows
 
 
 class Results(NamedTuple):

@@ -5,7 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from attention_dispatch.compat.gluon_names import sync_warps, tma_add
-from attention_dispatch.kernels.hopper.backward.layout import HALF, SUM_COLUMNS, Rows
+from attention_dispatch.kernels.hopper.backward.layout import HALF, SUM_COLUMNS
+from attention_dispatch.kernels.views import Rows
 
 # Transposes a 4 x 4 matrix of registers among four neighbouring threads.
 _TRADE = gl.constexpr("""{

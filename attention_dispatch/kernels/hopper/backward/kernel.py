@@ -12,7 +12,6 @@ from attention_dispatch.kernels.hopper.backward.layout import (
     Exchange,
     Item,
     Order,
-    Rows,
     Shape,
     Steps,
 )
@@ -20,10 +19,7 @@ from attention_dispatch.kernels.hopper.backward.passes import follow_previous_ke
 from attention_dispatch.kernels.hopper.backward.producer import Lists, Sources, produce
 from attention_dispatch.kernels.hopper.backward.scores import Bias, Rules
 from attention_dispatch.kernels.hopper.pipeline import barriers, buffers_for
-
-_SIZES = ["lower", "upper", "lanes", "section", "whole", "shared", "shares", "places"]
-_STRIDES = ["dk_batch", "dk_head", "dk_row", "dv_batch", "dv_head", "dv_row"]
-_MASK_STRIDES = ["list_batch", "list_head", "capacity", "bias_batch", "bias_head", "bias_row", "bias_key"]
+from attention_dispatch.kernels.views import Rows
 
 
 @gluon.jit
@@ -31,9 +27,7 @@ def _notes(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(gl.int32, [COUNT, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
-@gluon.jit(
-    do_not_specialize=_SIZES + _STRIDES + _MASK_STRIDES, do_not_specialize_on_alignment=["bias_values"]
-)
+@gluon.jit
 def attention_backward(
     q_desc: tma.tensor_descriptor,
     k_desc: tma.tensor_descriptor,
@@ -49,31 +43,13 @@ def attention_backward(
     lower: gl.int32,
     upper: gl.int32,
     places: gl.int64,
-    lanes: gl.int32,
-    section: gl.int32,
-    whole: gl.int32,
-    shared: gl.int32,
-    shares: gl.int32,
-    dk: gl.tensor,
-    dk_batch: gl.int64,
-    dk_head: gl.int64,
-    dk_row: gl.int64,
-    dv: gl.tensor,
-    dv_batch: gl.int64,
-    dv_head: gl.int64,
-    dv_row: gl.int64,
-    counts: gl.tensor,
-    entries: gl.tensor,
+    order: Order,
+    grad_key: Rows,
+    grad_value: Rows,
+    lists: Lists,
     bits: gl.tensor,
-    list_batch: gl.int32,
-    list_head: gl.int32,
-    capacity: gl.int32,
-    bias_values: gl.tensor,
-    bias_batch: gl.int64,
-    bias_head: gl.int64,
-    bias_row: gl.int64,
-    bias_key: gl.int64,
-    BIAS_HAS_ROWS: gl.constexpr,
+    bias: Bias,
+    bias_row_stride: gl.int64,
     HEAD_DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
     UNIT: gl.constexpr,
@@ -81,22 +57,8 @@ def attention_backward(
     WIDTH: gl.constexpr = q_desc.block_shape[3]
     kv_heads = k_desc.shape[1]
     shape = Shape(kv_heads, q_desc.shape[1] // kv_heads, q_desc.shape[2], k_desc.shape[2], lower, upper)
-    if counts is None:
-        lists: gl.constexpr = None
-    else:
-        lists = Lists(counts, entries, list_batch, list_head, capacity)
-    if bias_values is None:
-        bias: gl.constexpr = None
-    else:
-        bias = Bias(bias_values, bias_batch, bias_head, bias_key)
-    if not BIAS_HAS_ROWS:
-        bias_row_stride: gl.constexpr = None
-    else:
-        bias_row_stride = bias_row
     rules = Rules(shape, scale, bits, bias, bias_row_stride, softcap, grad_gain)
-    order = Order(lanes, section, whole, shared, shares)
     sources = Sources(q_desc, k_desc, v_desc, grad_desc, starts_desc)
-    grad_key, grad_value = Rows(dk, dk_batch, dk_head, dk_row), Rows(dv, dv_batch, dv_head, dv_row)
     results = Results(sums_desc, sums + places * (ROWS * WIDTH), grad_key, grad_value)
 
     item = Item(buffers_for(k_desc, 1), buffers_for(v_desc, 1), _notes(2), barriers(1, 1))

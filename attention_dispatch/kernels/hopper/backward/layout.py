@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attention_dispatch.kernels import problem
+from attention_dispatch.kernels.runtime.signature import Int32
 
 ROWS = gl.constexpr(problem.TILE_ROWS)
 KEYS = gl.constexpr(problem.TILE_KEYS)
@@ -41,20 +42,11 @@ class Order(NamedTuple):
     The first `whole` items go to one program each. The other `shared` are cut into `shares` equal runs.
     """
 
-    lanes: gl.tensor
-    section: gl.tensor
-    whole: gl.tensor
-    shared: gl.tensor
-    shares: gl.tensor
-
-
-class Rows(NamedTuple):
-    """A (batch, heads, length, width) tensor. Strides count 8 elements, to show their alignment."""
-
-    start: gl.tensor
-    batch_stride: gl.tensor
-    head_stride: gl.tensor
-    row_stride: gl.tensor
+    lanes: Int32
+    section: Int32
+    whole: Int32
+    shared: Int32
+    shares: Int32
 
 
 class Item(NamedTuple):

@@ -8,14 +8,12 @@ import math
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.hopper.backward.layout import HALF, KEYS, ROWS, SPILL_TILES, Rows, locate
+from attention_dispatch.kernels.hopper.backward.layout import HALF, KEYS, ROWS, SPILL_TILES, Order, locate
 from attention_dispatch.kernels.online_softmax import replay_start
+from attention_dispatch.kernels.runtime.signature import Unaligned
+from attention_dispatch.kernels.views import Rows
 
 _HIDDEN = tl.constexpr(-math.inf)
-
-
-def _strides(*names: str) -> list[str]:
-    return [f"{name}_{axis}" for name in names for axis in ("batch", "head", "row")]
 
 
 @triton.jit
@@ -41,13 +39,10 @@ def _tile_of(
     return tensor.start + at * 8 + dims, (rows < length) & (dims < DIM)
 
 
-@triton.jit(
-    do_not_specialize=["heads", "q_len", "places", *_strides("out", "grad")],
-    do_not_specialize_on_alignment=["lse", "grad_lse"],
-)
+@triton.jit
 def prepare(
-    lse: tl.tensor,
-    grad_lse: tl.tensor,
+    lse: "Unaligned",
+    grad_lse: "Unaligned",
     delta: tl.tensor,
     starts: tl.tensor,
     sums: tl.tensor,
@@ -57,14 +52,8 @@ def prepare(
     heads: tl.int32,
     q_len: tl.int32,
     places: tl.int32,
-    out: tl.tensor,
-    out_batch: tl.int64,
-    out_head: tl.int64,
-    out_row: tl.int64,
-    grad: tl.tensor,
-    grad_batch: tl.int64,
-    grad_head: tl.int64,
-    grad_row: tl.int64,
+    outs: Rows,
+    grads: Rows,
     WIDTH: tl.constexpr,
     VALUE_DIM: tl.constexpr,
 ) -> None:
@@ -72,7 +61,6 @@ def prepare(
     place = tl.program_id(0)
     if place < places:
         lane, start = place // tl.cdiv(q_len, ROWS), place % tl.cdiv(q_len, ROWS) * ROWS
-        outs, grads = Rows(out, out_batch, out_head, out_row), Rows(grad, grad_batch, grad_head, grad_row)
         at_out, inside = _tile_of(outs, lane, heads, start, q_len, WIDTH, VALUE_DIM)
         at_grad, _ = _tile_of(grads, lane, heads, start, q_len, WIDTH, VALUE_DIM)
         rows = tl.arange(0, ROWS)
@@ -107,10 +95,7 @@ def _store(
     tl.store(at, tile.to(result.start.dtype.element_ty), inside)
 
 
-_SIZES = ["heads", "kv_heads", "q_len", "k_len", "places", "lanes", "section", "whole"]
-
-
-@triton.jit(do_not_specialize=_SIZES + _strides("dq", "dk", "dv"))
+@triton.jit
 def finish(
     sums: tl.tensor,
     scale: tl.tensor,
@@ -119,21 +104,10 @@ def finish(
     q_len: tl.int32,
     k_len: tl.int32,
     places: tl.int32,
-    lanes: tl.int32,
-    section: tl.int32,
-    whole: tl.int32,
-    dq: tl.tensor,
-    dq_batch: tl.int64,
-    dq_head: tl.int64,
-    dq_row: tl.int64,
-    dk: tl.tensor,
-    dk_batch: tl.int64,
-    dk_head: tl.int64,
-    dk_row: tl.int64,
-    dv: tl.tensor,
-    dv_batch: tl.int64,
-    dv_head: tl.int64,
-    dv_row: tl.int64,
+    order: Order,
+    dq: Rows,
+    dk: Rows,
+    dv: Rows,
     WIDTH: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
@@ -144,12 +118,12 @@ def finish(
     tile = tile.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(ROWS, WIDTH)
     if place < places:
         lane, start = place // tl.cdiv(q_len, ROWS), place % tl.cdiv(q_len, ROWS) * ROWS
-        _store(tile * scale, Rows(dq, dq_batch, dq_head, dq_row), lane, heads, start, q_len, HEAD_DIM)
+        _store(tile * scale, dq, lane, heads, start, q_len, HEAD_DIM)
     else:
-        item, part = whole + (place - places) // SPILL_TILES, (place - places) % SPILL_TILES
-        lane, key_tile, _ = locate(item, tl.cdiv(k_len, KEYS), lanes, section)
+        item, part = order.whole + (place - places) // SPILL_TILES, (place - places) % SPILL_TILES
+        lane, key_tile, _ = locate(item, tl.cdiv(k_len, KEYS), order.lanes, order.section)
         start = key_tile * KEYS + part % 2 * HALF
         if part < 2:
-            _store(tile * scale, Rows(dk, dk_batch, dk_head, dk_row), lane, kv_heads, start, k_len, HEAD_DIM)
+            _store(tile * scale, dk, lane, kv_heads, start, k_len, HEAD_DIM)
         else:
-            _store(tile, Rows(dv, dv_batch, dv_head, dv_row), lane, kv_heads, start, k_len, VALUE_DIM)
+            _store(tile, dv, lane, kv_heads, start, k_len, VALUE_DIM)

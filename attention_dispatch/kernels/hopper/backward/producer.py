@@ -21,6 +21,7 @@ from attention_dispatch.kernels.hopper.backward.layout import (
     meet,
     write_note,
 )
+from attention_dispatch.kernels.runtime.signature import Int32
 
 
 class Sources(NamedTuple):
@@ -36,9 +37,9 @@ class Lists(NamedTuple):
 
     counts: gl.tensor
     entries: gl.tensor
-    batch_stride: gl.tensor
-    head_stride: gl.tensor
-    capacity: gl.tensor
+    batch_stride: Int32
+    head_stride: Int32
+    capacity: Int32
 
 
 class Work(NamedTuple):

@@ -7,13 +7,14 @@ from triton.experimental.gluon import language as gl
 
 from attention_dispatch.kernels.hopper.backward.layout import HALF, KEYS, ROWS, Shape
 from attention_dispatch.kernels.hopper.scores import BIASED, HIDDEN, MASKED, SLOT_SHIFT
+from attention_dispatch.kernels.runtime.signature import Int64, Unaligned
 
 
 class Bias(NamedTuple):
-    start: gl.tensor
-    batch_stride: gl.tensor
-    head_stride: gl.tensor
-    key_stride: gl.tensor
+    start: Unaligned
+    batch_stride: Int64
+    head_stride: Int64
+    key_stride: Int64
 
 
 class Rules(NamedTuple):
