@@ -1,65 +1,129 @@
-"""What `auto` puts ahead of SDPA on a GPU. The rules read only shapes, so CPU tensors stand in."""
+"""The rows of `auto` on each family of GPUs. They read no values, so fake tensors will do."""
 
 from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attention_dispatch import request
+from attention_dispatch import explain, request
 from attention_dispatch.auto import rules
+from attention_dispatch.dispatch import selection
+from attention_dispatch.dispatch.normalise import normalise
+from attention_dispatch.scope.chains import default_step
 
-OURS = ("triton", "native_flash")
+pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)
 def hopper():
-    with mock.patch.dict(request._generations, {-1: 90}), mock.patch.dict(rules._planned, clear=True):
+    with (
+        mock.patch.dict(request._generations, {0: 90}),
+        mock.patch("attention_dispatch.backends.native_cudnn._cudnn_version", return_value=91900),
+        mock.patch("attention_dispatch.auto.sdpa_layout.order_of", return_value=None),
+        mock.patch("attention_dispatch.backends.native_flash.plan", return_value=None),
+    ):
         yield
 
 
-def ahead(q_len, k_len, *, dim=128, dtype=torch.bfloat16, trains=False):
-    q, k = (torch.empty(1, 24, n, dim, dtype=dtype) for n in (q_len, k_len))
-    return rules._ahead_of_sdpa(q, k, k, trains)
+def explained(q_len, k_len, *, dim=128, dtype=torch.bfloat16, grad=False, masked=False, **arguments):
+    with FakeTensorMode():
+        q, k = (
+            torch.empty(1, 24, n, dim, dtype=dtype, device="cuda:0").requires_grad_(grad)
+            for n in (q_len, k_len)
+        )
+        keep = torch.empty(1, 1, q_len, k_len, dtype=torch.bool, device="cuda:0") if masked else None
+        return explain(q, k, k, keep, **arguments)
 
 
-def test_only_long_calls_in_16_bits_leave_sdpa():
-    assert ahead(4096, 4096)[0] == ahead(4173, 4173, trains=True)[0] == "triton"
-    assert ahead(128, 128) == ahead(1, 4096) == ahead(32768, 512) == ()
-    assert ahead(4096, 4096, dtype=torch.float32) == ahead(4096, 4096, dim=256) == ()
+def chosen(*sizes, **call):
+    return explained(*sizes, **call).provider
 
 
-@pytest.mark.parametrize(
-    "generation, expected", [(80, ()), (100, ("native_flash",)), (103, ("native_flash",))]
-)
-def test_other_gpus_leave_sdpa_only_to_avoid_cudnn(generation, expected):
-    request._generations[-1] = generation
-    assert ahead(4096, 4096) == ()
-    assert ahead(704, 704, trains=True) == expected
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("sizes", [(1, 4096), (4, 4096), (128, 128), (704, 704), (32768, 512), (4096, 4096)])
+def test_on_hopper_eager_calls_reach_cudnn_only_where_we_have_no_good_kernel(sizes, dim, grad):
+    if dim == 256 and sizes == (4096, 4096):
+        assert chosen(*sizes, dim=dim, grad=grad) == ("native_cudnn" if grad else "native")
+    else:
+        assert chosen(*sizes, dim=dim, grad=grad) in ("triton", "native_flash")
 
 
-def test_new_shapes_stop_going_to_cudnn_and_old_ones_stay():
-    lengths = range(100, 100 + rules.MOST_PLANS + 3)
-    assert [ahead(1, n) for n in [*lengths, *lengths]] == ([()] * rules.MOST_PLANS + [OURS] * 3) * 2
-    assert ahead(1, 500, dim=64) == ()
+def test_what_cudnn_would_not_get_stays_on_sdpa():
+    assert chosen(4096, 4096, dtype=torch.float32) == chosen(128, 128, dim=512) == "native"
+    for generation in (80, 89, 120):
+        request._generations[0] = generation
+        assert chosen(4096, 4096) == chosen(1, 500) == chosen(704, 704, grad=True) == "native"
+        assert chosen(704, 704, masked=True) == "triton"
 
 
-def test_training_reaches_cudnn_only_through_the_provider_that_works_round_its_faults():
-    assert ahead(704, 704) == ()
-    assert (
-        ahead(704, 704, trains=True) == ahead(1, 768, trains=True) == ahead(1920, 1920, trains=True) == OURS
+def test_no_call_changes_a_later_one():
+    first = chosen(1, 99), chosen(99, 99)
+    for length in range(100, 120):
+        assert (chosen(1, length), chosen(length, length)) == first
+    assert (chosen(1, 99), chosen(99, 99)) == first
+
+
+@pytest.mark.parametrize("generation", [100, 103])
+def test_blackwell_takes_flash_4_where_it_is_installed(generation):
+    request._generations[0] = generation
+    without = explained(4096, 4096)
+    assert without.provider == "native" and "flash_4" in without.passed_over
+    assert chosen(1, 500) == chosen(704, 704, grad=True) == "native_flash"
+    usable = default_step("flash_4")._replace(problem=None, adapter=mock.Mock(decline=lambda *_: None))
+    with mock.patch.object(
+        selection, "default_step", lambda name: usable if name == "flash_4" else default_step(name)
+    ):
+        assert chosen(4096, 4096) == chosen(1, 500) == "flash_4"
+
+
+def test_a_score_mod_goes_to_flex_on_a_gpu_only():
+    def alibi(score, b, h, i, j):
+        return score + (j - i)
+
+    assert chosen(300, 300, score_mod=alibi) == "flex"
+    assert explain(*torch.randn(3, 1, 2, 8, 16), score_mod=alibi).provider == "native_math"
+
+
+def test_switching_off_one_of_torchs_kernels_removes_only_that_kernel():
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        assert chosen(4096, 4096) == chosen(704, 704, masked=True) == "triton"
+        assert chosen(4096, 4096, dim=256, grad=True) == "native"
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert (chosen(4096, 4096), chosen(1, 500)) == ("triton", "native_flash")
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        found = explained(1, 500)
+        assert found.provider == "triton" and "switch" in found.passed_over["native_flash"]
+    with sdpa_kernel(SDPBackend.MATH):
+        assert chosen(4096, 4096) == chosen(704, 704, masked=True) == "native"
+
+
+def test_explain_gives_the_row_and_everyone_passed_over():
+    found = explained(704, 704, dim=512, masked=True, provider="fp8", attention_kwargs={"min_seq": 0})
+    assert (found.provider, list(found.declined), list(found.passed_over)) == (
+        "native_efficient",
+        ["fp8"],
+        ["triton"],
     )
-    assert ahead(768, 768, trains=True) == ("native_cudnn", *OURS)
-    assert ahead(768, 768, dim=256, trains=True) == ("native_cudnn", "native_flash")
+    assert "has a mask other than is_causal" in found.rule
+    lines = str(found).splitlines()
+    assert [line.split()[0] for line in lines] == ["provider", "fp8", "auto", "triton", "native_efficient"]
+    assert explained(704, 704, provider="triton").rule is None
 
 
-class CountsProviders(torch.nn.Module):
+class FirstProvider(torch.nn.Module):
     def forward(self, q):
-        return torch.full((), len(rules._ahead_of_sdpa(q, q, q, False)))
+        asked, _ = normalise((q, q, q, None, 0.0, False, None, False, None, None, None, False))
+        return torch.full((), rules.first_fitting(rules.rows_for(9), asked).providers[0] == "triton")
 
 
 def test_a_dynamic_graph_avoids_cudnn_at_every_length():
     short, long = (torch.empty(1, 8, n, 128, dtype=torch.bfloat16) for n in (300, 4096))
-    for dynamic, expected in [(False, [0, 3]), (True, [2, 2])]:
+    for dynamic, expected in [(False, [False, True]), (True, [True, True])]:
         torch.compiler.reset()
-        compiled = torch.compile(CountsProviders(), backend="eager", dynamic=dynamic, fullgraph=True)
-        assert [compiled(short), compiled(long)] == expected
+        compiled = torch.compile(FirstProvider(), backend="eager", dynamic=dynamic, fullgraph=True)
+        found = compiled(short)
+        with torch.compiler.set_stance("fail_on_recompile" if dynamic else "default"):
+            assert [found, compiled(long)] == expected
