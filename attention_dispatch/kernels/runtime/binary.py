@@ -3,13 +3,14 @@
 import ctypes
 import struct
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from attention_dispatch.kernels.runtime import driver, tma
+from attention_dispatch.kernels.runtime import driver
 from attention_dispatch.kernels.runtime.signature import Form, Signature
 from attention_dispatch.request import capability_of
 from attention_dispatch.utils.log import logger
@@ -17,6 +18,8 @@ from attention_dispatch.utils.text import cause_of
 
 _SCRATCH_POINTERS = 2  # Triton's last parameters, which our kernels don't use.
 _TENSOR_MEMORY_COLUMNS = 512
+# Triton 3.9 warns that its default for fusing is about to change. Checks of overflow only lengthen a compile.
+_OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
 _NOTHING = ctypes.c_uint64(0)
 # A `CUlaunchConfig`: the grid; the block and its shared memory; the stream; the attributes and their count.
 _GRID, _BLOCK, _STREAM, _ATTRIBUTES = "3I", struct.Struct("4I4x"), "Q", struct.Struct("QI4x")
@@ -44,18 +47,19 @@ class Binary:
         self.failure = f"a kernel can't be {stage} ({cause_of(error)})"
         logger.debug("%s can't be %s", self.name, stage, exc_info=error)
 
-    def compile(self) -> Any:
-        """With a target of our own, Triton never starts its driver, which would build a C extension."""
+    def compile(self, parsing: Callable[[Any], Any]) -> Any:
+        """With a target of our own, Triton never starts its driver, which would build a C extension.
+
+        `parsing` decorates the first stage, which a binary in Triton's cache skips.
+        """
         kind, signature = ASTSource, self.signature
         if self.kernel.is_gluon():
             from attention_dispatch.compat.gluon_names import GluonASTSource as kind
         source = kind(self.kernel, signature.types, signature.constexprs, signature.attributes)
+        source.make_ir = parsing(source.make_ir)
         options = {name: value for name, value in self.options.items() if name not in signature.types}
         major, minor = capability_of(self.device)
-        # Triton 3.9 warns that its default for fusing is about to change.
-        return triton.compile(
-            source, GPUTarget("cuda", 10 * major + minor, 32), {"enable_fp_fusion": True, **options}
-        )
+        return triton.compile(source, GPUTarget("cuda", 10 * major + minor, 32), _OPTIONS | options)
 
     def load(self, compiled: Any) -> None:
         facts, signature = compiled.metadata, self.signature
@@ -65,12 +69,13 @@ class Binary:
             raise RuntimeError("this GPU has too little tensor memory for it")
         threads = 32 * facts.num_warps
         function = driver.load(compiled.asm["cubin"], facts.name, self.device, threads, facts.shared)
-        expected = [size for _, _, size in signature.parameters] + [8] * _SCRATCH_POINTERS
-        if driver.parameter_sizes(function) not in (None, expected):
+        sizes = [size for _, _, size in signature.parameters] + [8] * _SCRATCH_POINTERS
+        boxes = [(x["block_size"], x["swizzle"]) for x in getattr(facts, "tensordesc_meta", None) or ()]
+        if driver.parameter_sizes(function) not in (None, sizes) or boxes != [
+            (x.box, x.swizzle) for x in signature.map_formats
+        ]:
             raise RuntimeError(f"Triton {triton.__version__} passes parameters in a way that we don't know")
 
-        described = zip(signature.map_dtypes, getattr(facts, "tensordesc_meta", None) or (), strict=True)
-        self.map_formats = [tma.Format(dtype, tuple(x["block_size"]), x["swizzle"]) for dtype, x in described]
         self.block = _BLOCK.pack(threads, 1, 1, facts.shared)
         numbers_and_grid = signature.sizes["numbers"] + struct.calcsize(_GRID)
         front = signature.formats["pointers"] + signature.formats["maps"]

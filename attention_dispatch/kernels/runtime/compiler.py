@@ -6,14 +6,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import triton
 
-from attention_dispatch.compat.probing import probe
 from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.runtime.binary import Binary
 from attention_dispatch.request import capability_of
@@ -21,8 +20,6 @@ from attention_dispatch.utils.log import logger
 
 _QUIET_SECONDS = 1.0
 _lock = threading.Lock()
-# It hashes Triton's own files, once. Left to the threads, each would.
-_hash_triton = probe("triton.runtime.cache:triton_key", lambda: None)
 
 
 def prepare(binaries: list[Binary]) -> None:
@@ -64,11 +61,28 @@ def require(binaries: list[Binary]) -> None:
 
 
 def _compile(binaries: list[Binary]) -> dict[Binary, Future[Any]]:
-    _hash_triton()
-    with ThreadPoolExecutor(len(binaries), "attention_dispatch") as pool:
-        results = {binary: pool.submit(binary.compile) for binary in binaries}
-        if wait(results.values(), _QUIET_SECONDS).not_done:
-            _tell_once()
+    """Parsing holds the GIL, so they take turns at that. Gluon's go first, as their later stages are long."""
+    results, turn, notice = {}, threading.Semaphore(0), threading.Timer(_QUIET_SECONDS, _tell_once)
+
+    def compile_one(binary: Binary) -> Any:
+        with ExitStack() as parsed:
+            parsed.callback(turn.release)
+
+            @contextmanager
+            def parsing() -> Iterator[None]:
+                if notice.ident is None:
+                    notice.start()
+                with parsed:
+                    yield
+
+            return binary.compile(parsing())
+
+    with ExitStack() as stack:
+        stack.callback(notice.cancel)
+        pool = stack.enter_context(ThreadPoolExecutor(len(binaries), "attention_dispatch"))
+        for binary in sorted(binaries, key=lambda binary: not binary.kernel.is_gluon()):
+            results[binary] = pool.submit(compile_one, binary)
+            turn.acquire()
     return results
 
 

@@ -24,10 +24,10 @@ def failing(*names):
     """These kernels, or else all, can't be compiled. Yields the driver, and the warnings."""
     compile_one = Binary.compile
 
-    def compile_others(self):
+    def compile_others(self, parsing):
         if not names or self.name in names:
             raise RuntimeError("Cannot find ptxas")
-        return compile_one(self)
+        return compile_one(self, parsing)
 
     with (
         offline.gpu(90) as driver,
