@@ -44,8 +44,9 @@ def _is_beyond_cudnn(request: Request) -> bool:
     return request.dtype not in HALF or request.head_dim > CUDNN_WIDEST
 
 
-def _has_wide_heads(request: Request) -> bool:
-    return request.head_dim > 128 or request.value_dim > 128
+def _is_slow_on_ours(request: Request) -> bool:
+    widths = request.head_dim, request.value_dim
+    return max(widths) > 128 and (request.needs_grad or min(widths) < 256)
 
 
 def _is_dynamic(request: Request) -> bool:
@@ -113,9 +114,9 @@ HOPPER = (
     _BEYOND_CUDNN,
     Row("is compiled with dynamic lengths", _is_dynamic, _OURS_FIRST, _NEW_SHAPES),
     Row(
-        "is long, with heads over 128",
-        lambda r: _has_wide_heads(r) and _is_long(r),
-        ("native", "native_cudnn", *_FLASH_FIRST),
+        "is long, with heads over 128, and is not a forward at 256",
+        lambda r: _is_slow_on_ours(r) and _is_long(r),
+        ("native", "native_cudnn", *_OURS_FIRST),
         "we have no kernel as fast as cuDNN's",
     ),
     Row(
@@ -124,12 +125,7 @@ HOPPER = (
         _SDPA_FIRST,
         "cuDNN is as fast, and plans the one shape once",
     ),
-    Row(
-        "has one query, or heads over 128",
-        lambda r: r.q_len == 1 or _has_wide_heads(r),
-        _FLASH_FIRST,
-        _NEW_SHAPES,
-    ),
+    Row("has one query", lambda r: r.q_len == 1, _FLASH_FIRST, _NEW_SHAPES),
     Row("is any other", lambda r: True, _OURS_FIRST, f"they are as fast or faster, and {_NEW_SHAPES}"),
 )
 BLACKWELL = (

@@ -45,10 +45,11 @@ def chosen(*sizes, **call):
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("sizes", [(1, 4096), (4, 4096), (128, 128), (704, 704), (32768, 512), (4096, 4096)])
 def test_on_hopper_eager_calls_reach_cudnn_only_where_we_have_no_good_kernel(sizes, dim, grad):
-    if dim == 256 and sizes == (4096, 4096):
-        assert chosen(*sizes, dim=dim, grad=grad) == ("native_cudnn" if grad else "native")
-    else:
-        assert chosen(*sizes, dim=dim, grad=grad) in ("triton", "native_flash")
+    expected = "native_flash" if sizes[0] == 1 else "triton"
+    if dim == 256 and sizes == (4096, 4096) and grad:
+        expected = "native_cudnn"
+    assert chosen(*sizes, dim=dim, grad=grad) == expected
+    assert chosen(4096, 4096, dim=192) == "native"
 
 
 def test_what_cudnn_would_not_get_stays_on_sdpa():
