@@ -35,7 +35,6 @@ empty_on_gpu = probe(
     "torch._C:_dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
-TensorGuards = probe("torch._C:_dynamo.guards.TensorGuards", None)
 flash_enabled = probe("torch._C:_get_flash_sdp_enabled", cuda.flash_sdp_enabled)
 efficient_enabled = probe("torch._C:_get_mem_efficient_sdp_enabled", cuda.mem_efficient_sdp_enabled)
 math_enabled = probe("torch._C:_get_math_sdp_enabled", cuda.math_sdp_enabled)

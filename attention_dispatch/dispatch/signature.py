@@ -1,26 +1,21 @@
 """Finds a call's plan by its signature: all that planning may read. A gap in it is a wrong result."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from attention_dispatch import registry
+from attention_dispatch.compat import torch_names
+from attention_dispatch.compat.guards import are_ordinary, form_of, guard_for
 from attention_dispatch.compat.torch_names import (
-    TensorGuards,
     cudnn_enabled,
-    dispatch_mode_count,
     efficient_enabled,
     flash_enabled,
-    functorch_is_active,
-    is_any_autocast_enabled,
-    is_deterministic,
     is_tracing,
     math_enabled,
-    may_have_tangents,
-    priority_switch,
 )
 from attention_dispatch.dispatch.normalise import autocast_dtype
 from attention_dispatch.dispatch.plan import Normalised, Plan, make_plan
@@ -28,10 +23,10 @@ from attention_dispatch.masks.parts import Parts, is_causal_bias, split
 from attention_dispatch.scope.chains import Chain
 from attention_dispatch.scope.state import state
 
-_MOST_SIGNATURES, _MOST_ALIKE = 2048, 32
+_MOST_SIGNATURES, _MOST_ALIKE = 256, 32
 _NUMBERS = frozenset({float, int, bool, type(None)})  # A tensor's value can change under its hash.
-# By the quick part of a signature. Each plan's `fits` checks the rest.
-_plans: dict[tuple[Any, ...], tuple[Plan, ...]] = {}
+# By the part of a signature that is quick to hash. Each plan's `fits` checks the rest.
+_plans: OrderedDict[tuple[Any, ...], tuple[Plan, ...]] = OrderedDict()
 registry.dependent_caches.append(_plans)
 
 
@@ -48,8 +43,7 @@ def find_plan(arguments: tuple[Any, ...], chain: Chain) -> tuple[Plan, Normalise
         signature = (
             id(chain), state.tuning, q.numel(), k.numel(), misaligned, mask,
             None if sinks is None else _layout(sinks), dropout_p, is_causal, scale, enable_gqa, softcap, lse,
-            is_grad_enabled(), is_deterministic(), may_have_tangents(),
-            flash_enabled(), efficient_enabled(), math_enabled(), cudnn_enabled(),
+            is_grad_enabled(), flash_enabled(), efficient_enabled(), math_enabled(), cudnn_enabled(),
         )  # fmt: skip
         alike = _plans.get(signature, ())
     except Exception:  # A tensor with no memory, or a bad argument, which planning will name.
@@ -63,10 +57,11 @@ def find_plan(arguments: tuple[Any, ...], chain: Chain) -> tuple[Plan, Normalise
         signature is not None
         and plan.selection.lasts
         and _NUMBERS.issuperset(map(type, (dropout_p, is_causal, scale, enable_gqa, softcap, lse)))
-        and not (misaligned or may_have_tangents() or _is_unusual(q, k, v))
+        and are_ordinary(q, k, v)
+        and not (misaligned or torch_names.may_have_tangents())
     ):
         if len(_plans) >= _MOST_SIGNATURES:
-            _plans.clear()
+            _plans.popitem(last=False)
         direct = None if normalised is None else _direct(plan, arguments, parts, normalised)
         kept = Plan(plan.selection, plan.as_given, plan.order, direct, _guard(q, k, v, plan), chain)
         _plans[signature] = kept, *alike[:_MOST_ALIKE]
@@ -75,9 +70,9 @@ def find_plan(arguments: tuple[Any, ...], chain: Chain) -> tuple[Plan, Normalise
 
 def _mask_signature(attn_mask: Any, is_causal: bool, query: Tensor, key: Tensor) -> tuple[Parts | None, Any]:
     """A structured mask goes by its parts, so that those which a model builds at each step share a plan."""
-    if isinstance(attn_mask, Tensor) and not is_causal_bias(attn_mask):
+    if type(attn_mask) is Tensor or (isinstance(attn_mask, Tensor) and not is_causal_bias(attn_mask)):
         return None, _layout(attn_mask)
-    if dispatch_mode_count():  # It would see the split twice, and no plan made under it is kept.
+    if torch_names.dispatch_mode_count():  # It would see the split twice, and no plan made under it is kept.
         return None, object()
     parts = band, structure, keep, bias = split(attn_mask, is_causal, query.shape[-2], key.shape[-2])
     sizes = None if structure is None else (structure.batch, structure.heads)
@@ -85,16 +80,7 @@ def _mask_signature(attn_mask: Any, is_causal: bool, query: Tensor, key: Tensor)
 
 
 def _layout(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    if tensor is None:
-        return None
-    form = type(tensor), tensor.dtype, tensor.device, tensor.requires_grad
-    return tensor.shape, tensor.stride(), tensor.data_ptr() & 15, form
-
-
-def _is_unusual(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    return (
-        query.is_nested or key.is_nested or value.is_nested or dispatch_mode_count() or functorch_is_active()
-    )
+    return None if tensor is None else (form_of(tensor), tensor.data_ptr() & 15)
 
 
 def _direct(plan: Plan, arguments: tuple[Any, ...], parts: Parts | None, normalised: Normalised) -> Any:
@@ -115,29 +101,15 @@ def _direct(plan: Plan, arguments: tuple[Any, ...], parts: Parts | None, normali
 
 
 def _guard(query: Tensor, key: Tensor, value: Tensor, plan: Plan) -> Callable[..., bool]:
-    """A test of the tensors' shapes, strides, dtypes and devices, and of autocast and torch's other modes."""
-    # Dynamo's guards check all that in a sixth of Python's time, but refuse one tensor in two roles.
-    if TensorGuards is None or query is key or key is value or query is value:
-        expected = _layout(query), _layout(key), _layout(value), autocast_dtype(query)
-
-        def same_tensors(q: Tensor, k: Tensor, v: Tensor) -> bool:
-            return (
-                not _is_unusual(q, k, v)
-                and (_layout(q), _layout(k), _layout(v), autocast_dtype(q)) == expected
-            )
-
-    else:
-        same_tensors = TensorGuards(
-            query, key, value, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        ).check
-    # Of what is slow to read, only the autocast dtype and SDPA's order of kernels can matter.
-    cast = autocast_dtype(query) if is_any_autocast_enabled() else None
-    priority = priority_switch[0]() if plan.order is not None else None
-    if cast is None and priority is None:
+    same_tensors, selection = guard_for(query, key, value), plan.selection
+    casts, lays_out = torch_names.is_any_autocast_enabled(), plan.order is not None
+    # Where SDPA was the first choice, it reads the remaining settings for itself.
+    if plan.as_given and not (casts or selection.declined or selection.passed_over):
         return same_tensors
-    kind = query.device.type
-    return lambda q, k, v: (
-        same_tensors(q, k, v)
-        and (cast is None or torch.get_autocast_dtype(kind) == cast)
-        and (priority is None or priority_switch[0]() == priority)
-    )
+
+    def settings(query: Tensor) -> tuple[Any, ...]:
+        cast, priority = casts and autocast_dtype(query), lays_out and torch_names.priority_switch[0]()
+        return cast, priority, torch_names.is_deterministic(), torch_names.may_have_tangents()
+
+    expected = settings(query)
+    return lambda q, k, v: same_tensors(q, k, v) and settings(q) == expected

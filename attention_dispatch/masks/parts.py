@@ -22,16 +22,9 @@ def split(attn_mask: Any, is_causal: bool, q_len: int, k_len: int) -> Parts:
     under a `|`. The same mask always gives the same `structure`, so its analysis is found again.
     """
     band = CAUSAL if is_causal else OPEN
-    if attn_mask is None:
-        return (band if k_len > 1 else OPEN), None, None, None
-    if isinstance(attn_mask, Tensor) and not is_causal_bias(attn_mask):
-        tensor = unexpanded(as_4d(attn_mask))
-        band = band if k_len > 1 else OPEN
-        if tensor.dtype == torch.bool:
-            return band, None, tensor, None
-        if tensor.is_floating_point():
-            return band, None, None, tensor
-        raise InvalidArguments(f"attn_mask is {tensor.dtype}; pass a bool mask (True keeps) or a float bias")
+    if attn_mask is None or (isinstance(attn_mask, Tensor) and not is_causal_bias(attn_mask)):
+        _, _, keep, bias = parts_of_tensor(attn_mask)
+        return (band if k_len > 1 else OPEN), None, keep, bias  # Over one key, a causal mask hides nothing.
 
     mask = as_mask(attn_mask)
     # A tracer's lengths are symbols or tensors, which mean nothing to a later call.
@@ -44,6 +37,17 @@ def split(attn_mask: Any, is_causal: bool, q_len: int, k_len: int) -> Parts:
         if len(AllOf.flatten(mask)) > 1 and last[1][2] is None:
             mask.cache["parts"] = last
     return last[1]
+
+
+def parts_of_tensor(attn_mask: Tensor | None) -> Parts:
+    if attn_mask is None:
+        return OPEN, None, None, None
+    tensor = unexpanded(as_4d(attn_mask))
+    if tensor.dtype == torch.bool:
+        return OPEN, None, tensor, None
+    if tensor.is_floating_point():
+        return OPEN, None, None, tensor
+    raise InvalidArguments(f"attn_mask is {tensor.dtype}; pass a bool mask (True keeps) or a float bias")
 
 
 def is_causal_bias(attn_mask: Tensor) -> bool:

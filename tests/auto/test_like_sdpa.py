@@ -136,10 +136,14 @@ def test_flops_and_batched_gradients_are_sdpas(dtype, masked):
     for function in (attend, sdpa):
         with FlopCounterMode(display=False) as counter:
             checkpoint(function, *qkv, keep, use_reentrant=False).backward(grad_outs[0])
-        grads = torch.autograd.grad(function(*qkv, keep), qkv, grad_outs, is_grads_batched=True)
-        found.append((counter.get_total_flops(), torch.stack(grads)))
-    assert found[0][0] == found[1][0] > 0
-    assert relative_error(found[0][1], found[1][1]) < max(2 * torch.finfo(dtype).eps, 1e-5)
+        found.append(counter.get_total_flops())
+    assert found[0] == found[1] > 0
+    # SDPA is no reference for these: cuDNN reads a gradient with the strides of its shape's first.
+    grads, exact = (
+        torch.stack(torch.autograd.grad(out, qkv, grad_outs.to(out.dtype), is_grads_batched=True))
+        for out in (attend(*qkv, keep), reference.attention(*qkv, keep=keep)[0])
+    )
+    assert relative_error(grads, exact) < max(2 * torch.finfo(dtype).eps, 1e-5)
 
 
 @pytest.mark.parametrize("length, masked", [(100, False), (100, True), (104, True)])

@@ -1,5 +1,6 @@
 """A kept plan does what a new one would, whatever has changed since it was made."""
 
+import collections
 import contextlib
 import gc
 import logging
@@ -14,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from attention_dispatch import attention_dispatch, attention_provider, masks, record, register_provider
 from attention_dispatch.backends import native_math
+from attention_dispatch.compat import guards
 from attention_dispatch.dispatch import signature
 from attention_dispatch.errors import FallbackWarning
 from tests.probes import qkv, run_python
@@ -149,7 +151,7 @@ def walk(seed, steps, device, choices=CHOICES, unplanned=NONE):
     ]
     for step, change in enumerate([{}, *draw.sample(changes, min(steps, len(changes))), {}]):
         facts, tensors = outcome(home | change, step, device)
-        with mock.patch.object(signature, "_plans", {}), unplanned():
+        with mock.patch.object(signature, "_plans", collections.OrderedDict()), unplanned():
             fresh_facts, fresh = outcome(home | change, step, device)
         assert facts == fresh_facts, (home, change)
         for x, y in zip(tensors, fresh, strict=True):
@@ -158,9 +160,9 @@ def walk(seed, steps, device, choices=CHOICES, unplanned=NONE):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("guards", [signature.TensorGuards, None], ids=["Dynamo's guards", "ours"])
-def test_planned_equals_unplanned(seed, guards):
-    with mock.patch.object(signature, "TensorGuards", guards):
+@pytest.mark.parametrize("kind", [guards.TensorGuards, None], ids=["Dynamo's guards", "ours"])
+def test_planned_equals_unplanned(seed, kind):
+    with mock.patch.object(guards, "TensorGuards", kind):
         walk(seed, 99, "cpu")
 
 

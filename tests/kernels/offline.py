@@ -13,7 +13,7 @@ from unittest import mock
 import triton
 
 from attention_dispatch import request
-from attention_dispatch.dispatch import signature
+from attention_dispatch.dispatch import plan, signature
 from attention_dispatch.kernels.ops import families, programs
 from attention_dispatch.kernels.portable import tiling
 from attention_dispatch.kernels.runtime import driver, launch, tma
@@ -70,6 +70,7 @@ class Driver:
     """It runs nothing. A map is its address, then the other arguments that it was encoded from."""
 
     def __init__(self, capability):
+        self.version = 13020
         self.shared_bytes = SHARED_MEMORY[capability] * 1024
         self.cubins, self.functions, self.launches, self.binaries = [], [], [], []
 
@@ -80,6 +81,9 @@ class Driver:
             "cuGetErrorString",
         }
         return lambda *arguments: 0
+
+    def cuDriverGetVersion(self, answer):
+        return _answer(answer, self.version)
 
     def cuDeviceGetAttribute(self, answer, attribute, device):
         return _answer(answer, self.shared_bytes)
@@ -103,10 +107,8 @@ class Driver:
         assert _address(encoded) % 64 == 0
         strides = (ctypes.c_uint64 * (rank - 1)).from_address(_address(strides))
         assert address.value % 16 == 0 and all(stride and stride % 16 == 0 for stride in strides)
-        facts = [*sizes[:rank], *strides, *box]
-        encoded.raw = struct.pack(f"Q8x5B{len(facts)}Q", address.value, kind, *modes, *facts).ljust(
-            128, b"\0"
-        )
+        facts = [*struct.unpack_from(f"{rank}Q", sizes), *strides, *box]
+        encoded[:] = struct.pack(f"Q8x5B{len(facts)}Q", address.value, kind, *modes, *facts).ljust(128, b"\0")
         return 0
 
     def cuLaunchKernelEx(self, config, function, places, extra):
@@ -133,6 +135,7 @@ def gpu(capability=90):
         mock.patch.object(launch, "_binaries", {}),
         mock.patch.multiple(programs, _programs={}, _formulas={}),
         mock.patch.dict(signature._plans, clear=True),
+        mock.patch.object(plan, "_row_without_request", lambda *_: None),  # It asks the tensor's device.
         mock.patch.object(tiling, "on_hopper", on_hopper),
         mock.patch.object(families, "on_hopper", on_hopper),
         mock.patch.object(families, "best_for", families.best_for.__wrapped__),
@@ -142,5 +145,5 @@ def gpu(capability=90):
     ):
         yield stand_in
     driver.multiprocessors.cache_clear()
-    tma.parameters.cache_clear()
-    tma.Format.cache_clear()
+    tma.Maps.cache_clear()
+    driver.version.cache_clear()

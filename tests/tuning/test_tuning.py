@@ -346,7 +346,7 @@ def test_on_a_gpu_fp8_wins_only_within_its_budget_and_sdpa_never_takes_a_mask(pa
             attention_dispatch(*inputs), attention_dispatch(*inputs, keep)
         assert [call.best == "fp8" for call in tuning.calls] == [lossy] * 2
         assert explain(*inputs).provider == tuning.calls[0].best
-        assert "wrong results" in tuning.calls[1].outcomes["native"].reason
+        assert "may pick a kernel that" in tuning.calls[1].outcomes["native"].reason
 
 
 def test_a_reentrant_recompute_drops_weights_on_the_provider_of_its_forward(path, times):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attention_dispatch.compat.guards import are_ordinary, guard_for
 from attention_dispatch.compat.torch_names import current_device, dispatch_mode_count, is_deterministic
 from attention_dispatch.kernels.ops import derivatives, flops, library, programs
 from attention_dispatch.kernels.ops.passes import Backward, Forward, Operands, Settings, Tensors
@@ -26,8 +27,6 @@ class Plan:
     Making it compiles all that the call needs, forward and backward side by side, or raises `KernelFailure`.
     """
 
-    __slots__ = "forward", "index", "launches", "program", "returns_lse", "trains"
-
     def __init__(self, request: Request, operands: Tensors, settings: Settings) -> None:
         device, structure = request.query.device, request.structure
         self.index, self.trains, self.returns_lse = device.index, request.needs_grad, request.return_lse
@@ -36,7 +35,8 @@ class Plan:
         inputs = query, key, value, bias, sinks, _SEED if settings.dropout_p else None
         tiles = () if structure is None else stand_in_layouts(structure, request.q_len, request.k_len)
         job = self.forward, (*inputs, None, keep, *tiles), device, structure is not None
-        program, launches = programs.drafted(job), []
+        program, self.launches = programs.drafted(job), []
+        self.fits: Any = None
         if self.trains:
             out, lse, flat = program.results
             bias_grad, sinks_grad = (x is not None and x.requires_grad for x in (request.bias, request.sinks))
@@ -50,9 +50,10 @@ class Plan:
             )
             backward = programs.drafted(later)
             compiler.prepare(program.binaries + backward.binaries)
-            launches = programs.ready(backward, later).binaries
+            self.backward_job, self.backward = later, programs.ready(backward, later)
+            self.launches = self.backward.binaries
         self.program = programs.ready(program, job)
-        self.launches = self.program.binaries + launches
+        self.launches = self.program.binaries + self.launches
 
     def __call__(
         self,
@@ -80,6 +81,19 @@ class Plan:
             self.program(*operands) if structure is None else programs.run(self.forward, operands, structure)
         )
 
+    def expects(self, tensors: Tensors) -> bool:
+        """Whether these are what `backward` was made for. A hook may have laid out even saved ones anew."""
+        work, layouts, _, _ = self.backward_job
+        if torch.is_grad_enabled() or is_deterministic() != work.deterministic:
+            return False
+        present = [x for x in tensors if x is not None]
+        if self.fits is not None and self.fits(*present):
+            return not any([x.data_ptr() & 15 for x in present])
+        if not are_ordinary(*present) or layouts_of(tensors) != layouts:
+            return False
+        self.fits = None if any([x.data_ptr() & 15 for x in present]) else guard_for(*present)
+        return True
+
 
 class _Attention(torch.autograd.Function):
     @staticmethod
@@ -88,14 +102,18 @@ class _Attention(torch.autograd.Function):
         out, lse, tiles = plan.attend((query, key, value, bias, sinks, seed, None, keep), structure)
         # Whatever is this call's own goes through `save_for_backward`, so that checkpointing can drop it.
         ctx.save_for_backward(query, key, value, bias, sinks, seed, tiles, out, lse)
-        ctx.rest = structure, plan.forward.settings
+        ctx.rest = structure, plan
         ctx.set_materialize_grads(False)
         return (out, lse) if plan.returns_lse else out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> Tensors:
         *saved, out, lse = ctx.saved_tensors
-        operands, results, (structure, settings) = Operands(*saved), (out, lse, grad_out, grad_lse), ctx.rest
+        structure, plan = ctx.rest
+        tensors = *saved, None, out, lse, grad_out, grad_lse
+        if structure is None and grad_lse is None and grad_out is not None and plan.expects(tensors):
+            return *plan.backward(*tensors), None
+        operands, results, settings = Operands(*saved), (out, lse, grad_out, grad_lse), plan.forward.settings
         *needed, _ = ctx.needs_input_grad
 
         def first() -> Tensors:

@@ -11,7 +11,7 @@ from attention_dispatch.kernels.runtime.binary import Binary
 from attention_dispatch.kernels.runtime.buffers import Buffer
 from attention_dispatch.kernels.runtime.signature import Values
 from attention_dispatch.kernels.runtime.sizes import fixed
-from attention_dispatch.kernels.runtime.tma import parameters as map_parameters
+from attention_dispatch.kernels.runtime.tma import Maps
 
 _binaries: dict[tuple[Any, ...], Binary] = {}
 
@@ -24,20 +24,17 @@ class Launch:
     def __init__(
         self, binary: Binary, pointers: Sequence[Any], maps: Sequence[Any], numbers: Sequence[Any]
     ) -> None:
-        self.binary, self.pointers, self.maps, self.numbers = (
-            binary,
-            pointers,
-            maps,
-            binary.pack_numbers(*numbers),
-        )
+        self.binary, self.pointers, self.numbers = binary, pointers, binary.pack_numbers(*numbers)
+        self.maps = [
+            (Maps(format, shape, strides), slot, offset) for format, shape, strides, slot, offset in maps
+        ]
 
     def __call__(self, addresses: Sequence[int], stream: int, tensors: Any = None) -> None:
         binary = self.binary
         memory, start, arguments = binary.staging.space
         values: list[Any] = [addresses[slot] + offset for slot, offset in self.pointers]
-        if self.maps:
-            for format, (shape, strides, slot, offset) in zip(binary.map_formats, self.maps):  # noqa: B905
-                values.append(map_parameters(format, shape, strides, addresses[slot] + offset))
+        for maps, slot, offset in self.maps:
+            values.append(maps[addresses[slot] + offset])
         binary.pack_into(memory, 0, *values, self.numbers, binary.block, stream)
         if status := start(*arguments):
             driver.check(status)

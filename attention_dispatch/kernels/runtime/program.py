@@ -66,7 +66,7 @@ def draw_up(function: Callable[..., Sequence[Any]], layouts: Sequence[Any], devi
     scratch_bytes = 0
     for buffer in draft.allocations:
         if buffer.slot in slots:
-            allocations.append((buffer.shape, buffer.stride(), buffer.dtype))
+            allocations.append((tuple(buffer.shape), buffer.stride(), buffer.dtype))
             if buffer not in results:
                 draft.steps.append((_narrowing, (_as_views(results[slots.index(buffer.slot)]),)))
         else:

@@ -50,7 +50,7 @@ def declarations(owner: Any) -> Iterable[str | None]:
 
 
 class Values:
-    """`pointers` are (slot, byte offset), and `maps` (shape, strides, slot, byte offset).
+    """`pointers` are (slot, byte offset), and `maps` (format, shape, strides, slot, offset).
 
     Slot 0 has address 0, and serves for real `tensors`. `draft` is that of any `Buffer` among the arguments.
     """
@@ -58,7 +58,7 @@ class Values:
     def __init__(self) -> None:
         self.numbers: list[Any] = []
         self.pointers: list[tuple[int, int]] = []
-        self.maps: list[tuple[Any, Any, int, int]] = []
+        self.maps: list[tuple[Any, ...]] = []
         self.tensors: list[torch.Tensor] = []
         self.draft: Any = None
 
@@ -80,8 +80,11 @@ class Values:
             self.numbers.append(arg)
             return "fp32" if kind is float else "u1"
         if kind is TmaDescriptor:
-            self.maps.append((arg.tensor.shape, arg.tensor.stride(), *self._place(arg.tensor)))
-            return arg.tensor.dtype, arg.block
+            tensor, block = arg
+            self.maps.append(
+                (tma.Format(tensor.dtype, block), tensor.shape, tensor.stride(), *self._place(tensor))
+            )
+            return tensor.dtype, block
         if kind is Address:
             slot, offset = (0, 0) if arg.tensor is None else self._place(arg.tensor)
             self.pointers.append((slot, offset + arg.offset))
@@ -111,7 +114,7 @@ class Signature:
         self.parameters: list[tuple[str, int, int]] = []
         self.formats = {"pointers": "", "maps": "", "numbers": ""}  # For `struct`.
         self.sizes = dict.fromkeys(self.formats, 0)
-        self.map_dtypes: list[torch.dtype] = []
+        self.map_formats: list[Any] = []
         self.types = {
             name: self._constant((index,), constants[name])
             if name in constants
@@ -141,7 +144,7 @@ class Signature:
             return rebuilt(kind, [self._type((*path, index), member) for index, member in enumerate(detail)])
         if isinstance(detail, tuple):
             rank = len(detail)
-            self.map_dtypes.append(kind)
+            self.map_formats.append(tma.Format(kind, detail))
             self._add("maps", f"{tma.MAP_BYTES + 16 * rank}s", [tma.MAP_BYTES, *[4] * rank, *[8] * rank])
             return tma.type_name(kind, detail)
         if detail:

@@ -126,9 +126,8 @@ def test_threads_do_not_share_parameter_memory(driver):
 
 
 def test_a_tensor_map(driver):
-    format = tma.Format(torch.bfloat16, (1, 1, 64, 32), 3)
-    found = tma.parameters(format, (1, 3, 100, 64), (7, 64, 192, 1), 4096)
-    modes, sizes, byte_strides, box = (9, 0, 3, 2, 0), (64, 100, 3, 1), (384, 128, 32), (32, 64, 1, 1)
+    found = tma.Maps(tma.Format(torch.bfloat16, (1, 1, 64, 128)), (1, 3, 100, 64), (7, 64, 192, 1))[4096]
+    modes, sizes, byte_strides, box = (9, 0, 3, 2, 0), (64, 100, 3, 1), (384, 128, 32), (64, 64, 1, 1)
     assert struct.unpack_from("Q8x5B11Q", found) == (4096, *modes, *sizes, *byte_strides, *box)
     assert struct.unpack("8q", found[128:]) == (1, 3, 100, 64, 16, 64, 192, 1)
 
@@ -137,9 +136,9 @@ def test_a_tensor_map(driver):
     "version, rows, cleared", [(13010, 100, True), (13010, 1024, False), (13020, 100, False)]
 )
 def test_the_bit_that_old_drivers_set_on_small_tensors(driver, version, rows, cleared):
-    driver.cuTensorMapEncodeTiled = lambda encoded, *_: setattr(encoded, "raw", b"\xff" * 128)
-    with mock.patch.object(tma.driver, "version", return_value=version):
-        found = tma.parameters(tma.Format(torch.float32, (16, 32), 3), (rows, 32), (32, 1), 4096)
+    driver.version = version
+    driver.cuTensorMapEncodeTiled = lambda encoded, *_: encoded.__setitem__(slice(None), b"\xff" * 128)
+    found = tma.Maps(tma.Format(torch.float32, (16, 32)), (rows, 32), (32, 1))[4096]
     assert struct.unpack_from("2Q", found)[1] == 2**64 - 1 - cleared * 2**21
 
 
@@ -153,10 +152,10 @@ def test_a_cache_that_cant_be_written(driver, tmp_path, monkeypatch):
 def test_slow_compiles_run_side_by_side_and_say_so_once(driver, capsys, monkeypatch):
     together, compile_one = threading.Barrier(2), binary.Binary.compile
 
-    def slowly(self):
+    def slowly(self, parsing):
+        parsing(time.sleep)(0.05)
         together.wait(10)
-        time.sleep(0.05)
-        return compile_one(self)
+        return compile_one(self, lambda stage: stage)
 
     monkeypatch.setattr(binary.Binary, "compile", slowly)
     monkeypatch.setattr(compiler, "_QUIET_SECONDS", 0.01)

@@ -1,0 +1,37 @@
+"""A quick test that tensors are like some earlier ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attention_dispatch.compat.probing import probe
+from attention_dispatch.compat.torch_names import dispatch_mode_count, functorch_is_active, is_legacy_batched
+
+TensorGuards = probe("torch._C:_dynamo.guards.TensorGuards", None)
+
+
+def form_of(x: Tensor) -> tuple[Any, ...]:
+    return type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad
+
+
+def are_ordinary(*tensors: Tensor) -> bool:
+    """Whether they have memory of their own, and no mode or transform is to see their operators."""
+    if dispatch_mode_count() or functorch_is_active():
+        return False
+    return not any([x.is_nested or is_legacy_batched(x) for x in tensors])
+
+
+def guard_for(*tensors: Tensor) -> Callable[..., bool]:
+    """A test that as many others `are_ordinary` too, with the same forms, and autocast as much on or off."""
+    # Dynamo's takes a sixth of Python's time, but refuses one tensor in two roles.
+    if TensorGuards is not None and len({*map(id, tensors)}) == len(tensors):
+        return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    forms, kind = [*map(form_of, tensors)], tensors[0].device.type
+    casts = kind != "meta" and torch.is_autocast_enabled(kind)
+    return lambda *others: (
+        are_ordinary(*others)
+        and [*map(form_of, others)] == forms
+        and (kind != "meta" and torch.is_autocast_enabled(kind)) == casts
+    )
