@@ -1,10 +1,11 @@
-"""Writes the support table into docs/providers.md.
+"""Writes the support table, and the rules of `auto`, into docs/providers.md.
 
-Each cell is an adapter's own answer to a call on a pretended H100, so no GPU and no library is needed. The
-last column is read from the reports of `verify` in benchmarks/results/. With `--check` nothing is written,
-and the exit status says whether the page is current.
+Each mark of support is an adapter's own answer to a call on a pretended H100, so no GPU and no library is
+needed. The last column is read from the reports of `verify` in benchmarks/results/. With `--check` nothing is
+written, and the exit status says whether the page is current.
 """
 
+import math
 import re
 import sys
 from dataclasses import replace
@@ -14,6 +15,7 @@ from unittest import mock
 import torch
 
 from attention_dispatch import masks, registry
+from attention_dispatch.auto import rules
 from attention_dispatch.conformance import Report
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
 from attention_dispatch.request import Request
@@ -34,6 +36,14 @@ PACKAGES = {
     "fla": ["fla-core"],
     "triton|fp8$": ["triton"],
     "": ["torch"],
+}
+RULES = {
+    "Any device": rules.FIRST,
+    "Not an NVIDIA GPU": rules.NOT_NVIDIA,
+    "Any NVIDIA GPU": rules.EVERY_GPU,
+    "Hopper": rules.HOPPER,
+    "Blackwell (sm_10x)": rules.BLACKWELL,
+    "Other NVIDIA GPUs": rules.OTHER_GPUS,
 }
 
 
@@ -109,14 +119,35 @@ def support_table():
     return markdown(header, rows)
 
 
+def rules_table():
+    shown = {row for group in RULES.values() for row in group}
+    if not all(shown.issuperset(rules.rows_for(generation)) for generation in range(20)):
+        sys.exit("auto/rules.py has rows that the table lacks; add their family to RULES")
+    rows = [
+        [
+            "" if index else devices,
+            row.call,
+            ", ".join(f"`{name}`" for name in row.providers or ["native_math"]),
+            row.reason,
+        ]
+        for devices, group in RULES.items()
+        for index, row in enumerate(group)
+    ]
+    table = markdown(["On", "A call that", "Goes to", "Because"], rows)
+    work = f"2<sup>{math.log2(rules.LONG_WORK):g}</sup>"
+    sizes = f"both lengths reach {rules.LONG_ROWS:,}, and query elements × keys reach {work}"
+    return f"{table}\n\nA call is *long* if {sizes}."
+
+
 def markdown(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
 if __name__ == "__main__":
     before = PAGE.read_text(encoding="utf-8")
-    section = re.compile(r"^(<!-- support -->\n).*?^<!-- end -->$", re.M | re.S)
-    after = section.sub(lambda found: f"{found[1]}{support_table()}\n<!-- end -->", before)
+    tables = {"support": support_table, "rules": rules_table}
+    section = re.compile(r"^(<!-- (support|rules) -->\n).*?^<!-- end -->$", re.M | re.S)
+    after = section.sub(lambda found: f"{found[1]}{tables[found[2]]()}\n<!-- end -->", before)
     if "--check" not in sys.argv:
         write_atomically(PAGE, after)
     elif after != before:
