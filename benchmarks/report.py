@@ -22,7 +22,7 @@ import re
 import runpy
 import shlex
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -200,18 +200,42 @@ def training_table(paths: list[Path]) -> str:
 
 
 def overhead_table(paths: list[Path]) -> str:
-    figures = load(paths[0])
-    calls = {"CPU": figures["cpu_call_us"], "GPU": figures.get("gpu_call_host_us", {})}
-    rows = [
-        [
-            *(device, re.sub(r"^\w+", r"`\g<0>`", name), f"{us:.1f} µs"),
-            "-" if "key mask" in name else f"{us - by_name['sdpa']:+.1f} µs",  # SDPA's row has no mask.
-        ]
-        for device, by_name in calls.items()
-        for name, us in by_name.items()
-    ]
-    table = markdown(["Tensors on", "Provider", "Host time", "Against SDPA"], rows)
-    return f"{table}\n\nImporting the package, after torch, takes {figures['import_s']:.3f} s."
+    """Each file is of one Triton release, and has a figure in each cell."""
+    runs = [load(path) for path in paths]
+    cells: dict[tuple[str, str], dict[str, dict[int, float]]] = {}
+    for index, (path, run) in enumerate(zip(paths, runs, strict=True)):
+        if run["version"] != 2:
+            raise SystemExit(
+                f"{path.name} is not of version 2; run: python benchmarks/overhead.py --out {path}"
+            )
+        groups = {
+            "(1, 1, 4, 8) on the CPU": {"forward": run["cpu_call_us"]},
+            **run.get("gpu_call_host_us", {}),
+        }
+        for shape, kinds in groups.items():
+            for kind, by_name in kinds.items():
+                for name, us in by_name.items():
+                    cells.setdefault((shape, kind), {}).setdefault(name, {})[index] = us
+
+    def each(figures: Iterable[float | None], form: str = ".1f") -> str:
+        return " / ".join("-" if figure is None else format(figure, form) for figure in figures)
+
+    names = list(dict.fromkeys(name for by_name in cells.values() for name in by_name))
+    rows, above = [], None
+    for (shape, kind), by_name in cells.items():
+        figures = [each(map(by_name[x].get, range(len(runs)))) if x in by_name else "-" for x in names]
+        rows.append(["" if shape == above else shape, kind, *figures])
+        above = shape
+    releases = [re.search(r"\btriton ([^,]+)", run["environment"]) for run in runs]
+    lead = "In µs" + (
+        f", on Triton {' / '.join(x[1] if x else '-' for x in releases)}" if any(releases) else ""
+    )
+    notes = f"Importing the package, after torch, takes {each([run['import_s'] for run in runs], '.3f')} s."
+    if any(stalls := [run.get("first_step_stall_s") for run in runs]):
+        notes += (
+            f" With nothing compiled yet, a masked training job's first step stalls for {each(stalls)} s."
+        )
+    return f"{lead}:\n\n{markdown(['Query', 'Call', *map(code, names)], rows)}\n\n{notes}"
 
 
 def adapters_table(paths: list[Path]) -> str:

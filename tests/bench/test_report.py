@@ -95,9 +95,29 @@ def test_training(measure, render):
 
 def test_overhead(measure, render):
     calls = measure("benchmarks/overhead.py --out overhead.json")["cpu_call_us"]
-    added = {row[1]: number(row[3]) for row in rows(render("overhead: overhead.json"))}
-    assert added["`native`"] == pytest.approx(calls["native"] - calls["sdpa"], abs=0.051)
-    assert len(added) == len(calls)
+    (row,) = rows(render("overhead: overhead.json"))
+    assert [number(cell) for cell in row[2:]] == pytest.approx(list(calls.values()), abs=0.051)
+
+
+def test_overhead_on_several_releases(render, tmp_path):
+    for minor in (6, 8):
+        run = {
+            "format": "attention-dispatch-overhead",
+            "version": 2,
+            "environment": f"A GPU; triton 3.{minor}.0, fa3-fwd 0.0.3",
+            "import_s": 0.1,
+            "cpu_call_us": {"sdpa": 1},
+            "gpu_call_host_us": {"short": {"forward": {"sdpa": 2, "auto": minor}, "new": {"auto": 3}}},
+            "first_step_stall_s": minor,
+        }
+        (tmp_path / f"overhead-3.{minor}.json").write_text(json.dumps(run))
+    text = render("overhead: overhead*.json")
+    assert rows(text)[1:] == [["short", "forward", "2.0 / 2.0", "6.0 / 8.0"], ["", "new", "-", "3.0 / 3.0"]]
+    assert "on Triton 3.6.0 / 3.8.0:" in text and "stalls for 6.0 / 8.0 s" in text
+
+    (tmp_path / "overhead.json").write_text(json.dumps(run | {"version": 1}))
+    with pytest.raises(SystemExit, match="not of version 2"):
+        render("overhead: overhead*.json")
 
 
 def test_tuning(measure, render):
