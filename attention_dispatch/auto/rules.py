@@ -77,7 +77,7 @@ FIRST = (
         "is under torch.func or forward-mode differentiation",
         is_transformed,
         _TORCH,
-        "only torch's kernels can be",
+        "ours can't be transformed",
     ),
 )
 _NO_SCALE = Row(
@@ -91,6 +91,12 @@ NOT_NVIDIA = (
 EVERY_GPU = (
     _NO_SCALE,
     Row(
+        "has a score_mod",
+        lambda r: r.score_mod is not None and not is_exporting(),
+        ("flex",),
+        "no other kernel takes one",
+    ),
+    Row(
         "would need a dense mask of over 2²⁶ scores a head",
         _needs_large_mask,
         ("triton",),
@@ -99,7 +105,6 @@ EVERY_GPU = (
     Row(
         "is being exported", lambda r: is_exporting(), ("native", "triton"), "the program then loads anywhere"
     ),
-    Row("has a score_mod", lambda r: r.score_mod is not None, ("flex",), "no other kernel takes one"),
     Row(
         "has a mask other than is_causal",
         is_masked,
@@ -108,7 +113,7 @@ EVERY_GPU = (
     ),
 )
 _BEYOND_CUDNN = Row(
-    "is not in 16 bits, or has heads over 256", _is_beyond_cudnn, _SDPA_FIRST, "cuDNN has no part"
+    "is not in 16 bits, or has heads over 256", _is_beyond_cudnn, _SDPA_FIRST, "SDPA won't pick cuDNN"
 )
 HOPPER = (
     _BEYOND_CUDNN,

@@ -117,7 +117,7 @@ class Case:
     cancelling: tuple[str, ...] = ()
     saturating: tuple[str, ...] = ()
     procedure: Callable[[Any], Iterable[dict[str, float]]] | None = None
-    # Our kernels record the second call of a geometry, and replay it from the third.
+    # The first call makes a plan, and the next ones follow it.
     rounds: int = 3
     huge: bool = False
     needs_gpu: bool = False

@@ -16,6 +16,7 @@ from tests.reference import relative_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("own_kernels", "installed")]
 BF16, FLOAT = torch.bfloat16, torch.float32
+ON_CUDNN = 2, 8, 2048, 256  # Hopper's rules give it to cuDNN.
 eager_and_compiled = pytest.mark.parametrize("compiled", [False, True])
 
 
@@ -33,7 +34,7 @@ def key_mask(length):
 
 
 @eager_and_compiled
-@pytest.mark.parametrize("shape", [(2, 4, 128, 64), (16, 8, 1024, 64), (2, 4, 384, 256)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 4, 128, 64), (16, 8, 1024, 64), (2, 4, 384, 256), ON_CUDNN], ids=str)
 def test_the_outputs_gradient_changes_layout(shape, compiled):
     batch, heads, length, dim = shape
     qkv = inputs(batch, heads, length, length, dim, BF16, "cuda")

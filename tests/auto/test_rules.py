@@ -85,6 +85,7 @@ def test_a_score_mod_goes_to_flex_on_a_gpu_only():
         return score + (j - i)
 
     assert chosen(300, 300, score_mod=alibi) == "flex"
+    assert chosen(16384, 16384, score_mod=alibi, masked=True, is_causal=True) == "flex"
     assert explain(*torch.randn(3, 1, 2, 8, 16), score_mod=alibi).provider == "native_math"
 
 
