@@ -1,11 +1,12 @@
 """Every provider by name: built in, registered, or found through an entry point. Loaded on first use."""
 
+import dataclasses
 import functools
 import pkgutil
 import re
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 from attention_dispatch.errors import InvalidArguments, UnknownProvider
 from attention_dispatch.request import Adapter
@@ -50,9 +51,7 @@ class AttentionProvider(str, Enum):
 
     @classmethod
     def _missing_(cls, value: object) -> "AttentionProvider | None":
-        if not isinstance(value, str):
-            return None
-        return cls.__members__.get(provider_name(value).upper())
+        return cls.__members__.get(provider_name(value).upper()) if isinstance(value, str) else None
 
 
 # An adapter is the module of backends/ with its provider's name, or else one of these objects.
@@ -95,7 +94,12 @@ def provider_name(name: str) -> str:
     return ALIASES.get(name, name)
 
 
-class Provider(NamedTuple):
+def _fact(attribute: str, default: Any = False) -> Any:
+    return property(lambda provider: getattr(provider.adapter, attribute, default))
+
+
+@dataclasses.dataclass(frozen=True)
+class Provider:
     """`problem` says why it can't be used here. `adapter` is None only if its own import failed."""
 
     name: str
@@ -104,43 +108,20 @@ class Provider(NamedTuple):
     version: str | None = None
     problem: str | None = None
 
-    @property
-    def install(self) -> str | None:
-        return getattr(self.adapter, "INSTALL", None)
-
-    @property
-    def lossy(self) -> bool:
-        return getattr(self.adapter, "LOSSY", False)
-
-    @property
-    def downloads(self) -> bool:
-        """Running it may download a kernel, which only a user who names it has agreed to."""
-        return getattr(self.adapter, "DOWNLOADS", False)
-
-    @property
-    def bundled(self) -> bool:
-        """It ships with the package. Where triton is missing it declines calls, and naming it is no error."""
-        return getattr(self.adapter, "BUNDLED", False)
-
-    @property
-    def reference(self) -> bool:
-        """It is there to be compared with, and far too slow to race."""
-        return getattr(self.adapter, "REFERENCE", False)
-
-    @property
-    def transformable(self) -> bool:
-        """It runs under torch.func and forward-mode differentiation."""
-        return getattr(self.adapter, "TRANSFORMABLE", False)
+    install = _fact("INSTALL", None)
+    lossy = _fact("LOSSY")
+    # Running it may download a kernel, which only a user who names it has agreed to.
+    downloads = _fact("DOWNLOADS")
+    # It ships with the package. Where triton is missing it declines calls, and naming it is no error.
+    bundled = _fact("BUNDLED")
+    reference = _fact("REFERENCE")  # It is there to be compared with, and far too slow to race.
+    transformable = _fact("TRANSFORMABLE")  # It runs under torch.func and forward-mode differentiation.
+    plans_each_shape = _fact("PLANS_EACH_SHAPE")  # On a GPU, a new shape may cost it 50 ms, as it does cuDNN.
 
     @property
     def planned(self) -> bool:
         """Its `decline`, and its `plan` if any, read only a call's signature. So their answers are kept."""
         return self.name in _BUILT_IN and getattr(self.adapter, "PLANNED", False)
-
-    @property
-    def plans_each_shape(self) -> bool:
-        """On a GPU, a new shape may cost it about 50 ms, as it does cuDNN."""
-        return getattr(self.adapter, "PLANS_EACH_SHAPE", False)
 
 
 class _Declining:
@@ -235,9 +216,9 @@ def _import(name: str) -> Provider:
     if not hasattr(provider.adapter, "version"):
         return provider
     try:
-        return provider._replace(version=str(provider.adapter.version()))
+        return dataclasses.replace(provider, version=str(provider.adapter.version()))
     except Exception as error:  # A broken wheel may raise anything.
-        return provider._replace(problem=f"{type(error).__name__}: {error}")
+        return dataclasses.replace(provider, problem=f"{type(error).__name__}: {error}")
 
 
 def find(name: str) -> Provider:

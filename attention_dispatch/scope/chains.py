@@ -126,16 +126,10 @@ def _step(provider: registry.Provider, options: Mapping[str, Any]) -> Step:
 
     model = getattr(provider.adapter, "Options", None)
     own = {name: options[name] for name in _option_names(provider) if name in options}
-    return Step(
-        provider.name,
-        provider.adapter,
-        validate(model, own) if model else None,
-        _unusable(provider) if provider.problem else None,
-        provider.transformable,
-        provider.bundled,
-        provider.linear,
-        provider.planned,
-    )
+    validated = validate(model, own) if model else None
+    problem = _unusable(provider) if provider.problem else None
+    facts = provider.transformable, provider.bundled, provider.linear, provider.planned
+    return Step(provider.name, provider.adapter, validated, problem, *facts)
 
 
 def _unusable(provider: registry.Provider) -> str:
