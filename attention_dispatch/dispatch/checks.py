@@ -2,15 +2,20 @@
 
 import torch
 
+from attention_dispatch.compat.tracing import in_torch_func
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.request import Request, is_transformed
 
 
-def can_read_values(request: Request) -> bool:
+def holds_values(tensor: torch.Tensor) -> bool:
     """False while tracing or capturing, when tensors have no values to look at."""
-    if torch.compiler.is_compiling() or request.query.is_meta or is_transformed(request):
+    if torch.compiler.is_compiling() or tensor.is_meta or in_torch_func():
         return False
-    return not (request.query.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def can_read_values(request: Request) -> bool:
+    return holds_values(request.query) and not is_transformed(request)
 
 
 def check_inputs(request: Request) -> None:

@@ -26,7 +26,11 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
     )
     cast_to = autocast_dtype(query) if is_any_autocast_enabled() else None
     if cast_to is not None:
-        query, key, value = _autocast(query, cast_to), _autocast(key, cast_to), _autocast(value, cast_to)
+        query, key, value = (
+            autocast_to(query, cast_to),
+            autocast_to(key, cast_to),
+            autocast_to(value, cast_to),
+        )
     dtype, device = query.dtype, query.device
     if key.dtype != dtype or value.dtype != dtype or not dtype.is_floating_point:
         dtypes = f"{dtype}, {key.dtype} and {value.dtype}"
@@ -67,7 +71,7 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
             _check_mask(keep, scores, device, attn_mask)
         if bias is not None:
             _check_mask(bias, scores, device, attn_mask)
-            bias = bias if cast_to is None else _autocast(bias, cast_to)
+            bias = bias if cast_to is None else autocast_to(bias, cast_to)
         fields["band"], fields["structure"], fields["keep"], fields["bias"] = band, structure, keep, bias
 
     if type(dropout_p) is not float:
@@ -101,7 +105,7 @@ def autocast_dtype(query: torch.Tensor) -> torch.dtype | None:
     return None
 
 
-def _autocast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def autocast_to(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
 

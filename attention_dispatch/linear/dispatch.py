@@ -6,6 +6,7 @@ import torch
 
 from attention_dispatch.compat.torch_names import is_any_autocast_enabled, may_have_tangents
 from attention_dispatch.compat.tracing import in_torch_func
+from attention_dispatch.dispatch.checks import holds_values
 from attention_dispatch.dispatch.fallback import fall_back
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.linear import fla, native
@@ -51,12 +52,11 @@ def linear_attention(
         query, key, value, log_decay, beta, scale, initial_state, return_state, cu_seqlens
     )
     choice = current()
-    step, declined, fell_back = select(
-        request, state.settings.linear_provider if provider is None else provider
-    )
+    provider = state.settings.linear_provider if provider is None else provider
+    step, declined, fell_back = select(request, provider)
     if fell_back:
         fall_back(choice.fallback, declined)
-    checked = choice.checks and _can_read_values(request.query)
+    checked = choice.checks and holds_values(request.query)
     if checked:
         _check_inputs(request)
     if not torch.compiler.is_dynamo_compiling() and recording.active:
@@ -113,12 +113,6 @@ def _run(step: Step, request: LinearRequest) -> LinearResult:
         return LinearResult(*result)
     wanted = "(out, state), or decline return_state" if request.return_state else "(out)"
     raise AttentionError(f"the linear adapter of provider {step.name!r} must return LinearResult{wanted}")
-
-
-def _can_read_values(query: torch.Tensor) -> bool:
-    if torch.compiler.is_compiling() or query.is_meta or in_torch_func():
-        return False
-    return not (query.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _check_inputs(request: LinearRequest) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from attention_dispatch.dispatch.normalise import autocast_dtype, autocast_to
 from attention_dispatch.errors import InvalidArguments
 
 
@@ -82,7 +83,8 @@ def build_request(
     for name, extra in (("log_decay", log_decay), ("beta", beta), ("initial_state", initial_state)):
         if extra is not None:
             _check_tensor(name, extra, query)
-    query, key, value = _autocast(query), _autocast(key), _autocast(value)
+    if (cast_to := autocast_dtype(query)) is not None:
+        query, key, value = (autocast_to(x, cast_to) for x in (query, key, value))
     _check_qkv(query, key, value)
     batch, heads, length, key_dim = key.shape
 
@@ -114,13 +116,6 @@ def _check_tensor(name: str, tensor: torch.Tensor, query: torch.Tensor) -> None:
         raise InvalidArguments(f"{name} is {tensor.dtype}; pass a floating-point tensor")
     if tensor.device != query.device:
         raise InvalidArguments(f"{name} is on {tensor.device}; move it to query's device, {query.device}")
-
-
-def _autocast(tensor: torch.Tensor) -> torch.Tensor:
-    device_type = tensor.device.type
-    if device_type == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device_type):
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(device_type))
 
 
 def _check_qkv(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:

@@ -152,12 +152,7 @@ class Combination(Mask):
     join: Callable[[Tensor, Tensor], Tensor]
 
     def __init__(self, *parts: Mask) -> None:
-        super().__init__(
-            common_size("batch sizes", [part.batch for part in parts]),
-            common_size("head counts", [part.heads for part in parts]),
-            _common_length("queries", [part.q_len for part in parts]),
-            _common_length("keys", [part.k_len for part in parts]),
-        )
+        super().__init__(*_common_sizes([(part.batch, part.heads, part.q_len, part.k_len) for part in parts]))
         self.parts: tuple[Mask, ...] = ()
         for part in parts:
             self.parts += self.flatten(part)
@@ -217,13 +212,7 @@ class Biased(Mask):
     """`mask`, with the 4-D `bias` added to the scores that it keeps. Only ever the outermost mask."""
 
     def __init__(self, mask: Mask, bias: Tensor) -> None:
-        batch, heads, q_len, k_len = _sizes(bias)
-        super().__init__(
-            common_size("batch sizes", [mask.batch, batch]),
-            common_size("head counts", [mask.heads, heads]),
-            _common_length("queries", [mask.q_len, q_len]),
-            _common_length("keys", [mask.k_len, k_len]),
-        )
+        super().__init__(*_common_sizes([(mask.batch, mask.heads, mask.q_len, mask.k_len), _sizes(bias)]))
         self.mask = mask
         self.bias = bias
 
@@ -264,6 +253,12 @@ def _within_limits(mask: Combination) -> Combination:
 def _sizes(tensor: Tensor) -> tuple[int, int, int | None, int | None]:
     batch, heads, q_len, k_len = tensor.shape
     return batch, heads, None if q_len == 1 else q_len, None if k_len == 1 else k_len
+
+
+def _common_sizes(sizes: list[tuple[Any, ...]]) -> tuple[int, int, int | None, int | None]:
+    batches, head_counts, q_lens, k_lens = [[own[dim] for own in sizes] for dim in range(4)]
+    batch, heads = common_size("batch sizes", batches), common_size("head counts", head_counts)
+    return batch, heads, _common_length("queries", q_lens), _common_length("keys", k_lens)
 
 
 def _common_length(name: str, lengths: list[int | None]) -> int | None:

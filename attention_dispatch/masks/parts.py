@@ -85,7 +85,7 @@ def _split_mask(mask: Mask, band: Band, q_len: int, k_len: int) -> Parts:
             keep = own if keep is None else torch.logical_and(*together(keep, own))
         else:
             rest.append(part)
-    return _loosen(band, q_len, k_len), _joined(mask, rest), keep, bias
+    return trimmed(band, q_len, k_len), _joined(mask, rest), keep, bias
 
 
 def _joined(whole: Mask, parts: list[Mask]) -> Mask | None:
@@ -104,8 +104,8 @@ def _overlap(a: Band, b: Band) -> Band:
     return Band(lower, upper)
 
 
-def _loosen(band: Band, q_len: int, k_len: int) -> Band:
-    """Opens each side that hides nothing."""
+def trimmed(band: Band, q_len: int, k_len: int) -> Band:
+    """Opens each side that hides nothing, so that more providers can serve it."""
     lower = None if band.lower is None or _surely(band.lower <= 1 - q_len) else band.lower
     upper = None if band.upper is None or _surely(band.upper >= k_len - 1) else band.upper
     return Band(lower, upper)

@@ -12,19 +12,18 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.backends.lowering.packing import Labels
-from attention_dispatch.compat.torch_names import exclude_dispatch_key
+from attention_dispatch.compat.torch_names import with_autograd
 from attention_dispatch.masks.band import Band
 from attention_dispatch.request import Request, Result
 
 # An operator takes no objects, so it finds the adapter by name.
 runners: dict[str, Callable[[Request, Labels | None, dict[str, Any]], Result]] = {}
 
-_SETTINGS = (
+_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? keep, Tensor? bias, Tensor[] labels, "
     "str name, str options, float scale, SymInt? lower, SymInt? upper, float? softcap, bool return_lse"
 )
-_SCHEMA = (
-    f"Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? keep, Tensor? bias, Tensor[] labels, {_SETTINGS}"
-)
+_BACKWARD_SCHEMA = f"(Tensor grad_out, Tensor grad_lse, {_SCHEMA}) -> Tensor[]"
 # Packing waits for the device, and Sage leaves the stream.
 _operator = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 
@@ -51,18 +50,9 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor
     return q.new_empty(batch, q_len, heads, v.shape[3]), lse
 
 
-@_operator(
-    "attention_dispatch::library_backward",
-    schema=f"(Tensor grad_out, Tensor grad_lse, {_SCHEMA}) -> Tensor[]",
-)
+@_operator("attention_dispatch::library_backward", schema=_BACKWARD_SCHEMA)
 def _backward(grad_out_blhd: Tensor, grad_lse: Tensor, *args: Any) -> list[Tensor]:
-    # Operators run with autograd switched off, which `enable_grad` alone does not undo.
-    keys = torch.DispatchKey
-    with (
-        exclude_dispatch_key(keys.AutogradFunctionality, False),
-        exclude_dispatch_key(keys.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
+    with with_autograd(), torch.enable_grad():
         inputs = [None if x is None else x.detach().requires_grad_() for x in args[:4]]
         out, lse = _run(*inputs, *args[4:])  # type: ignore[arg-type]
         outputs, grads = [out] if lse is None else [out, lse], [grad_out_blhd.transpose(1, 2), grad_lse]

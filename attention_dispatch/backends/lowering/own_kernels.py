@@ -5,6 +5,7 @@ import os
 import torch
 
 from attention_dispatch.backends.lowering.sdpa import SDPA_FEATURES
+from attention_dispatch.backends.lowering.tensors import wrong_dtype
 from attention_dispatch.compat.tracing import is_jit_tracing
 from attention_dispatch.request import Request
 
@@ -32,8 +33,7 @@ def decline(
         where = "an older or non-NVIDIA GPU" if query.is_cuda else query.device.type
         return f"query is on {where}; use an NVIDIA {gpus} or newer GPU, or provider {instead!r}"
     if query.dtype not in dtypes:
-        names = " or ".join([str(dtype).removeprefix("torch.") for dtype in dtypes])
-        return f"query is {query.dtype}; cast to {names}"
+        return wrong_dtype(query.dtype, dtypes)
     if query.shape[3] > MAX_DIM or request.value.shape[3] > MAX_DIM:
         sizes = f"query has head size {query.shape[3]}, value {request.value.shape[3]}"
         return f"{sizes}; use sizes up to {MAX_DIM}, or provider 'auto'"

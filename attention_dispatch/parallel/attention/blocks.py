@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from attention_dispatch.masks.band import Band
+from attention_dispatch.masks.parts import trimmed
 from attention_dispatch.parallel.comm.layout import Spans, end_to_end
 
 
@@ -32,14 +33,6 @@ def visible_blocks(band: Band, q_spans: Spans, k_spans: Spans) -> tuple[Block, .
 
 def shifted(band: Band, by: int) -> Band:
     return Band(*(None if side is None else side + by for side in band))
-
-
-def trimmed(band: Band, q_len: int, k_len: int) -> Band:
-    """Without the sides that hide nothing, so that more providers can serve it."""
-    return Band(
-        None if band.lower is None or band.lower <= 1 - q_len else band.lower,
-        None if band.upper is None or band.upper >= k_len - 1 else band.upper,
-    )
 
 
 def _runs(spans: Spans) -> list[_Run]:

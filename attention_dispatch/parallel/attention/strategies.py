@@ -8,8 +8,9 @@ import torch
 from attention_dispatch.backends.lowering.flex_mods import holds_parameters
 from attention_dispatch.dispatch import execution
 from attention_dispatch.masks.band import OPEN
+from attention_dispatch.masks.parts import trimmed
 from attention_dispatch.parallel.attention import schedule
-from attention_dispatch.parallel.attention.blocks import shifted, trimmed
+from attention_dispatch.parallel.attention.blocks import shifted
 from attention_dispatch.parallel.attention.call import SplitCall
 from attention_dispatch.parallel.attention.dropout import draw_seed, seeded
 from attention_dispatch.parallel.attention.masking import Masking
