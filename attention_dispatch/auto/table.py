@@ -62,7 +62,10 @@ class Table:
             return _answers[question]
         except KeyError:
             pass
-        return self._remember(question, self.answer(str(query.device), signature_of(request)))
+        if len(_answers) >= _CACHE_SIZE:
+            _answers.clear()
+        answer = _answers[question] = self.answer(str(query.device), signature_of(request))
+        return answer
 
     def answer(self, device: str, signature: Signature) -> Chain | None:
         entries = {call.signature: call for call in self.calls.get(device, ())}
@@ -80,12 +83,6 @@ class Table:
         # Such a provider's timings hold for the exact shape only.
         unmeasured = found != signature and device != "cpu" and registry.load(chain.first).plans_each_shape
         return None if unmeasured else chain
-
-    def _remember(self, question: tuple[Any, ...], answer: Any) -> Any:
-        if len(_answers) >= _CACHE_SIZE:
-            _answers.clear()
-        _answers[question] = answer
-        return answer
 
 
 def load(path: str | os.PathLike[str]) -> Table | None:

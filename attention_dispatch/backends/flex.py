@@ -44,7 +44,11 @@ def decline(request: Request, options: None) -> str | None:
     if not torch.compiler.is_compiling() and _failures and (failure := _failures.get(_kind(request))):
         return failure
     if request.query.is_cpu:
-        return _decline_on_cpu(request)
+        if request.needs_grad or flex_mods.holds_parameters(request):
+            return f"it has no backward on the CPU; {_FIX}"
+        if (request.return_lse or request.sinks is not None) and _is_fused(request):
+            return f"its CPU kernel has no log-sum-exp, which sinks need too; {_FIX}"
+        return None
     if request.capability < (8, 0):
         return f"query is on {request.device}; use the CPU, or an Ampere or newer NVIDIA GPU"
     if request.head_dim > MAX_HEAD_DIM or request.value_dim > MAX_HEAD_DIM:
@@ -52,14 +56,6 @@ def decline(request: Request, options: None) -> str | None:
     if request.batch > MAX_GRID or request.heads > MAX_GRID:
         return f"the batch or the number of heads is over {MAX_GRID}; {_FIX}"
     return past_32_bits(request.qkv)
-
-
-def _decline_on_cpu(request: Request) -> str | None:
-    if request.needs_grad or flex_mods.holds_parameters(request):
-        return f"it has no backward on the CPU; {_FIX}"
-    if (request.return_lse or request.sinks is not None) and _is_fused(request):
-        return f"its CPU kernel has no log-sum-exp, which sinks need too; {_FIX}"
-    return None
 
 
 def _is_fused(request: Request) -> bool:
@@ -112,9 +108,8 @@ def _compiled(request: Request, fused: bool, arguments: tuple[Any, ...]) -> Any:
         # Dynamo learns which sizes vary by the function's name.
         code = _flex.__code__.replace(co_name=f"flex_{next(_numbers)}")
         backend, dynamic = ("inductor", False if request.query.is_cpu else None) if fused else ("eager", None)
-        slot[:] = [
-            torch.compile(FunctionType(code, globals()), backend=backend, dynamic=dynamic, fullgraph=True)
-        ]
+        function = FunctionType(code, globals())
+        slot[:] = [torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)]
         return slot[0](*arguments)
     except CompileError as error:  # As with no C compiler, or a score_mod that it can't trace.
         reason = _failures[_kind(request)] = f"flex can't compile this call ({cause_of(error)})"

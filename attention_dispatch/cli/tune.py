@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import shlex
+from contextlib import suppress
 
 from attention_dispatch import install
 from attention_dispatch.cli import run
@@ -49,10 +50,8 @@ def _run_until_enough(args: argparse.Namespace) -> None:
             raise _Enough
 
     try:
-        with observing(stop_when_enough):
+        with suppress(_Enough), observing(stop_when_enough):
             run.run_script(args)
-    except _Enough:
-        pass
     except SystemExit as stop:
         if stop.code not in (None, 0):
             raise

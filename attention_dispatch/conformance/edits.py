@@ -37,9 +37,8 @@ def unaligned_stride(dim: int) -> Edit:
 
 def cache_slice(call: CaseCall) -> None:
     """Keys and values as the filled part of a cache. A read past the end meets NaN."""
-    call.key, call.value = (
-        torch.cat([x, torch.full_like(x, torch.nan)], 2)[:, :, : x.shape[2]] for x in (call.key, call.value)
-    )
+    keys, values = (torch.cat([x, torch.full_like(x, torch.nan)], 2) for x in (call.key, call.value))
+    call.key, call.value = keys[:, :, : call.k_len], values[:, :, : call.k_len]
 
 
 def shared_keys(call: CaseCall) -> None:

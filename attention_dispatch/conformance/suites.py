@@ -6,6 +6,7 @@ shares its `variant` with those that need the same compiled kernels, may say tha
 """
 
 import time
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -22,23 +23,21 @@ def suite_of(provider: str) -> ModuleType:
 
 def run_case(provider: str, case_name: str, device: torch.device, named: bool) -> Outcome:
     """`named` says that the user asked for this provider, and did not leave the choice to us."""
-    suite = suite_of(provider)
+    suite, ended = suite_of(provider), partial(Outcome, provider=provider, case=case_name)
     if not named and registry.find(provider.removeprefix(linear.PREFIX)).downloads:
         reason = "may download a kernel, so it is checked only when named"
-        return Outcome(provider=provider, case=case_name, status="unavailable", reason=reason)
+        return ended(status="unavailable", reason=reason)
     case = next(case for case in suite.CASES if case.name == case_name)
     start = time.perf_counter()
     try:
-        outcome = Outcome(
-            provider=provider, case=case_name, status="right", errors=suite.check(provider, case, device)
-        )
+        outcome = ended(status="right", errors=suite.check(provider, case, device))
     except Wrong as error:
         outcome = wrong(provider, case_name, str(error))
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError) and case.huge:
             error = Skipped("too little free GPU memory")
         if status := _HARMLESS.get(type(error)):
-            outcome = Outcome(provider=provider, case=case_name, status=status, reason=str(error))
+            outcome = ended(status=status, reason=str(error))
         else:
             message = " ".join(str(error).split())
             outcome = wrong(provider, case_name, f"raised {type(error).__name__}: {message[:400]}")

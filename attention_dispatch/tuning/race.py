@@ -88,10 +88,6 @@ def _failure(sample: Sample, judged: Sample, candidate: Candidate) -> str | None
 
 
 def _note(outcomes: dict[str, Outcome], timings: dict[str, Timing]) -> None:
-    for label, timing in timings.items():
-        outcomes[label].ms = _rounded(timing.ms)
-        outcomes[label].host_ms = None if timing.host_us is None else _rounded(timing.host_us / 1e3)
-
-
-def _rounded(number: float) -> float:
-    return float(f"{number:.4g}")
+    for label, (ms, _, host_us) in timings.items():
+        outcomes[label].ms = float(f"{ms:.4g}")
+        outcomes[label].host_ms = None if host_us is None else float(f"{host_us / 1e3:.4g}")

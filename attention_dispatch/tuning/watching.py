@@ -23,9 +23,7 @@ def watching(watcher: Callable[[recording.Call, Request], None], *, all_threads:
     """Show `watcher` each call that providers could compete for. What it computes leaves no trace."""
 
     def observe(call: recording.Call, given: Any) -> None:
-        if given is None or (not isinstance(given, Request) and sdpa_only_kind(given) is not None):
-            return
-        if in_torch_func():
+        if given is None or in_torch_func() or (not isinstance(given, Request) and sdpa_only_kind(given)):
             return
         # A checkpoint counts the operators and saved tensors of its forward pass, and must not count ours.
         own_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
@@ -38,7 +36,6 @@ def watching(watcher: Callable[[recording.Call, Request], None], *, all_threads:
         if not is_routed():
             install()
             stack.callback(uninstall)
-        stack.enter_context(_untuned())
         stack.enter_context(_measuring())
         # A compiled graph makes no calls that could be seen.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -48,21 +45,13 @@ def watching(watcher: Callable[[recording.Call, Request], None], *, all_threads:
 
 @contextmanager
 def _measuring() -> Iterator[None]:
-    """Takes torch's own transformer off its fast path, whose attention could not be seen."""
-    state.measuring += 1
+    """Sets earlier tuning aside, without reading a file that may not exist yet."""
+    earlier = {name: table for name, table in vars(state).items() if name == "tuning"}
+    state.tuning = None
+    state.measuring += 1  # Takes torch's own transformer off its fast path, whose attention can't be seen.
     try:
         yield
     finally:
         state.measuring -= 1
-
-
-@contextmanager
-def _untuned() -> Iterator[None]:
-    """Sets earlier tuning aside, without reading a file that may not exist yet."""
-    earlier = {name: table for name, table in vars(state).items() if name == "tuning"}
-    state.tuning = None
-    try:
-        yield
-    finally:
         del state.tuning
         vars(state).update(earlier)

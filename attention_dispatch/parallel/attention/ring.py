@@ -135,7 +135,7 @@ class _RingAttention(torch.autograd.Function):
             )
             for task, provider in tasks:
                 with seeded(query.device, ring.seed, number):
-                    grads = block_gradients(task, provider, settings, masking, query, held[0], held[1], whole)
+                    grads = block_gradients(task, provider, settings, masking, (query, *held), whole)
                 number += 1
                 part(grad_query, task.block.rows).add_(grads[0])
                 if grad_bias is not None:

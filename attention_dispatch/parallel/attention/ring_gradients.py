@@ -1,5 +1,6 @@
 """One block's share of the gradients of attention that was merged from many."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,14 +31,7 @@ class Merged:
 
 
 def block_gradients(
-    task: Task,
-    provider: Step,
-    settings: Request,
-    masking: Masking,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    whole: Merged,
+    task: Task, provider: Step, settings: Request, masking: Masking, qkv: Sequence[Tensor], whole: Merged
 ) -> tuple[Tensor, ...]:
     """The gradients of the block's query, key and value, then of the whole bias if it needs one."""
     rows = task.block.rows
@@ -45,14 +39,14 @@ def block_gradients(
     adapter, options = provider.adapter, provider.options
     if hasattr(adapter, "gradients") and not trained and settings.dropout_p == 0:
         # Given the whole row's LSE, a flash backward yields just the block's share, with no second forward.
-        request = task.request(settings, masking, query, key, value)
+        request = task.request(settings, masking, *qkv)
         merged = (whole.out, whole.lse, whole.grad_out, whole.grad_lse)
         grads = adapter.gradients(request, options, *(x if x is None else part(x, rows) for x in merged))
         if grads is not None:
             return tuple(grads)
 
     with torch.enable_grad():
-        request = task.request(settings, masking, *(x.detach().requires_grad_() for x in (query, key, value)))
+        request = task.request(settings, masking, *(x.detach().requires_grad_() for x in qkv))
         out, lse = execution.run_step(provider, request)
     assert lse is not None
     # The whole is the sum of `weight * out` over blocks, and each weight depends on every block's LSE.
