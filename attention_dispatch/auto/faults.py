@@ -2,28 +2,17 @@
 
 import torch
 
-from attention_dispatch.backends.lowering.faults import (
-    CUDNN_GENERATIONS,
-    CUDNN_WIDEST,
-    FAULTS,
-    first_of,
-    is_masked,
-)
+from attention_dispatch.backends.lowering import faults
 from attention_dispatch.backends.lowering.tensors import HALF
-from attention_dispatch.compat.torch_names import (
-    cudnn_enabled,
-    efficient_enabled,
-    flash_enabled,
-    math_enabled,
-)
+from attention_dispatch.compat import torch_names
 from attention_dispatch.compat.tracing import constant, is_exporting, is_jit_tracing
 from attention_dispatch.request import Request
 
 _SWITCHES = {
-    "cudnn": cudnn_enabled,
-    "flash": flash_enabled,
-    "efficient": efficient_enabled,
-    "math": math_enabled,
+    "cudnn": torch_names.cudnn_enabled,
+    "flash": torch_names.flash_enabled,
+    "efficient": torch_names.efficient_enabled,
+    "math": torch_names.math_enabled,
 }
 _KERNELS = {"native_cudnn": "cudnn", "native_flash": "flash", "native_efficient": "efficient"}
 
@@ -40,8 +29,8 @@ def of_provider(name: str, request: Request) -> str | None:
 def of_sdpa(request: Request) -> str | None:
     """Why SDPA may get this call wrong, whichever kernel it picks."""
     kernels = _possible_kernels(request)
-    faults = tuple([fault for fault in FAULTS if any([kernel in fault.kernels for kernel in kernels])])
-    effect = first_of(faults, request)
+    possible = tuple([fault for fault in faults.FAULTS if any([x in fault.kernels for x in kernels])])
+    effect = faults.first_of(possible, request)
     return None if effect is None else f"SDPA may pick a kernel that {effect}"
 
 
@@ -52,14 +41,12 @@ def _possible_kernels(request: Request) -> list[str]:
     half, generation = request.dtype in HALF, request.capability[0]
     if generation == 0:  # AMD's kernels are others.
         return ["flash"] if flash or efficient else []
-    flash = flash and half and generation >= 8 and not is_masked(request)
+    flash = flash and half and generation >= 8 and not faults.is_masked(request)
     # Flash goes before the efficient kernel. These are the calls that it takes on every GPU.
     takes_flash = flash and request.head_dim == request.value_dim <= 192 and request.band.is_open
+    tries_cudnn = generation in faults.CUDNN_GENERATIONS or not math
     possible = {
-        "cudnn": cudnn
-        and half
-        and request.head_dim <= CUDNN_WIDEST
-        and (generation in CUDNN_GENERATIONS or not math),
+        "cudnn": cudnn and half and request.head_dim <= faults.CUDNN_WIDEST and tries_cudnn,
         "flash": flash,
         "efficient": efficient and request.dtype != torch.float64 and not takes_flash,
     }

@@ -8,12 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from attention_dispatch.compat.torch_names import (
-    dispatch_mode_count,
-    fused_sdp_choice,
-    math_enabled,
-    without_dispatch_modes,
-)
+from attention_dispatch.compat import torch_names
 from attention_dispatch.compat.tracing import constant, hint, in_torch_func
 from attention_dispatch.request import Request
 
@@ -67,7 +62,7 @@ def _is_sdpa_call(request: Request) -> bool:
 def _kernel_of(request: Request) -> int | None:
     mask = request.keep if request.bias is None else request.bias
     causal = mask is None and request.band.is_causal
-    if not (torch.compiler.is_compiling() or dispatch_mode_count()):
+    if not (torch.compiler.is_compiling() or torch_names.dispatch_mode_count()):
         return _ask(*request.qkv, mask, request.dropout_p, causal)
     tensors = [x for x in (*request.qkv, mask) if x is not None]
     forms = [(tuple([hint(size) for size in x.shape]), x.requires_grad) for x in tensors]
@@ -80,7 +75,7 @@ def _kernel_of_stand_ins(
     device: str, dtype: torch.dtype, dropout_p: float, causal: bool, *forms: tuple[tuple[int, ...], bool]
 ) -> int | None:
     """A trace can't ask about its own tensors."""
-    with without_dispatch_modes():
+    with torch_names.without_dispatch_modes():
         query, key, value, *mask = (
             torch.empty(shape[3], dtype=dtype, device=device).expand(shape).requires_grad_(grad)
             for shape, grad in forms
@@ -90,9 +85,9 @@ def _kernel_of_stand_ins(
 
 def _ask(*call: Any) -> int | None:
     """None if no kernel that is switched on takes the call. torch then warns of each, and raises."""
-    if math_enabled():
-        return fused_sdp_choice(*call, enable_gqa=True)
+    if torch_names.math_enabled():
+        return torch_names.fused_sdp_choice(*call, enable_gqa=True)
     with warnings.catch_warnings(), suppress(RuntimeError):
         warnings.simplefilter("ignore")
-        return fused_sdp_choice(*call, enable_gqa=True)
+        return torch_names.fused_sdp_choice(*call, enable_gqa=True)
     return None

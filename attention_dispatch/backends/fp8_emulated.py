@@ -56,9 +56,7 @@ def run(request: Request, options: Options) -> Result:
     return Result(out.to(request.dtype), lse if request.return_lse else None)
 
 
-def _prepared(
-    request: Request, options: Options, qkv: tuple[Tensor, ...], seen: Tensor
-) -> tuple[Tensor, Keys]:
+def _prepared(request: Request, options: Options, qkv: Sequence[Tensor], seen: Tensor) -> tuple[Tensor, Keys]:
     """As `kernels/fp8/quantise.py` and `kernels/portable/backward_8bit_inputs.py` prepare them."""
     query, key, value = (x.detach() for x in qkv)
     rows_differ, k_tiles = _rows_differ(request), (request.k_len + TILE_KEYS - 1) // TILE_KEYS

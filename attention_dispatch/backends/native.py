@@ -30,6 +30,5 @@ def run(request: Request, options: None) -> Result:
     grouped = False
     if request.heads != request.kv_heads:  # Only a branch turns a traced comparison into a real bool.
         grouped = True
-    return Result(
-        sdpa(*request.qkv, mask, request.dropout_p, is_causal, scale=request.scale, enable_gqa=grouped)
-    )
+    out = sdpa(*request.qkv, mask, request.dropout_p, is_causal, scale=request.scale, enable_gqa=grouped)
+    return Result(out)

@@ -29,9 +29,8 @@ _NO_DROPOUT = -0.0
 def decline(request: Request, options: None) -> str | None:
     if cudnn is None:
         return fused.GONE
-    if reason := fused.wrong_gpu(request, (8, 0), "an Ampere or newer NVIDIA GPU"):
-        return reason
-    if reason := fused.decline(request, FEATURES, DTYPES):
+    wrong_gpu = fused.wrong_gpu(request, (8, 0), "an Ampere or newer NVIDIA GPU")
+    if reason := wrong_gpu or fused.decline(request, FEATURES, DTYPES):
         return reason
     if _cudnn_version() < 90000:
         return "this torch has no cuDNN 9; use provider 'native_flash'"

@@ -26,9 +26,8 @@ def decline(request: Request, options: None) -> str | None:
         return fused.GONE
     if request.query.is_cpu:
         return fused.decline(request, _CPU_FEATURES, DTYPES)
-    if reason := fused.wrong_gpu(request, (8, 0), "the CPU, or an Ampere or newer GPU"):
-        return reason
-    if reason := fused.decline(request, _CUDA_FEATURES, HALF):
+    wrong_gpu = fused.wrong_gpu(request, (8, 0), "the CPU, or an Ampere or newer GPU")
+    if reason := wrong_gpu or fused.decline(request, _CUDA_FEATURES, HALF):
         return reason
     limit = 192 if request.capability in _SMALL_SHARED_MEMORY and request.needs_grad else 256
     if request.head_dim > limit or request.value_dim > limit:
@@ -43,12 +42,8 @@ def plan(request: Request, options: None) -> Prepared | None:
     plain = request.band.is_open or (request.band.is_causal and request.q_len == request.k_len)
     if not (request.query.is_cuda and plain and request.scale > 0 and request.batch <= MAX_GRID):
         return None
-    if (
-        request.return_lse
-        or request.sinks is not None
-        or request.head_dim != request.value_dim
-        or request.head_dim % 8
-    ):
+    needs_padding = request.head_dim != request.value_dim or request.head_dim % 8
+    if needs_padding or request.return_lse or request.sinks is not None:
         return None
     if is_transformed(request) or any(aligned(x) is not x for x in request.qkv):
         return None

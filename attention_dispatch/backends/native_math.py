@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from attention_dispatch.backends import native
@@ -65,8 +66,8 @@ def _chunk_count(request: Request) -> int:
 
 
 def _attend_in_chunks(
-    request: Request, chunks: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
+    request: Request, chunks: int, query: Tensor, key: Tensor, value: Tensor
+) -> tuple[Tensor, Tensor]:
     # A score_mod may hold parameters that `needs_grad` can't see.
     trains = request.needs_grad or (request.score_mod is not None and torch.is_grad_enabled())
     recompute = trains and not is_transformed(request)
@@ -86,13 +87,8 @@ def _attend_in_chunks(
 
 
 def _attend(
-    request: Request,
-    rows: slice,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    bias: torch.Tensor | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+    request: Request, rows: slice, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp of `rows`, to which `query` and `bias` are already cut."""
     batch, heads, length, head_dim = query.shape
     kv_heads, k_len = key.shape[1], key.shape[2]
@@ -128,7 +124,7 @@ def _attend(
     return out, (row_max + row_sum.log()).masked_fill(empty, -torch.inf)
 
 
-def _modify(score_mod: Callable[..., torch.Tensor], scores: torch.Tensor, first_row: int) -> torch.Tensor:
+def _modify(score_mod: Callable[..., Tensor], scores: Tensor, first_row: int) -> Tensor:
     """As in FlexAttention, `score_mod` is written for one score and its four indices."""
     b, h, q_idx, kv_idx = (torch.arange(size, device=scores.device) for size in scores.shape)
     for axis in (3, 2, 1, 0):

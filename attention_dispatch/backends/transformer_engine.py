@@ -19,14 +19,8 @@ _CUDNN_TILE_KEYS = 128
 def _layer(kind: Any, heads: int, kv_heads: int, head_dim: int, scale: float, _: bool) -> Any:
     """The last argument is torch's deterministic switch, which a layer reads only when it is built."""
     # It stays in training mode, on which its backward depends.
-    layer = kind(
-        heads,
-        head_dim,
-        num_gqa_groups=kv_heads,
-        softmax_scale=scale,
-        attn_mask_type="no_mask",
-        attention_type="cross",
-    )
+    unmasked = {"attn_mask_type": "no_mask", "attention_type": "cross"}
+    layer = kind(heads, head_dim, num_gqa_groups=kv_heads, softmax_scale=scale, **unmasked)
     # What no fused kernel takes goes to plain torch ops, which would round the scores to 16 bits.
     layer.unfused_attention.register_forward_pre_hook(_in_float32)
     return layer

@@ -12,6 +12,7 @@ from attention_dispatch.request import Request
 # It passes a call on to FlashAttention or to torch's efficient kernel, and only one has each of these.
 _FLASH_ONLY = frozenset({"window", "two_sided"})
 _EFFICIENT_ONLY = frozenset({"keep", "bias", "bias_grad"})
+_BOTH = frozenset({"open", "causal", "offset", "varlen", "dropout", "lse", "grad"})
 
 
 def _uses_flash(request: Request) -> bool:
@@ -20,9 +21,7 @@ def _uses_flash(request: Request) -> bool:
 
 
 class Xformers(Library):
-    KERNEL_FEATURES = (
-        _FLASH_ONLY | _EFFICIENT_ONLY | {"open", "causal", "offset", "varlen", "dropout", "lse", "grad"}
-    )
+    KERNEL_FEATURES = _BOTH | _FLASH_ONLY | _EFFICIENT_ONLY
     INSTALL = "pip install xformers  # from 0.0.36, with mslk from PyTorch's package index"
     DTYPES = (*HALF, torch.float32)
     MAX_HEAD_DIM = 65536

@@ -53,6 +53,12 @@ def _shares_keys(request: Request) -> bool:
     return expanded and (request.band.is_causal or request.dropout_p > 0)
 
 
+def _huge_mask(request: Request) -> bool:
+    # Rows are padded to 16 elements. A bias that is a slice may have longer ones.
+    sliced = 0 if request.bias is None else request.bias.stride(2)
+    return is_masked(request) and request.q_len * max(request.k_len + 15, sliced) >= 2**32
+
+
 _FUSED = "cudnn", "flash", "efficient"
 
 SCALE = Fault(
@@ -85,15 +91,7 @@ SHARED_KEYS = Fault(
 INPUT_OFFSETS = Fault(
     ("efficient",), "reaches into its inputs with 32-bit offsets", lambda r: past_32_bits(r.qkv) is not None
 )
-MASK_OFFSETS = Fault(
-    ("efficient",),
-    "reaches into a mask with 32-bit offsets",
-    # Rows are padded to 16 elements. A bias that is a slice may have longer ones.
-    lambda r: (
-        is_masked(r) and r.q_len * max(r.k_len + 15, 0 if r.bias is None else r.bias.stride(2)) >= 2**32
-    ),
-    fixed_in=(2, 13),
-)
+MASK_OFFSETS = Fault(("efficient",), "reaches into a mask with 32-bit offsets", _huge_mask, fixed_in=(2, 13))
 DROPOUT_OFFSETS = Fault(
     ("efficient",),
     "drops other weights in its backward than in its forward, past 2**32 scores",

@@ -114,10 +114,9 @@ def _band(band: Band, device: torch.device) -> Mod:
         return lambda b, h, q_idx, k_idx: k_idx <= q_idx
     # As tensors: a decoder's band moves at every step, and a new number would mean a new kernel.
     far = 2**30
-    sides = -far if band.lower is None else band.lower, far if band.upper is None else band.upper
-    lower, upper = (
-        torch.full((), min(max(side, -far), far), dtype=torch.int32, device=device) for side in sides
-    )
+    bounds = -far if band.lower is None else band.lower, far if band.upper is None else band.upper
+    sides = [min(max(side, -far), far) for side in bounds]
+    lower, upper = (torch.full((), side, dtype=torch.int32, device=device) for side in sides)
     return lambda b, h, q_idx, k_idx: (k_idx - q_idx >= lower) & (k_idx - q_idx <= upper)
 
 

@@ -40,7 +40,7 @@ class Inputs(NamedTuple):
 
 
 # Returns the output and, if wanted, a (batch, heads, q_len) log-sum-exp. Empty rows must come out finite.
-Kernel = Callable[[Inputs], tuple[Tensor, Tensor | None]]
+Kernel = Callable[[Inputs], Answer]
 
 
 def decline(request: Request, features: frozenset[str], dtypes: tuple[torch.dtype, ...]) -> str | None:
@@ -129,7 +129,7 @@ def _padded(tensor: Tensor, size: int) -> Tensor:
     return aligned(F.pad(tensor, (0, padding)) if padding else tensor)
 
 
-def _in_batches(kernel: Kernel, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+def _in_batches(kernel: Kernel, inputs: Inputs) -> Answer:
     query, key, value, bias = inputs[:4]
     # An exported graph may not branch on its batch size.
     if not query.is_cuda or is_exporting() or query.shape[0] <= MAX_GRID:
@@ -146,14 +146,12 @@ def _in_batches(kernel: Kernel, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     return torch.cat(outs), torch.cat(lses) if lses else None
 
 
-def _with_lse_gradient(kernel: Kernel, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-    bias, causal = inputs.bias, inputs.causal
+def _with_lse_gradient(kernel: Kernel, inputs: Inputs) -> Answer:
 
     def attend(call: LibraryCall) -> Answer:
         query, key, value = (x.transpose(1, 2) for x in call.qkv)
-        out, lse = _in_batches(
-            kernel, Inputs(query, key, value, bias, causal, call.scale, call.dropout_p, True)
-        )
+        given = Inputs(query, key, value, inputs.bias, inputs.causal, call.scale, call.dropout_p, True)
+        out, lse = _in_batches(kernel, given)
         return out.transpose(1, 2), lse
 
     q_blhd, k_blhd, v_blhd = (x.transpose(1, 2) for x in (inputs.query, inputs.key, inputs.value))

@@ -11,6 +11,7 @@ import torch
 from attention_dispatch.backends.lowering import additive, bands, lse, opaque, packing, streams
 from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall
 from attention_dispatch.backends.lowering.features import in_words
+from attention_dispatch.backends.lowering.packing import Labels
 from attention_dispatch.backends.lowering.tensors import (
     HALF,
     MAX_GRID,
@@ -135,21 +136,19 @@ class Library:
         lse_grad = request.needs_grad and (request.return_lse or request.sinks is not None)
         return self.TRACEABLE and route == "band" and not lse_grad
 
-    def _run_compiled(
-        self, request: Request, labels: packing.Labels | None, values: dict[str, Any]
-    ) -> Result:
+    def _run_compiled(self, request: Request, labels: Labels | None, values: dict[str, Any]) -> Result:
         options = self.Options.model_construct(**values) if hasattr(self, "Options") else None
         # `decline` ran when the graph was traced, and could not know of a later capture.
         if reason := self._uncapturable(request, labels is not None, options):
             raise UnsupportedCall(f"{self.name!r} can't run this compiled call: {reason}")
         return self._run_lowered(request, labels, options)
 
-    def _run_lowered(self, request: Request, labels: packing.Labels | None, options: Any) -> Result:
+    def _run_lowered(self, request: Request, labels: Labels | None, options: Any) -> Result:
         # Triton launches on the current device, and Sage changes it.
         with torch.cuda.device_of(request.query):
             return self._lower(request, labels, options)
 
-    def _lower(self, request: Request, labels: packing.Labels | None, options: Any) -> Result:
+    def _lower(self, request: Request, labels: Labels | None, options: Any) -> Result:
         built_in = self.kernel_features(request)
         query, scale, sinks = request.query, request.scale, request.sinks
         if scale <= 0:  # Kernels take the top score before they scale.
