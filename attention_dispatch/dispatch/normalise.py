@@ -150,12 +150,8 @@ def _broadcast(
             raise _shape_error(qkv, "the head counts must match, or divide query's with enable_gqa=True")
     kv_heads = k_heads if k_heads == v_heads else heads
     leading = (*batch_shape, heads) if dims > 2 else ()
-    return (
-        _flatten(query, batch_shape, heads),
-        _flatten(key, batch_shape, kv_heads),
-        _flatten(value, batch_shape, kv_heads),
-        leading,
-    )
+    key, value = _flatten(key, batch_shape, kv_heads), _flatten(value, batch_shape, kv_heads)
+    return _flatten(query, batch_shape, heads), key, value, leading
 
 
 def _common_size(*sizes: int) -> int | None:

@@ -48,18 +48,16 @@ def make_plan(
     row = _row_without_request(query, scale) if sdpa_form and kind is None and chain.first == "auto" else None
     if kind is not None or row is not None or (sdpa_form and chain.first == "native"):
         selection = select_sdpa(kind or "", chain)
-        plan = Plan(
-            selection if row is None else Selection(selection.step, selection.declined, row=row), True
-        )
+        selection = selection if row is None else Selection(selection.step, selection.declined, row=row)
+        plan = Plan(selection, as_given=True)
     else:
         normalised = request, leading = normalise(arguments)
         selection = select(request, chain, failed)
         if selection.step.name == "native":
             plan = Plan(selection, sdpa_form and chain.first == "auto" and not isinstance(scale, Tensor))
         else:
-            plan = Plan(
-                selection, False, sdpa_layout.order_of(request, leading) if chain.first == "auto" else None
-            )
+            order = sdpa_layout.order_of(request, leading) if chain.first == "auto" else None
+            plan = Plan(selection, order=order)
     if _is_logged() and kind is None:
         shapes = [tuple([hint(size) for size in x.shape]) for x in (query, key)]
         features = () if normalised is None else tuple(sorted(normalised[0].features))
@@ -78,12 +76,9 @@ def _row_without_request(query: Tensor, scale: Any) -> rules.Row | None:
 def describe(selection: Selection) -> tuple[str, str | None, Declined, tuple[str, ...]]:
     """In plain values: the provider, the rule of `auto`, everyone passed over, and the kernels launched."""
     row, prepared = selection.row, selection.prepared
-    return (
-        selection.step.name,
-        None if row is None else f"the call {row.call}: {row.reason}",
-        selection.declined + selection.passed_over,
-        () if prepared is None else tuple([launch.name for launch in prepared.launches]),
-    )
+    rule = None if row is None else f"the call {row.call}: {row.reason}"
+    kernels = () if prepared is None else tuple([launch.name for launch in prepared.launches])
+    return selection.step.name, rule, selection.declined + selection.passed_over, kernels
 
 
 @constant

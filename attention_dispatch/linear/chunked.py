@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from attention_dispatch.compat.tracing import in_torch_func
 from attention_dispatch.linear.recurrent import Tokens
@@ -24,13 +25,13 @@ _CPU_SPAN_ELEMENTS = 2**17
 class _Chunks(NamedTuple):
     """Chunks with their decay applied. `readers` are the queries and, for the delta rule, the keys."""
 
-    scores: torch.Tensor  # (readers, chunks, rows, size, size): reader i on key j <= i, and zero above.
-    readers: torch.Tensor  # (readers, chunks, rows, size, key_dim), decayed from the chunk's start.
-    key: torch.Tensor  # (chunks, rows, size, key_dim), decayed to the chunk's end.
-    decay: torch.Tensor | None  # (chunks, rows, 1 or key_dim, 1): what is left of a state after the chunk.
+    scores: Tensor  # (readers, chunks, rows, size, size): reader i on key j <= i, and zero above.
+    readers: Tensor  # (readers, chunks, rows, size, key_dim), decayed from the chunk's start.
+    key: Tensor  # (chunks, rows, size, key_dim), decayed to the chunk's end.
+    decay: Tensor | None  # (chunks, rows, 1 or key_dim, 1): what is left of a state after the chunk.
 
 
-def chunk_by_chunk(tokens: Tokens, state: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+def chunk_by_chunk(tokens: Tokens, state: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """What `token_by_token` gives. The inputs may be narrower than `state`, whose dtype the sums take."""
     key, value = tokens.key, tokens.value
     batch, heads, length, key_dim = key.shape
@@ -51,14 +52,14 @@ def chunk_by_chunk(tokens: Tokens, state: torch.Tensor, scale: float) -> tuple[t
     return out[:, :, :length], state.unflatten(0, (batch, heads))
 
 
-def _to_chunks(x: torch.Tensor, size: int, dtype: torch.dtype) -> torch.Tensor:
+def _to_chunks(x: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     """(batch, heads, length, dim) as (chunks, rows, size, dim). Tokens of zeros leave the state as it is."""
     if x.shape[2] % size:
         x = F.pad(x, (0, 0, 0, -x.shape[2] % size))
     return x.unflatten(2, (-1, size)).permute(2, 0, 1, 3, 4).contiguous().to(dtype).flatten(1, 2)
 
 
-def _span(tokens: Tokens, state: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+def _span(tokens: Tokens, state: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     query, key, value, log_decay, beta = tokens
     readers = query[None] if beta is None else torch.stack([query, key * beta])
     if log_decay is None:
@@ -76,33 +77,32 @@ def _span(tokens: Tokens, state: torch.Tensor, scale: float) -> tuple[torch.Tens
     else:
         writes, starts, state = _carry_delta(chunks, value * beta, state)
     within = chunks.scores[0].flatten(0, 1) @ writes.flatten(0, 1)
-    out = torch.baddbmm(
-        within, chunks.readers[0].flatten(0, 1), starts.flatten(0, 1), beta=scale, alpha=scale
-    )
+    queries = chunks.readers[0].flatten(0, 1)
+    out = torch.baddbmm(within, queries, starts.flatten(0, 1), beta=scale, alpha=scale)
     return out.view_as(value), state
 
 
-def _is_mild(log_decay: torch.Tensor) -> bool:
+def _is_mild(log_decay: Tensor) -> bool:
     """Whether log decays average under 1 in each chunk. Only an eager CPU can look without a stall."""
     if not log_decay.is_cpu or torch.compiler.is_compiling() or in_torch_func():
         return False
     return bool(log_decay.detach().abs().sum(-2).max() < log_decay.shape[-2])
 
 
-def _decay_by_division(readers: torch.Tensor, key: torch.Tensor, log_decay: torch.Tensor) -> _Chunks:
+def _decay_by_division(readers: Tensor, key: Tensor, log_decay: Tensor) -> _Chunks:
     """The quick way, which strong decay would overflow."""
     from_start = log_decay.cumsum(-2).exp()
     readers, key, decay = readers * from_start, key / from_start, from_start[..., -1:, :]
     return _Chunks((readers @ key.mT).tril(), readers, key * decay, decay.mT)
 
 
-def _exp(log_decay: torch.Tensor) -> torch.Tensor:
+def _exp(log_decay: Tensor) -> Tensor:
     """exp, but zero far below rounding: products of such factors are subnormal, and stall a CPU."""
     floor = torch.finfo(log_decay.dtype).eps ** 2
     return F.threshold(log_decay.clamp_min(-80).exp(), floor, 0.0)
 
 
-def _decay_by_token(readers: torch.Tensor, key: torch.Tensor, log_decay: torch.Tensor) -> _Chunks:
+def _decay_by_token(readers: Tensor, key: Tensor, log_decay: Tensor) -> _Chunks:
     size = key.shape[-2]
     # Entry (i, j) sums the log decays of tokens j + 1 to i.
     between = _exp(log_decay.expand(-1, -1, -1, size).tril(-1).cumsum(-2))
@@ -111,7 +111,7 @@ def _decay_by_token(readers: torch.Tensor, key: torch.Tensor, log_decay: torch.T
     return _Chunks(scores, readers * from_start, key * between[..., -1, :, None], from_start[..., -1:, :])
 
 
-def _decay_by_channel(readers: torch.Tensor, key: torch.Tensor, log_decay: torch.Tensor) -> _Chunks:
+def _decay_by_channel(readers: Tensor, key: Tensor, log_decay: Tensor) -> _Chunks:
     """Join runs of 1, 2, 4, ... tokens in pairs, until each run is a chunk.
 
     Readers are kept decayed from their run's start, and keys to its end. Two neighbours meet at one point, so
@@ -138,7 +138,7 @@ def _decay_by_channel(readers: torch.Tensor, key: torch.Tensor, log_decay: torch
     return _Chunks(scores.squeeze(-3), readers, key, decay.mT)
 
 
-def _carry(chunks: _Chunks, writes: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _carry(chunks: _Chunks, writes: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """The state at the start of each chunk, and after the last."""
     decays = None if chunks.decay is None else chunks.decay.unbind()
     starts = []
@@ -148,9 +148,7 @@ def _carry(chunks: _Chunks, writes: torch.Tensor, state: torch.Tensor) -> tuple[
     return torch.stack(starts), state
 
 
-def _carry_delta(
-    chunks: _Chunks, targets: torch.Tensor, state: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _carry_delta(chunks: _Chunks, targets: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """What each token writes, the state at the start of each chunk, and the state after the last.
 
     A token writes its target less what its key reads, both from the state and from the earlier writes of

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from attention_dispatch.linear.request import LinearRequest, LinearResult
 
@@ -17,7 +18,7 @@ _MIN_KEY_DIM, _MIN_VALUE_DIM, _DIM_STEP = 64, 32, 16
 # after the huge. exp(-30) is nothing in 16 bits.
 _MIN_LOG_DECAY = -30.0
 
-_Call = tuple[Callable[..., Any], dict[str, torch.Tensor | None]]  # A kernel and its gate arguments.
+_Call = tuple[Callable[..., Any], dict[str, Tensor | None]]  # A kernel and its gate arguments.
 
 
 def decline(request: LinearRequest, options: None) -> str | None:
@@ -69,16 +70,16 @@ def run(request: LinearRequest, options: None) -> LinearResult:
     return LinearResult(out_blhd.transpose(1, 2), state)
 
 
-def _pad(x: torch.Tensor, channels: int) -> torch.Tensor:
+def _pad(x: Tensor, channels: int) -> Tensor:
     return F.pad(x, (0, channels)) if channels else x
 
 
-def _length_first(log_decay: torch.Tensor, k_blhd: torch.Tensor) -> torch.Tensor:
+def _length_first(log_decay: Tensor, k_blhd: Tensor) -> Tensor:
     """(batch, length, heads), followed by the key dim if the decay has one."""
     return log_decay.expand(k_blhd.shape[:3]) if log_decay.dim() == 1 else log_decay.transpose(1, 2)
 
 
-def _recurrent(log_decay: torch.Tensor | None, beta_blh: torch.Tensor | None, k_blhd: torch.Tensor) -> _Call:
+def _recurrent(log_decay: Tensor | None, beta_blh: Tensor | None, k_blhd: Tensor) -> _Call:
     from fla import ops
 
     gate = None if log_decay is None else _length_first(log_decay, k_blhd)
@@ -90,9 +91,7 @@ def _recurrent(log_decay: torch.Tensor | None, beta_blh: torch.Tensor | None, k_
     return ops.fused_recurrent_simple_gla, {"g": gate}
 
 
-def _chunked(
-    log_decay: torch.Tensor | None, beta_blh: torch.Tensor | None, k_blhd: torch.Tensor, needs_grad: bool
-) -> _Call:
+def _chunked(log_decay: Tensor | None, beta_blh: Tensor | None, k_blhd: Tensor, needs_grad: bool) -> _Call:
     from fla import ops
 
     if log_decay is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from attention_dispatch.dispatch.normalise import autocast_dtype, autocast_to
 from attention_dispatch.errors import InvalidArguments
@@ -21,15 +22,15 @@ class LinearRequest:
     is 1, and `offsets` holds the same numbers on the host.
     """
 
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
+    query: Tensor
+    key: Tensor
+    value: Tensor
     scale: float
-    log_decay: torch.Tensor | None = None
-    beta: torch.Tensor | None = None
-    initial_state: torch.Tensor | None = None
+    log_decay: Tensor | None = None
+    beta: Tensor | None = None
+    initial_state: Tensor | None = None
     return_state: bool = False
-    cu_seqlens: torch.Tensor | None = None
+    cu_seqlens: Tensor | None = None
     offsets: tuple[int, ...] | None = None
 
     @property
@@ -42,7 +43,7 @@ class LinearRequest:
         return torch.promote_types(self.query.dtype, torch.float32)
 
     @property
-    def tensors(self) -> dict[str, torch.Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         """The floating-point inputs that were given, by argument name."""
         names = ("query", "key", "value", "log_decay", "beta", "initial_state")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
@@ -62,20 +63,20 @@ class LinearRequest:
 class LinearResult(NamedTuple):
     """`out` has the shape and dtype of `value`. `state` may be None if it was not asked for."""
 
-    out: torch.Tensor
-    state: torch.Tensor | None = None
+    out: Tensor
+    state: Tensor | None = None
 
 
 def build_request(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    log_decay: torch.Tensor | None,
-    beta: torch.Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor | None,
+    beta: Tensor | None,
     scale: float | None,
-    initial_state: torch.Tensor | None,
+    initial_state: Tensor | None,
     return_state: bool,
-    cu_seqlens: torch.Tensor | None,
+    cu_seqlens: Tensor | None,
 ) -> LinearRequest:
     """Check the arguments of `linear_attention`, and bring them to one form."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
@@ -109,8 +110,8 @@ def build_request(
     )
 
 
-def _check_tensor(name: str, tensor: torch.Tensor, query: torch.Tensor) -> None:
-    if not isinstance(tensor, torch.Tensor):
+def _check_tensor(name: str, tensor: Tensor, query: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
         raise InvalidArguments(f"{name} is a {type(tensor).__name__}; pass a tensor")
     if not tensor.is_floating_point():
         raise InvalidArguments(f"{name} is {tensor.dtype}; pass a floating-point tensor")
@@ -118,7 +119,7 @@ def _check_tensor(name: str, tensor: torch.Tensor, query: torch.Tensor) -> None:
         raise InvalidArguments(f"{name} is on {tensor.device}; move it to query's device, {query.device}")
 
 
-def _check_qkv(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+def _check_qkv(query: Tensor, key: Tensor, value: Tensor) -> None:
     if query.dim() != 4 or key.shape != query.shape or value.shape[:-1] != query.shape[:-1]:
         raise InvalidArguments(
             f"query is {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)}; pass "
@@ -131,9 +132,7 @@ def _check_qkv(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> N
         )
 
 
-def _broadcast(
-    name: str, tensor: torch.Tensor, shapes: dict[int, tuple[int, ...]], layouts: str
-) -> torch.Tensor:
+def _broadcast(name: str, tensor: Tensor, shapes: dict[int, tuple[int, ...]], layouts: str) -> Tensor:
     """`tensor`, expanded to the one of `shapes` that has its number of dimensions."""
     shape = shapes.get(tensor.dim())
     if shape is not None and tensor.shape == shape:
@@ -144,8 +143,8 @@ def _broadcast(
     return tensor.expand(shape)
 
 
-def _read_offsets(cu_seqlens: torch.Tensor, batch: int, length: int) -> tuple[int, ...]:
-    is_index = isinstance(cu_seqlens, torch.Tensor) and cu_seqlens.dtype in (torch.int32, torch.int64)
+def _read_offsets(cu_seqlens: Tensor, batch: int, length: int) -> tuple[int, ...]:
+    is_index = isinstance(cu_seqlens, Tensor) and cu_seqlens.dtype in (torch.int32, torch.int64)
     if not is_index or cu_seqlens.dim() != 1 or len(cu_seqlens) < 2:
         raise InvalidArguments(
             f"cu_seqlens is {cu_seqlens!r}; pass a 1-D int32 or int64 tensor such as tensor([0, {length}])"

@@ -22,10 +22,8 @@ class Window(Mask):
 
     def band(self, q_len: int, k_len: int) -> Band:
         shift = k_len - q_len if self.bottom_right else 0
-        return Band(
-            None if self.left is None else shift - self.left,
-            None if self.right is None else shift + self.right,
-        )
+        lower = None if self.left is None else shift - self.left
+        return Band(lower, None if self.right is None else shift + self.right)
 
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
         return self.band(q_len, k_len).keeps(q_idx, k_idx)

@@ -138,9 +138,8 @@ def notify(
     reasons = dict(declined)
     fallback = "; ".join(f"{name}: {reason}" for name, reason in reasons.items()) if fell_back else None
     shapes, running = (_shape(query), _shape(key), _shape(value)), _modules.get()
-    call = Call(
-        provider, *shapes, query.dtype, query.device, fallback, reasons, running[-1] if running else None
-    )
+    module = running[-1] if running else None
+    call = Call(provider, *shapes, query.dtype, query.device, fallback, reasons, module)
     own = observers.get()
     token = _notifying.set(True)
     try:

@@ -93,6 +93,5 @@ def validate(model: type[BaseModel], values: Mapping[str, Any], labels: Mapping[
     if any(values.get(field) != value for field, value in respelled.items()):
         return validate(model, {**values, **respelled}, labels)
     field = str(faults[0]["loc"][0]) if faults[0]["loc"] else "options"
-    raise InvalidArguments(
-        f"{labels.get(field, field)}={faults[0]['input']!r} is not valid: {faults[0]['msg']}"
-    )
+    name, first = labels.get(field, field), faults[0]
+    raise InvalidArguments(f"{name}={first['input']!r} is not valid: {first['msg']}")

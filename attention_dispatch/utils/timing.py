@@ -41,9 +41,8 @@ def time_alternately(
     at least one call a round. `calls` fixes the calls a round instead, as collectives need on every rank.
     With `head_start_ms` the GPU idles that long before each call, so that Python's time does not show.
     """
-    flush = (
-        torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device) if device.type == "cuda" else None
-    )
+    on_gpu = device.type == "cuda"
+    flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device) if on_gpu else None
     counts = {}
     for name, call in contenders.items():
         ms, host_ms = _turn(call, 1, flush, head_start_ms)
