@@ -93,9 +93,8 @@ def agree(
         if whole_prefix:
             request = replace(request, key=own_share(request.key, 2), value=own_share(request.value, 2))
     if keys_are_split and mask_keys == k_lens:
-        arguments = arguments._replace(
-            attn_mask=ranks.gather(own_share(arguments.attn_mask, -1), -1, k_spans)
-        )
+        whole_mask = ranks.gather(own_share(arguments.attn_mask, -1), -1, k_spans)
+        arguments = arguments._replace(attn_mask=whole_mask)
     elif len(set(mask_keys)) > 1:
         require_same([{"the key mask's length": size} for size in mask_keys])
     masking = _masking(arguments, sum(map(length, q_spans)), k_len)
@@ -103,10 +102,9 @@ def agree(
 
 
 def _facts(request: Request, arguments: Arguments, choice: Choice) -> dict[str, str]:
-    steps = execution.chain_of(choice).steps
-    usable = [
-        f"{step.name}({step.options or ''})".removesuffix("()") for step in steps if step.problem is None
-    ]
+    steps = [step for step in execution.chain_of(choice).steps if step.problem is None]
+    usable = [f"{step.name}({step.options or ''})".removesuffix("()") for step in steps]
+    extras = request.sinks is not None, request.score_mod is not None, request.return_lse
     trained = (*request.qkv, request.sinks) if torch.is_grad_enabled() else ()
     return {
         "the provider": ",".join(usable),
@@ -117,9 +115,7 @@ def _facts(request: Request, arguments: Arguments, choice: Choice) -> dict[str, 
         "is_causal": str(bool(arguments.is_causal)),
         "the mask, which is for the whole sequence": _mask_text(arguments.attn_mask),
         "scale, dropout_p and softcap": f"{request.scale}, {request.dropout_p} and {request.softcap}",
-        "sinks, score_mod and return_lse": str(
-            (request.sinks is not None, request.score_mod is not None, request.return_lse)
-        ),
+        "sinks, score_mod and return_lse": str(extras),
         "which inputs need gradients": str([x is not None and x.requires_grad for x in trained]),
     }
 
@@ -141,9 +137,8 @@ def _mask_text(mask: Any) -> str:
 
 def _masking(arguments: Arguments, q_len: int, k_len: int) -> Masking:
     if arguments.attn_mask is None:
-        return Masking(
-            q_len, k_len, CAUSAL if arguments.is_causal else OPEN, None, None, None, arguments.score_mod
-        )
+        band = CAUSAL if arguments.is_causal else OPEN
+        return Masking(q_len, k_len, band, None, None, None, arguments.score_mod)
     # Stand-ins that take no memory, so that the mask is read just as one process would read it.
     query, key, value = (
         x.new_empty(()).expand(*x.shape[:-2], size, x.shape[-1])

@@ -68,9 +68,8 @@ class Ring:
                 continue
             reader, source = self.reader(following), self.source(following)
             forms = self.forms(key, value, source, self.busy[self.group.rank][following])
-            transfer = self.send(
-                buffer if self.busy[reader][following] else buffer[:0], reader, source, forms
-            )
+            outgoing = slice(None) if self.busy[reader][following] else slice(0)
+            transfer = self.send(buffer[outgoing], reader, source, forms)
             yield step, held
             step = following
             held[:] = unpack(transfer.wait(), forms)  # In place, which frees the caller's too.

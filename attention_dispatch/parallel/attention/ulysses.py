@@ -43,21 +43,15 @@ class Ulysses:
 
     def collect(self, result: Result) -> Result:
         """This rank's slice of every head's result."""
-        tensors = (
-            [result.out] if result.lse is None or not self.request.return_lse else [result.out, result.lse]
-        )
+        out, lse = result
+        tensors = [out, lse] if lse is not None and self.request.return_lse else [out]
         rows = self.request.query.shape[:3]
-        routes = [
-            self._route((*rows, *x.shape[3:]), self.all_heads, self.q_spans).reversed() for x in tensors
-        ]
-        return Result(*all_to_all(self.group, routes, *tensors))
+        routes = [self._route((*rows, *x.shape[3:]), self.all_heads, self.q_spans) for x in tensors]
+        return Result(*all_to_all(self.group, [route.reversed() for route in routes], *tensors))
 
     def _kv_heads(self, heads: range) -> range:
-        return (
-            range(heads.start // self.heads_per_kv, -(-heads.stop // self.heads_per_kv))
-            if heads
-            else range(0)
-        )
+        first, stop = heads.start // self.heads_per_kv, -(-heads.stop // self.heads_per_kv)
+        return range(first, stop) if heads else range(0)
 
     def _route(self, shape: Sequence[int], heads: Sequence[range], spans: Sequence[Spans]) -> Route:
         held, union = spans[self.group.rank], joined(span for each in spans for span in each)

@@ -16,9 +16,8 @@ def average_gradients(module: torch.nn.Module, mesh: DeviceMesh) -> None:
     if not parameters:
         return
     # A parameter that only some slices use, such as an expert's, has a gradient on only some ranks.
-    used = torch.tensor(
-        [each.grad is not None for each in parameters], dtype=torch.int32, device=mesh.device_type
-    )
+    has_grad = [each.grad is not None for each in parameters]
+    used = torch.tensor(has_grad, dtype=torch.int32, device=mesh.device_type)
     for group in mesh.get_all_groups():
         dist.all_reduce(used, group=group)
     shards = []

@@ -54,9 +54,8 @@ class Ranks:
         """Each rank's positions once it has those of its whole group."""
         if group.size == 1:
             return list(spans)
-        return [
-            joined(x for peer in self.along(group, rank) for x in spans[peer]) for rank in range(self.size)
-        ]
+        groups = [self.along(group, rank) for rank in range(self.size)]
+        return [joined(span for peer in peers for span in spans[peer]) for peers in groups]
 
     def gather(self, tensor: torch.Tensor, dim: int, spans: Sequence[Spans]) -> torch.Tensor:
         for group in reversed(self.groups):

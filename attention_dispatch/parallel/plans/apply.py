@@ -142,6 +142,5 @@ def _unwrapped(name: str) -> str:
 
 def _matches(name: str, pattern: str) -> bool:
     levels, wanted = name.split("."), pattern.split(".")
-    return (
-        bool(name) == bool(pattern) and len(levels) == len(wanted) and all(map(fnmatchcase, levels, wanted))
-    )
+    same_depth = bool(name) == bool(pattern) and len(levels) == len(wanted)
+    return same_depth and all(map(fnmatchcase, levels, wanted))

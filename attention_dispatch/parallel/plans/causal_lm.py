@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from attention_dispatch.errors import AttentionError, InvalidArguments, UnsupportedCall
 from attention_dispatch.parallel.attention.context import ContextParallel
@@ -28,15 +29,14 @@ _IGNORED_LABEL = -100
 def causal_lm_plan(model: Any, gather_logits: bool) -> Plan:
     name, config = type(model).__name__, model.config.get_text_config()
     count = config.num_hidden_layers
-    stacks = [
-        n for n, each in model.named_modules() if isinstance(each, torch.nn.ModuleList) and len(each) == count
-    ]
+    lists = {n: each for n, each in model.named_modules() if isinstance(each, torch.nn.ModuleList)}
+    stacks = [n for n, each in lists.items() if len(each) == count]
     other_mixers = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
     if not stacks or other_mixers or any(isinstance(each, torch.nn.Conv1d) for each in model.modules()):
         raise InvalidArguments(
             f"{name} is not a plain stack of full or sliding attention layers, so has no plan; pass plan="
         )
-    first = model.get_submodule(stacks[0])[0]
+    first = lists[stacks[0]][0]
     layer = next(each for each in first.modules() if not any(hasattr(each, name) for name in _WRAPPED))
     positions = {"position_embeddings": CPInput(-2), "position_ids": CPInput(-1)}
     taken = inspect.signature(layer.forward).parameters
@@ -93,7 +93,7 @@ class _CausalLM(Around):
             if getattr(config, name, False) if inputs.get(name) is None else inputs.get(name):
                 raise UnsupportedCall(f"{name} would cover only this rank's slice; pass {name}=False")
         keep = inputs.get("logits_to_keep")
-        if not self.gather_logits and (isinstance(keep, torch.Tensor) or keep):
+        if not self.gather_logits and (isinstance(keep, Tensor) or keep):
             raise UnsupportedCall("logits_to_keep needs the whole sequence; apply with gather_logits=True")
         tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs.get("input_ids")
         # transformers takes a slice of one token for a decoding step, and drops the causal mask.
@@ -102,9 +102,7 @@ class _CausalLM(Around):
                 f"the sequence has {tokens.shape[1]} tokens; pass at least {fewest}, two a rank"
             )
 
-    def _loss(
-        self, context: ContextParallel, inputs: Inputs, labels: torch.Tensor, logits: torch.Tensor
-    ) -> Any:
+    def _loss(self, context: ContextParallel, inputs: Inputs, labels: Tensor, logits: Tensor) -> Any:
         ignored = inputs.kwargs.get("ignore_index", _IGNORED_LABEL)
         targets = inputs.get("shift_labels")
         if targets is None:

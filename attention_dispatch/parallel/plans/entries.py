@@ -93,9 +93,8 @@ class ModulePlan:
                 f"the plan names {name!r}, which has no forward; name its children: '{name}.*'"
             )
         parameters = inspect.signature(module.forward).parameters.values()
-        self.positions = [
-            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        ]
+        positional = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+        self.positions = [p.name for p in parameters if p.kind in positional]
         self.inputs: list[tuple[ParamId, CPInput]] = []
         self.outputs: list[tuple[ParamId, CPInput | CPOutput]] = []
         self.mark: CPAttention | None = None
