@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from attention_dispatch import record
 from attention_dispatch.bench.results import Measurement, Pass
@@ -23,7 +24,7 @@ class Contender:
     """
 
     name: str
-    attend: Callable[..., torch.Tensor]
+    attend: Callable[..., Tensor]
     provider: str | None = None
     baseline: bool = False
     decline: Callable[..., str | None] = lambda *inputs: None
@@ -39,18 +40,18 @@ class Trial:
     workload: str
     description: str
     shape: tuple[int, int, int, int]
-    inputs: Sequence[torch.Tensor]
-    grad_out: torch.Tensor
+    inputs: Sequence[Tensor]
+    grad_out: Tensor
     forward_flops: float
     contenders: Sequence[Contender]
-    error: Callable[[torch.Tensor, torch.Tensor | None], float]
+    error: Callable[[Tensor, Tensor | None], float]
 
 
 # FlashAttention's convention: the backward's five products against the forward's two.
 _FLOPS_FACTOR = {"forward": 1.0, "forward+backward": 3.5}
 
 # By the contender's name: its call, and what is known so far of its `Measurement`.
-Steps = dict[str, Callable[[], torch.Tensor]]
+Steps = dict[str, Callable[[], Tensor]]
 Fields = dict[str, dict[str, Any]]
 
 
@@ -112,14 +113,12 @@ def first_calls(trial: Trial, passes: Pass) -> tuple[Steps, Fields]:
     return steps, outcomes
 
 
-def _step(
-    attend: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], grad_out: torch.Tensor | None
-) -> torch.Tensor:
+def _step(attend: Callable[..., Tensor], inputs: Sequence[Tensor], grad_out: Tensor | None) -> Tensor:
     out = attend(*inputs)
     return out if grad_out is None else torch.autograd.grad(out, inputs, grad_out)[0]
 
 
-def with_peak_bytes(step: Callable[[], torch.Tensor], device: torch.device) -> tuple[torch.Tensor, int]:
+def with_peak_bytes(step: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, int]:
     """The step's result, and the most tensor memory that it added, its results included."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -64,9 +64,8 @@ def run(
             setup = f"{strategy} over {size} ranks, {layout}, {dist.get_backend()}"
             if is_first:
                 print(f"{name}, {one_pass}: {setup} ...", file=sys.stderr, flush=True)
-            labelled = replace(
-                trial, workload=f"{name}-{strategy}", description=f"{trial.description}; {setup}"
-            )
+            description = f"{trial.description}; {setup}"
+            labelled = replace(trial, workload=f"{name}-{strategy}", description=description)
             results.measurements += _measure(labelled, context, one_pass, rounds)
             if is_first and path is not None:
                 write_atomically(path, results.model_dump_json(indent=1, exclude_none=True) + "\n")

@@ -31,27 +31,27 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    what = parser.add_argument_group("what to measure")
-    what.add_argument(
+    add = parser.add_argument_group("what to measure").add_argument
+    add(
         "--providers",
         nargs="+",
         metavar="NAME[:OPTIONS]",
         help="as in: triton fp8 fp8:qk=fp8,min_seq=0 (default: each usable one)",
     )
-    what.add_argument(
+    add(
         "--workloads",
         nargs="+",
         metavar="NAME",
         help=f"groups ({', '.join(workloads.GROUPS)}) or single ones ({', '.join(workloads.WORKLOADS)}); "
         "default: main on a GPU, small on a CPU",
     )
-    what.add_argument(
+    add(
         "--linear",
         nargs="*",
         metavar="VARIANT",
         help=f"linear attention instead, against the token loop: {', '.join(linear.VARIANTS)} (default: all)",
     )
-    what.add_argument(
+    add(
         "--pass",
         dest="passes",
         type=hyphenated,
@@ -59,44 +59,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="both",
         help="backward times the forward and backward together (default: both)",
     )
-    what.add_argument("--device", help="default: cuda if there is a GPU, else cpu")
-    what.add_argument(
+    add("--device", help="default: cuda if there is a GPU, else cpu")
+    add(
         "--dtype",
         type=lambda text: _DTYPES.get(hyphenated(text), hyphenated(text)),
         choices=_DTYPES.values(),
         help="default: bfloat16 on a GPU, float32 on a CPU",
     )
 
-    own = parser.add_argument_group("a shape of your own")
-    own.add_argument(
-        "--shape", type=_shape, action="append", metavar="BATCH,HEADS,LENGTH,DIM", help="repeatable"
-    )
-    own.add_argument("--kv-heads", type=at_least(1), metavar="N", help="fewer key heads than query heads")
-    own.add_argument("--k-len", type=at_least(1), metavar="N", help="a key length unlike the query's")
-    own.add_argument(
-        "--mask", type=hyphenated, choices=PATTERNS, help="the mask of the named workload of that kind"
-    )
-    own.add_argument("--structured", action="store_true", help="give providers the mask from `masks`")
+    add = parser.add_argument_group("a shape of your own").add_argument
+    add("--shape", type=_shape, action="append", metavar="BATCH,HEADS,LENGTH,DIM", help="repeatable")
+    add("--kv-heads", type=at_least(1), metavar="N", help="fewer key heads than query heads")
+    add("--k-len", type=at_least(1), metavar="N", help="a key length unlike the query's")
+    add("--mask", type=hyphenated, choices=PATTERNS, help="the mask of the named workload of that kind")
+    add("--structured", action="store_true", help="give providers the mask from `masks`")
 
-    split = parser.add_argument_group("under torchrun, which splits the sequence over its ranks")
-    split.add_argument(
-        "--strategies", nargs="+", metavar="NAME", help="ring, ulysses (both by default), hybrid, auto"
-    )
-    split.add_argument("--layout", type=hyphenated, metavar="NAME", help="contiguous (default) or zigzag")
+    add = parser.add_argument_group("under torchrun, which splits the sequence over its ranks").add_argument
+    add("--strategies", nargs="+", metavar="NAME", help="ring, ulysses (both by default), hybrid, auto")
+    add("--layout", type=hyphenated, metavar="NAME", help="contiguous (default) or zigzag")
 
-    how = parser.add_argument_group("how long to take")
-    how.add_argument(
-        "--budget", type=seconds, default=0.2, metavar="SECONDS", help="for each measurement (default: 0.2)"
-    )
-    how.add_argument(
-        "--rounds", type=at_least(ROUNDS), default=ROUNDS, metavar="N", help=f"default: {ROUNDS}"
-    )
-    how.add_argument("--warm-only", action="store_true", help="fill the compilers' caches, and time nothing")
+    add = parser.add_argument_group("how long to take").add_argument
+    add("--budget", type=seconds, default=0.2, metavar="SECONDS", help="for each measurement (default: 0.2)")
+    add("--rounds", type=at_least(ROUNDS), default=ROUNDS, metavar="N", help=f"default: {ROUNDS}")
+    add("--warm-only", action="store_true", help="fill the compilers' caches, and time nothing")
 
-    files = parser.add_argument_group("files")
-    files.add_argument("--json", type=output_file, metavar="FILE", help="save the results, as they come")
-    files.add_argument("--plot", type=_plot_file, metavar="FILE", help="draw them as .png, .svg or .pdf")
-    files.add_argument(
+    add = parser.add_argument_group("files").add_argument
+    add("--json", type=output_file, metavar="FILE", help="save the results, as they come")
+    add("--plot", type=_plot_file, metavar="FILE", help="draw them as .png, .svg or .pdf")
+    add(
         "--from",
         dest="stored",
         type=Path,

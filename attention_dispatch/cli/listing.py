@@ -29,9 +29,8 @@ def main(args: argparse.Namespace) -> int:
 def _status(name: str) -> str:
     """Whether a loaded provider takes an ordinary call on this machine's best device."""
     query = torch.empty(1, 1, 8192, 128, dtype=torch.bfloat16, device=choose_device(None))
-    reasons = [
-        explain(query, query, query, is_causal=x, provider=name).declined.get(name) for x in (True, False)
-    ]
+    explained = [explain(query, query, query, is_causal=x, provider=name) for x in (True, False)]
+    reasons = [each.declined.get(name) for each in explained]
     if reasons[0] == registry.LINEAR_ONLY:
         return "usable, for linear attention only"
     if all(reasons):

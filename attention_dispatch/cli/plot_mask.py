@@ -14,22 +14,15 @@ _FORMATS = ("png", "svg", "pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("mask", metavar="MASK", help=f"such as {EXAMPLE!r}, or a .pt file with a mask tensor")
-    parser.add_argument("--q-len", type=int, help=f"default: the mask's own, or {DEFAULT_LENGTH}")
-    parser.add_argument("--k-len", type=int, help="default: the mask's own, or as many as queries")
-    parser.add_argument("--batch", type=int, default=0, help="the batch row to draw (default: 0)")
-    parser.add_argument("--head", type=int, default=0, help="the head to draw (default: 0)")
-    parser.add_argument(
-        "--tile",
-        type=int,
-        nargs=2,
-        default=(TILE_ROWS, TILE_KEYS),
-        metavar=("QUERIES", "KEYS"),
-        help=f"default: the kernels' {TILE_ROWS} {TILE_KEYS}",
-    )
-    parser.add_argument(
-        "--out", type=output_file, default="mask.png", help=".png, .svg or .pdf (default: mask.png)"
-    )
+    add = parser.add_argument
+    add("mask", metavar="MASK", help=f"such as {EXAMPLE!r}, or a .pt file with a mask tensor")
+    add("--q-len", type=int, help=f"default: the mask's own, or {DEFAULT_LENGTH}")
+    add("--k-len", type=int, help="default: the mask's own, or as many as queries")
+    add("--batch", type=int, default=0, help="the batch row to draw (default: 0)")
+    add("--head", type=int, default=0, help="the head to draw (default: 0)")
+    tile, default_tile = (TILE_ROWS, TILE_KEYS), f"default: the kernels' {TILE_ROWS} {TILE_KEYS}"
+    add("--tile", type=int, nargs=2, default=tile, metavar=("QUERIES", "KEYS"), help=default_tile)
+    add("--out", type=output_file, default="mask.png", help=".png, .svg or .pdf (default: mask.png)")
 
 
 def main(args: argparse.Namespace) -> int:

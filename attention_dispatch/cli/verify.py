@@ -16,27 +16,26 @@ _PROGRESS_SECONDS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--providers", nargs="+", metavar="NAME[:OPTIONS]", help="default: each usable one")
-    parser.add_argument(
+    add = parser.add_argument
+    add("--providers", nargs="+", metavar="NAME[:OPTIONS]", help="default: each usable one")
+    add(
         "--cases",
         nargs="+",
         default=["*"],
         metavar="PATTERN",
         help="as in: 'causal*' '!grad-*' (default: all)",
     )
-    parser.add_argument("--device", help="default: cuda if there is a GPU, else cpu")
-    parser.add_argument(
+    add("--device", help="default: cuda if there is a GPU, else cpu")
+    add(
         "--jobs",
         type=at_least(0),
         default=min(torch.get_num_threads(), _MOST_DEFAULT_JOBS),
         metavar="N",
         help="worker processes; 0 runs in this one, for a debugger (default: %(default)s)",
     )
-    parser.add_argument(
-        "--timeout", type=seconds, default=300.0, metavar="SECONDS", help="for one case (default: 300)"
-    )
-    parser.add_argument("--json", type=output_file, metavar="FILE", help="save every outcome, as they come")
-    parser.add_argument("--verbose", action="store_true", help="print each case, with its error or reason")
+    add("--timeout", type=seconds, default=300.0, metavar="SECONDS", help="for one case (default: 300)")
+    add("--json", type=output_file, metavar="FILE", help="save every outcome, as they come")
+    add("--verbose", action="store_true", help="print each case, with its error or reason")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -6,6 +6,7 @@ share bfloat16 and head size 128, which every GPU backend takes.
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -19,6 +20,7 @@ _DIM_64 = (2, 4, 333, 64)
 _DIM_32 = (2, 4, 64, 32)
 _PADDED = m.key_mask((0, 140), (300, None))
 _DENSE = m.random_mask(None, 1, None, None)
+_float32 = partial(Case, shape=_DIM_64, dtype=torch.float32)
 
 _PLAIN = [
     Case("plain", "plain"),
@@ -30,11 +32,9 @@ _PLAIN = [
     Case("lse", "lse", lse=True),
     Case("lse-halves", "keys", lse=True, procedure=p.halves),
     Case("float16", "plain", shape=_DIM_64, dtype=torch.float16),
-    Case("float32", "plain", shape=_DIM_64, dtype=torch.float32),
+    _float32("float32", "plain"),
     Case("float64", "plain", shape=_DIM_64, dtype=torch.float64),
-    Case(
-        "float32-matmul-high", "keys", (_PADDED,), _DIM_64, dtype=torch.float32, procedure=p.matmul_precision
-    ),
+    _float32("float32-matmul-high", "keys", (_PADDED,), procedure=p.matmul_precision),
     Case("autocast-mixed", "plain", (e.mixed_under_autocast,)),
     *(Case(f"dim-{dim}", "plain", shape=(2, 4, 150, dim)) for dim in (40, 64, 72, 80, 96, 160, 256)),
     Case("value-dim", "value-dim", value_dim=64),
@@ -55,9 +55,7 @@ _LAYOUTS = [
     Case("five-dims", "layout", (e.two_batch_dims,)),
     Case("output-layout", "keys", (_PADDED,), procedure=p.output_layout),
     Case("output-layout-transposed", "keys", (_PADDED, e.transposed), procedure=p.output_layout),
-    Case(
-        "output-layout-float32", "keys", (_PADDED,), _DIM_64, dtype=torch.float32, procedure=p.output_layout
-    ),
+    _float32("output-layout-float32", "keys", (_PADDED,), procedure=p.output_layout),
 ]
 
 _VALUES = [
@@ -91,14 +89,7 @@ _CAUSAL = [
     Case("causal-last-stride-2", "causal", (m.is_causal, e.last_stride_2)),
     Case("causal-unaligned", "causal", (m.is_causal, e.unaligned)),
     Case("causal-float16", "causal", (m.is_causal,), shape=_DIM_64, dtype=torch.float16),
-    Case(
-        "causal-expanded",
-        "causal",
-        (m.is_causal, e.expanded_keys),
-        (1, 4, 65, 64),
-        k_len=100,
-        dtype=torch.float32,
-    ),
+    _float32("causal-expanded", "causal", (m.is_causal, e.expanded_keys), shape=(1, 4, 65, 64), k_len=100),
     Case("causal-lse", "lse", (m.is_causal,), lse=True),
     Case("causal-2x5", "causal", (m.is_causal,), shape=(2, 4, 2, 128), k_len=5),
     Case("causal-5x2", "causal", (m.is_causal,), shape=(2, 4, 5, 128), k_len=2),
@@ -216,9 +207,5 @@ _HUGE = [
     Case("huge-batch", "causal", (m.is_causal,), shape=(65_600, 1, 16, 128)),
 ]
 
-CASES = (
-    *_FORWARD,
-    *_BACKWARD,
-    *_STREAMS,
-    *(replace(case, huge=True, needs_gpu=True, rounds=1) for case in _HUGE),
-)
+_HUGE_ON_GPU = [replace(case, huge=True, needs_gpu=True, rounds=1) for case in _HUGE]
+CASES = (*_FORWARD, *_BACKWARD, *_STREAMS, *_HUGE_ON_GPU)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from attention_dispatch.conformance import reference
 from attention_dispatch.conformance.calls import Case, CaseCall
@@ -23,9 +24,9 @@ _ROW_SLACK = 6
 class Results(NamedTuple):
     """`gradients` are by the input's name, and empty unless the case asks for them."""
 
-    out: torch.Tensor
-    lse: torch.Tensor | None
-    gradients: dict[str, torch.Tensor]
+    out: Tensor
+    lse: Tensor | None
+    gradients: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -77,16 +78,15 @@ class Comparison:
                 raise Wrong(f"the gradient of {missing[0]} is missing")
         return Results(out.detach(), None if lse is None else lse.detach(), gradients)
 
-    def judge(self, call: CaseCall, results: Results, excused: Mapping[str, torch.Tensor] = {}) -> Errors:
+    def judge(self, call: CaseCall, results: Results, excused: Mapping[str, Tensor] = {}) -> Errors:
         """`excused` marks, by the input's name, the elements of its gradient that may be anything."""
         out, lse, gradients = results
         wide = {name: _inputs(call)[name].detach().double().requires_grad_() for name in gradients}
         if self.case.huge:
             rows = reference.sample_rows(call.q_len, call.device)
             out = out[:, :, rows]
-            expected = reference.attention_by_head(
-                call.query[:, :, rows], call.key, call.value, call.visible(rows)
-            )
+            sampled = call.query[:, :, rows]
+            expected = reference.attention_by_head(sampled, call.key, call.value, call.visible(rows))
         else:
             inputs: Any = call.meaning | _inputs(call) | wide
             expected = reference.attention(**inputs, keep=call.visible())
@@ -103,7 +103,7 @@ class Comparison:
                 errors |= self._gradient_error(name, found, right_gradient, expected[1].isneginf())
         return errors
 
-    def _output_error(self, out: torch.Tensor, expected: torch.Tensor, expected_lse: torch.Tensor) -> float:
+    def _output_error(self, out: Tensor, expected: Tensor, expected_lse: Tensor) -> float:
         if out[expected_lse.isneginf()].ne(0).any():
             raise Wrong("a row with no key is not zero")
         error = _within("the output", reference.relative_error(out, expected), self.bound)
@@ -112,16 +112,14 @@ class Comparison:
         _within("the output's worst row", by_row.max().item(), _ROW_SLACK * self.bound)
         return error
 
-    def _lse_error(self, lse: torch.Tensor, expected: torch.Tensor) -> float:
+    def _lse_error(self, lse: Tensor, expected: Tensor) -> float:
         empty = expected.isneginf()
         if not lse[empty].isneginf().all():
             raise Wrong("the LSE of a row with no key is not -inf")
         error = torch.where(empty, 0, lse - expected).square().mean().sqrt().item()
         return _within("the LSE", error, 0.05 if self.lossy else self.bound)
 
-    def _gradient_error(
-        self, name: str, gradient: torch.Tensor, expected: torch.Tensor, empty_rows: torch.Tensor
-    ) -> Errors:
+    def _gradient_error(self, name: str, gradient: Tensor, expected: Tensor, empty_rows: Tensor) -> Errors:
         what = f"the gradient of {name}"
         if not gradient.isfinite().all():
             raise Wrong(f"{what} is not finite")
@@ -140,7 +138,7 @@ def inputs_unchanged(call: CaseCall, huge: bool = False) -> Iterator[None]:
     """Raises `Wrong` if the block writes to the call's tensors. Of a huge call, it checks every 97th row."""
     step = 97 if huge else 1
     watched = {name: x.detach()[..., ::step, :] for name, x in _inputs(call).items() if x.dim() > 1}
-    watched |= {name: x for name, x in call.arguments.items() if type(x) is torch.Tensor}
+    watched |= {name: x for name, x in call.arguments.items() if type(x) is Tensor}
     copies = {name: x.detach().clone() for name, x in watched.items()}
     yield
     for name, tensor in watched.items():
@@ -148,16 +146,14 @@ def inputs_unchanged(call: CaseCall, huge: bool = False) -> Iterator[None]:
             raise Wrong(f"the caller's {name} was overwritten")
 
 
-def _inputs(call: CaseCall) -> dict[str, torch.Tensor]:
+def _inputs(call: CaseCall) -> dict[str, Tensor]:
     """Those that may have a gradient, by their names in the reference."""
     extras = {name: x for name, x in call.meaning.items() if name in ("bias", "sinks")}
     return {"query": call.query, "key": call.key, "value": call.value, **extras}
 
 
-def _require_form(
-    what: str, tensor: torch.Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype
-) -> None:
-    if not isinstance(tensor, torch.Tensor):
+def _require_form(what: str, tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype) -> None:
+    if not isinstance(tensor, Tensor):
         raise Wrong(f"{what} is {type(tensor).__name__}, not a tensor")
     if tensor.shape != shape or tensor.dtype not in dtypes:
         raise Wrong(f"{what} is {tuple(tensor.shape)} {tensor.dtype}, not {tuple(shape)} {dtypes[0]}")

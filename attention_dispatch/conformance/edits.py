@@ -3,17 +3,18 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from attention_dispatch.conformance.calls import CaseCall, Edit, parametrised
 
 
-def as_blhd(x: torch.Tensor) -> torch.Tensor:
+def as_blhd(x: Tensor) -> Tensor:
     """Stored as (batch, length, heads, dim), as most models have it."""
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 @parametrised
-def _each_input(call: CaseCall, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def _each_input(call: CaseCall, change: Callable[[Tensor], Tensor]) -> None:
     call.map_qkv(change)
 
 
@@ -126,9 +127,7 @@ def sinks(call: CaseCall) -> None:
     call.arguments["sinks"] = call.meaning["sinks"] = 5 + call.normal(call.query.shape[1]).float()
 
 
-def _by_distance(
-    score: torch.Tensor, b: torch.Tensor, h: torch.Tensor, q_idx: torch.Tensor, k_idx: torch.Tensor
-) -> torch.Tensor:
+def _by_distance(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor) -> Tensor:
     return score - (q_idx - k_idx).abs() * (1 + h + b) / 64
 
 

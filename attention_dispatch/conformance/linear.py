@@ -144,11 +144,8 @@ def _expected(inputs: Tensors, case: Case) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _between(inputs: Tensors, start: int, end: int) -> Tensors:
-    return {
-        name: x if x.dim() == 1 else x[:, :, start:end]
-        for name, x in inputs.items()
-        if name != "initial_state"
-    }
+    by_token = {name: x for name, x in inputs.items() if name != "initial_state"}
+    return {name: x if x.dim() == 1 else x[:, :, start:end] for name, x in by_token.items()}
 
 
 def _with_gradients(out: torch.Tensor, state: torch.Tensor, inputs: Tensors) -> Tensors:

@@ -55,10 +55,9 @@ def _own_lengths(mask: Any) -> tuple[int | None, int | None]:
         return mask.q_len, mask.k_len
     parts = (mask.mask,) if hasattr(mask, "mask") else getattr(mask, "parts", ())
     inner = [_own_lengths(part) for part in parts]
-    return (
-        mask.q_len or max((q for q, _ in inner if q), default=None),
-        mask.k_len or max((k for _, k in inner if k), default=None),
-    )
+    longest_q = mask.q_len or max((q for q, _ in inner if q), default=None)
+    longest_k = mask.k_len or max((k for _, k in inner if k), default=None)
+    return longest_q, longest_k
 
 
 def take_census(mask: Any, q_len: int, k_len: int, tile: tuple[int, int], batch: int, head: int) -> Census:

@@ -75,9 +75,8 @@ def draw(census: Census, q_len: int, k_len: int, tile: tuple[int, int], title: s
 
     shape = min(max(q_len / k_len, 0.3), 1.3)
     figure = SelfShowingFigure(figsize=(9, 1.5 + 3.7 * shape), dpi=100, layout="constrained")
-    figure.suptitle(
-        textwrap.shorten(title, 100, placeholder=" ..."), family="monospace", size=10, parse_math=False
-    )
+    title = textwrap.shorten(title, 100, placeholder=" ...")
+    figure.suptitle(title, family="monospace", size=10, parse_math=False)
     scores, tiles = figure.subplots(1, 2, sharex=True, sharey=True)
     greys = LinearSegmentedColormap.from_list("kept", [_KINDS[EMPTY][1], "#333333"])
     kinds = ListedColormap([colour for _, colour in _KINDS.values()])
@@ -86,15 +85,8 @@ def draw(census: Census, q_len: int, k_len: int, tile: tuple[int, int], title: s
         (tiles, census.tiles, tile, kinds, FULL),
     ):
         extent = (0, image.shape[1] * keys, image.shape[0] * rows, 0)
-        axes.imshow(
-            image.numpy(),
-            cmap=colours,
-            vmin=0,
-            vmax=top,
-            extent=extent,
-            aspect="auto",
-            interpolation="nearest",
-        )
+        placing = {"extent": extent, "aspect": "auto", "interpolation": "nearest"}
+        axes.imshow(image.numpy(), cmap=colours, vmin=0, vmax=top, **placing)
         axes.set(xlabel="key", xlim=(0, k_len), ylim=(q_len, 0))
     if max(census.tiles.shape) <= _MOST_GRID_LINES:
         tiles.hlines(range(0, q_len, tile[0]), 0, k_len, color="#c8c8c8", linewidth=0.5)

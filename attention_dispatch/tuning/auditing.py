@@ -100,11 +100,8 @@ def audit(
         )
     check_budget(max_error)
     report = Audit(resolve(provider, options), max_error)
-    with (
-        watching(report._add, all_threads=False),
-        recording.naming_modules(model),
-        attention_provider("auto"),
-    ):
+    exactly = attention_provider("auto")
+    with watching(report._add, all_threads=False), recording.naming_modules(model), exactly:
         yield report
     if not report._layers:
         raise AttentionError(

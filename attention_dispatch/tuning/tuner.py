@@ -97,9 +97,8 @@ class _Recorder:
         sample = Sample(request, request.needs_grad)
         # On every call: `auto` can't tell layers or steps apart, so the budget must hold for the worst.
         judged = sample.without_dropout(sample.trains)
-        errors = {
-            label: _error(judged, step) for label, step in self.lossy.items() if not judged.decline(step)
-        }
+        served = {label: step for label, step in self.lossy.items() if not judged.decline(step)}
+        errors = {label: _error(judged, step) for label, step in served.items()}
         with self.lock:
             groups, signature = self.groups.setdefault(request.device, {}), signature_of(request)
             if len(alike(signature, groups)) >= _SIZES_OF_A_KIND:
