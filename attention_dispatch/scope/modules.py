@@ -55,6 +55,12 @@ class _ScopedForward:
         self.module.__dict__.update(forward=self, _replicate_for_data_parallel=self.replicate)
 
 
+def require_module(taker: str, module: object, part: str = "a part such as pipe.transformer") -> None:
+    if not isinstance(module, torch.nn.Module):
+        fault = f"{taker} takes a torch.nn.Module, not a {type(module).__name__}"
+        raise InvalidArguments(f"{fault}; for a pipeline, pass {part}")
+
+
 def has_own_choice(module: torch.nn.Module) -> bool:
     """Whether `apply_provider` or `apply_context_parallel` holds on this very module."""
     # Not by `forward`, which another library may have wrapped since.
@@ -89,11 +95,7 @@ def apply_provider(
     **options: Any,
 ) -> ProviderHandle:
     """Run this module's forward under `provider`, as if inside `attention_provider`. The latest call wins."""
-    if not isinstance(module, torch.nn.Module):
-        raise InvalidArguments(
-            f"apply_provider takes a torch.nn.Module, not a {type(module).__name__}; "
-            "for a pipeline, pass a part such as pipe.transformer"
-        )
+    require_module("apply_provider", module)
     if type(module).forward is torch.nn.Module.forward and "forward" not in module.__dict__:
         raise InvalidArguments(f"a {type(module).__name__} has no forward; apply the provider to each child")
     block = attention_provider(provider, fallback=fallback, checks=checks, **options)

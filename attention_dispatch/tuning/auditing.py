@@ -10,11 +10,12 @@ import torch
 
 from attention_dispatch.compat.torch_names import graph_task_id
 from attention_dispatch.dispatch.selection import decline
-from attention_dispatch.errors import AttentionError, InvalidArguments
+from attention_dispatch.errors import AttentionError
 from attention_dispatch.request import Request
 from attention_dispatch.scope import recording
 from attention_dispatch.scope.blocks import attention_provider
 from attention_dispatch.scope.chains import Chain, resolve
+from attention_dispatch.scope.modules import require_module
 from attention_dispatch.tuning.sample import Sample
 from attention_dispatch.tuning.tuner import check_budget
 from attention_dispatch.tuning.watching import watching
@@ -93,11 +94,7 @@ def audit(
     The model itself runs exactly, so no layer is blamed for an earlier one's error. Layers whose relative
     error passes `max_error` are the ones to keep exact. Other keywords are the provider's options.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise InvalidArguments(
-            f"audit takes a torch.nn.Module, not a {type(model).__name__}; "
-            "for a pipeline, pass a part such as pipe.transformer"
-        )
+    require_module("audit", model)
     check_budget(max_error)
     report = Audit(resolve(provider, options), max_error)
     exactly = attention_provider("auto")

@@ -15,15 +15,7 @@ from attention_dispatch.masks.base import Mask
 from attention_dispatch.masks.parts import as_mask, is_causal_bias
 from attention_dispatch.parallel.attention.marks import CPAttention
 from attention_dispatch.parallel.attention.masking import Masking
-from attention_dispatch.parallel.comm.layout import (
-    Spans,
-    end_to_end,
-    even_sizes,
-    joined,
-    length,
-    spans_of,
-    take,
-)
+from attention_dispatch.parallel.comm.layout import Spans, even_ranges, joined, length, spans_of, take
 from attention_dispatch.parallel.comm.ranks import Ranks, require_same
 from attention_dispatch.request import Arguments, Request
 from attention_dispatch.scope.state import Choice
@@ -71,17 +63,16 @@ def agree(
     require_same([note[0] for note in notes])
     _, split_prefixes, q_lens, k_lens, mask_keys = zip(*notes, strict=True)
 
-    shares = even_sizes(whole_prefix, ranks.size) if whole_prefix else split_prefixes
+    shares = even_ranges(whole_prefix, ranks.size)
 
     def spans_for(lengths: tuple[int, ...]) -> list[Spans]:
         rest = [n - whole_prefix - own for n, own in zip(lengths, split_prefixes, strict=True)]
-        return spans_of(rest, layout, shares)
+        return spans_of(rest, layout, [*map(len, shares)] if whole_prefix else split_prefixes)
 
     def own_share(tensor: Tensor, dim: int) -> Tensor:
         if not whole_prefix:
             return tensor
-        share = end_to_end(shares)[ranks.rank]
-        return take(tensor, dim, joined((share, range(whole_prefix, tensor.shape[dim]))))
+        return take(tensor, dim, joined((shares[ranks.rank], range(whole_prefix, tensor.shape[dim]))))
 
     q_spans, k_spans = spans_for(q_lens), [joined([range(request.k_len)])] * ranks.size
     k_len = request.k_len

@@ -14,15 +14,7 @@ from attention_dispatch.parallel.attention import strategies
 from attention_dispatch.parallel.attention.call import agree
 from attention_dispatch.parallel.attention.marks import CPAttention
 from attention_dispatch.parallel.comm.group import ALONE, Group
-from attention_dispatch.parallel.comm.layout import (
-    LAYOUTS,
-    end_to_end,
-    even_lengths,
-    even_sizes,
-    joined,
-    spans_of,
-    take,
-)
+from attention_dispatch.parallel.comm.layout import LAYOUTS, even_lengths, even_ranges, joined, spans_of, take
 from attention_dispatch.parallel.comm.ranks import Ranks, require_same
 from attention_dispatch.request import Arguments, Request
 from attention_dispatch.scope import checkpointing
@@ -128,7 +120,7 @@ class ContextParallel:
 
     def _with_whole_prefix(self, result: torch.Tensor, prefix: int) -> torch.Tensor:
         """Each rank has attended for a share of the prefix, so that no work is repeated."""
-        shares = end_to_end(even_sizes(prefix, self._ranks.size))
+        shares = even_ranges(prefix, self._ranks.size)
         share = len(shares[self._ranks.rank])
         own, rest = result.split([share, result.shape[2] - share], 2)
         return torch.cat([self._ranks.gather(own, 2, [joined([each]) for each in shares]), rest], 2)

@@ -7,7 +7,7 @@ import torch
 
 from attention_dispatch.parallel.comm.all_to_all import Route, Side, all_to_all
 from attention_dispatch.parallel.comm.group import Group
-from attention_dispatch.parallel.comm.layout import Spans, end_to_end, even_sizes, joined, length, located
+from attention_dispatch.parallel.comm.layout import Spans, even_ranges, joined, length, located
 from attention_dispatch.request import Request, Result
 
 _ALL = slice(None)
@@ -21,7 +21,7 @@ class Ulysses:
     ) -> None:
         self.group, self.request, self.q_spans, self.k_spans = group, request, q_spans, k_spans
         self.heads_per_kv = request.heads // request.kv_heads
-        self.all_heads = end_to_end(even_sizes(request.heads, group.size))
+        self.all_heads = even_ranges(request.heads, group.size)
         self.heads = self.all_heads[group.rank]
 
     def scatter(self) -> Request:

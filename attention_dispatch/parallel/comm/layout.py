@@ -35,6 +35,10 @@ def even_sizes(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 
+def even_ranges(total: int, parts: int) -> list[range]:
+    return end_to_end(even_sizes(total, parts))
+
+
 def even_lengths(total: int, ranks: int, layout: str) -> list[int]:
     if layout == "contiguous":
         return even_sizes(total, ranks)

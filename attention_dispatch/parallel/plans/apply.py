@@ -13,6 +13,7 @@ from attention_dispatch.parallel.attention.context import ContextParallel, Shard
 from attention_dispatch.parallel.plans.entries import ModulePlan, Plan, uncompiled_frame
 from attention_dispatch.parallel.plans.model_plans import plan_for
 from attention_dispatch.scope.blocks import is_routed, note_choice_on
+from attention_dispatch.scope.modules import require_module
 from attention_dispatch.scope.state import state
 from attention_dispatch.utils.text import suggest
 
@@ -39,11 +40,7 @@ def apply_context_parallel(
         gather_logits: For a causal LM's own plan. If False, each rank makes and returns only its slice of the
             logits, which saves most of their memory. The loss is still that of the whole sequence.
     """
-    if not isinstance(module, torch.nn.Module):
-        raise InvalidArguments(
-            f"apply_context_parallel takes a torch.nn.Module, not a {type(module).__name__}; "
-            "for a pipeline, pass pipe.transformer"
-        )
+    require_module("apply_context_parallel", module, "pipe.transformer")
     context = context_parallel(mesh, strategy=strategy, layout=layout)
     module = getattr(module, "_orig_mod", module)
     if any("_context_parallel" in vars(each) for each in module.modules()):
