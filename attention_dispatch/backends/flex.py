@@ -14,9 +14,9 @@ from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
 from attention_dispatch.backends import native
 from attention_dispatch.backends.lowering import flex_blocks, flex_mods
-from attention_dispatch.backends.lowering.features import in_words
+from attention_dispatch.backends.lowering.features import in_words, wrong_dtype
 from attention_dispatch.backends.lowering.lse import fold_sinks
-from attention_dispatch.backends.lowering.tensors import HALF, MAX_GRID, aligned, past_32_bits, wrong_dtype
+from attention_dispatch.backends.lowering.tensors import HALF, MAX_GRID, aligned, past_32_bits
 from attention_dispatch.compat.dynamo_names import CompileError, RecompileLimit
 from attention_dispatch.errors import KernelFailure
 from attention_dispatch.request import Request, Result

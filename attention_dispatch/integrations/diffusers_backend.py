@@ -14,7 +14,8 @@ import torch
 from attention_dispatch.compat.probing import tolerating
 from attention_dispatch.dispatch.entry import attention_dispatch
 from attention_dispatch.errors import UnsupportedCall
-from attention_dispatch.integrations.entries import NAME, add
+from attention_dispatch.integrations import NAME
+from attention_dispatch.utils.replacing import add
 
 
 @tolerating(f"diffusers has no backend {NAME!r}, though its default one still dispatches")

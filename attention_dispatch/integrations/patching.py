@@ -11,12 +11,11 @@ from attention_dispatch.compat.probing import tolerating
 from attention_dispatch.compat.torch_names import sdpa
 from attention_dispatch.dispatch.entry import attention_dispatch
 from attention_dispatch.integrations import diffusers_backend, fast_path, transformers_attention
-from attention_dispatch.integrations.entries import add
 from attention_dispatch.scope import checkpointing
 from attention_dispatch.scope.blocks import bind_choice
 from attention_dispatch.scope.state import state
 from attention_dispatch.utils.import_hooks import when_imported
-from attention_dispatch.utils.replacing import replace
+from attention_dispatch.utils.replacing import add, replace
 
 _undo: ExitStack | None = None
 

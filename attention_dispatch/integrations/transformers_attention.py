@@ -14,13 +14,12 @@ from attention_dispatch import masks
 from attention_dispatch.compat.probing import tolerating
 from attention_dispatch.dispatch.entry import attention_dispatch
 from attention_dispatch.errors import InvalidArguments, UnsupportedCall
-from attention_dispatch.integrations import transformers_masks
-from attention_dispatch.integrations.entries import NAME, add
+from attention_dispatch.integrations import NAME, transformers_masks
 from attention_dispatch.integrations.layer_mask import LayerMask
 from attention_dispatch.masks.base import AllOf, Biased, Dense
 from attention_dispatch.masks.kinds import Documents, Window
 from attention_dispatch.masks.tensors import as_4d
-from attention_dispatch.utils.replacing import replace
+from attention_dispatch.utils.replacing import add, replace
 
 # Sparse models hand these to any implementation but their own two, in place of a mask.
 _KEY_SELECTIONS = ("indices", "block_indices")

@@ -1,4 +1,4 @@
-"""Replacing an attribute of another library, in a way that can be taken back."""
+"""Changing another library's attributes and tables, in a way that can be taken back."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -14,3 +14,9 @@ def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
 
     undo.callback(restore)
     setattr(owner, name, value)
+
+
+def add(undo: ExitStack, table: dict[Any, Any], key: Any, value: Any) -> None:
+    """Set `table[key]` until `undo` closes."""
+    table[key] = value
+    undo.callback(table.pop, key, None)

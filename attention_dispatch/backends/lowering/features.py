@@ -1,6 +1,8 @@
 """The names for what a call may need and a kernel may have, with the words for declining each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+import torch
 
 WORDS = {
     # Those of `Request.features`.
@@ -29,3 +31,9 @@ WORDS = {
 
 def in_words(features: Iterable[str]) -> str:
     return ", ".join([WORDS.get(name, name) for name in sorted(features)])
+
+
+def wrong_dtype(dtype: torch.dtype, dtypes: Sequence[torch.dtype]) -> str | None:
+    if dtype in dtypes:
+        return None
+    return f"query is {dtype}; cast to {' or '.join([str(one).removeprefix('torch.') for one in dtypes])}"

@@ -8,16 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.backends.lowering.call import Answer, LibraryCall
-from attention_dispatch.backends.lowering.features import in_words
+from attention_dispatch.backends.lowering.features import in_words, wrong_dtype
 from attention_dispatch.backends.lowering.lse import fold_sinks, with_lse_gradient
 from attention_dispatch.backends.lowering.sdpa import SDPA_FEATURES, sdpa_mask
-from attention_dispatch.backends.lowering.tensors import (
-    MAX_GRID,
-    align_gradient,
-    aligned,
-    round_up,
-    wrong_dtype,
-)
+from attention_dispatch.backends.lowering.tensors import MAX_GRID, align_gradient, aligned, round_up
 from attention_dispatch.compat.tracing import is_exporting
 from attention_dispatch.request import Request, Result
 

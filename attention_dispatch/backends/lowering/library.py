@@ -10,16 +10,9 @@ import torch
 
 from attention_dispatch.backends.lowering import additive, bands, lse, opaque, packing, streams
 from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall
-from attention_dispatch.backends.lowering.features import in_words
+from attention_dispatch.backends.lowering.features import in_words, wrong_dtype
 from attention_dispatch.backends.lowering.packing import Labels
-from attention_dispatch.backends.lowering.tensors import (
-    HALF,
-    MAX_GRID,
-    align_gradient,
-    round_up,
-    to_library,
-    wrong_dtype,
-)
+from attention_dispatch.backends.lowering.tensors import HALF, MAX_GRID, align_gradient, round_up, to_library
 from attention_dispatch.compat.torch_names import exclude_dispatch_key
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.masks.band import OPEN

@@ -4,8 +4,8 @@ import os
 
 import torch
 
+from attention_dispatch.backends.lowering.features import wrong_dtype
 from attention_dispatch.backends.lowering.sdpa import SDPA_FEATURES
-from attention_dispatch.backends.lowering.tensors import wrong_dtype
 from attention_dispatch.compat.tracing import is_jit_tracing
 from attention_dispatch.request import Request
 

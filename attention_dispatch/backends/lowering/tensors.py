@@ -15,12 +15,6 @@ MAX_GRID = 65535  # CUDA's limit on a grid's second and third sizes, where kerne
 ALIGNMENT = 16  # Bytes: kernels load rows with vector instructions or TMA.
 
 
-def wrong_dtype(dtype: torch.dtype, dtypes: Sequence[torch.dtype]) -> str | None:
-    if dtype in dtypes:
-        return None
-    return f"query is {dtype}; cast to {' or '.join([str(one).removeprefix('torch.') for one in dtypes])}"
-
-
 def past_32_bits(tensors: Sequence[Tensor]) -> str | None:
     """For kernels whose offsets are int32: they read other memory past that, or fault."""
     if is_exporting():  # An exported graph may not branch on its sizes.
