@@ -26,11 +26,7 @@ _JUDGED_TOKENS = 256  # They depend on no later token, so the float64 loop can s
 
 
 def trials(
-    variants: Sequence[str],
-    shapes: Sequence[Shape],
-    providers: Sequence[str],
-    device: torch.device,
-    dtype: torch.dtype,
+    variants: list[str], shapes: list[Shape], providers: list[str], device: torch.device, dtype: torch.dtype
 ) -> Trials:
     """Each variant at each shape. What is left empty takes its default."""
     for variant in variants:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from attention_dispatch.bench.measure import Trial, first_calls, measure
@@ -14,13 +14,7 @@ Trials = Mapping[str, Callable[[], Trial]]
 
 
 def run(
-    trials: Trials,
-    passes: Sequence[Pass],
-    results: Results,
-    *,
-    budget_s: float,
-    rounds: int,
-    path: Path | None,
+    trials: Trials, passes: list[Pass], results: Results, *, budget_s: float, rounds: int, path: Path | None
 ) -> None:
     """Adds to `results`. An interrupted run leaves what it had measured at `path`."""
     for number, (name, prepare) in enumerate(trials.items(), 1):
@@ -35,7 +29,7 @@ def run(
         print(f"{time.perf_counter() - start:.1f} s", file=sys.stderr)
 
 
-def warm(trials: Trials, passes: Sequence[Pass]) -> bool:
+def warm(trials: Trials, passes: list[Pass]) -> bool:
     """Runs everything once and times nothing, which fills the compilers' disk caches. True if none failed."""
     failed = False
     for name, prepare in trials.items():

@@ -38,13 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME[:OPTIONS]",
         help="as in: triton fp8 fp8:qk=fp8,min_seq=0 (default: each usable one)",
     )
-    add(
-        "--workloads",
-        nargs="+",
-        metavar="NAME",
-        help=f"groups ({', '.join(workloads.GROUPS)}) or single ones ({', '.join(workloads.WORKLOADS)}); "
-        "default: main on a GPU, small on a CPU",
-    )
+    groups, singles = ", ".join(workloads.GROUPS), ", ".join(workloads.WORKLOADS)
+    named = f"groups ({groups}) or single ones ({singles}); default: main on a GPU, small on a CPU"
+    add("--workloads", nargs="+", metavar="NAME", help=named)
     add(
         "--linear",
         nargs="*",
@@ -86,13 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("files").add_argument
     add("--json", type=output_file, metavar="FILE", help="save the results, as they come")
     add("--plot", type=_plot_file, metavar="FILE", help="draw them as .png, .svg or .pdf")
-    add(
-        "--from",
-        dest="stored",
-        type=Path,
-        metavar="FILE",
-        help="show stored results instead; --workloads, --providers and --pass select among them",
-    )
+    selecting = "--workloads, --providers and --pass select among them"
+    add("--from", dest="stored", type=Path, metavar="FILE", help=f"show stored results instead; {selecting}")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -56,15 +56,9 @@ def main(args: argparse.Namespace) -> int:
             save(report)
             shown_at = time.monotonic()
 
+    settings = {"device": args.device, "jobs": args.jobs, "timeout": args.timeout}
     try:
-        report = verify(
-            args.providers,
-            cases=split_commas(args.cases),
-            device=args.device,
-            jobs=args.jobs,
-            timeout=args.timeout,
-            progress=progress,
-        )
+        report = verify(args.providers, cases=split_commas(args.cases), progress=progress, **settings)
     except KeyboardInterrupt:
         if so_far is not None:
             save(so_far)

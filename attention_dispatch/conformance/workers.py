@@ -141,7 +141,9 @@ def run(
                     dropped = [shard, *(other for other in waiting if other.provider == provider)]
                     waiting = [other for other in waiting if other.provider != provider]
                     if hangs[provider]:
-                        yield from _skip(dropped)
+                        reason = "earlier cases hung"
+                        for name in (name for each in dropped for name in each.cases):
+                            yield Outcome(provider=provider, case=name, status="skipped", reason=reason)
                     shard.cases.clear()
                 if not is_sound:
                     worker.close()
@@ -172,9 +174,3 @@ def _receive(worker: _Worker, provider: str, case: str) -> tuple[Outcome, bool]:
         worker.process.join(5)
         reason = f"crashed its process, with exit code {worker.process.exitcode}"
         return suites.wrong(provider, case, reason), False
-
-
-def _skip(shards: list[Shard]) -> Iterator[Outcome]:
-    for shard in shards:
-        for case in shard.cases:
-            yield Outcome(provider=shard.provider, case=case, status="skipped", reason="earlier cases hung")

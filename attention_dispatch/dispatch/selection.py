@@ -92,9 +92,8 @@ def select(request: Request, chain: Chain, failed: Declined = ()) -> Selection:
             return Selection(step, declined, False, None, (), search.failed, search.lasts, search.prepared)
         declined += ((step.name, reason),)
     step, row, passed_over = search.by_auto(tuned=True)
-    return Selection(
-        step, declined, fell_back, row, passed_over, search.failed, search.lasts, search.prepared
-    )
+    findings = search.failed, search.lasts, search.prepared
+    return Selection(step, declined, fell_back, row, passed_over, *findings)
 
 
 def by_rules(request: Request) -> Step:

@@ -1,8 +1,8 @@
 """What a structured mask is, and how masks combine with each other and with tensors."""
 
 import math
-import operator
 from collections.abc import Callable
+from operator import and_, or_
 from typing import Any
 
 import torch
@@ -29,15 +29,8 @@ MAX_TERMS, MAX_DEPTH = 1024, 32
 # Layers above may put one function here that draws a mask as a PNG, for notebooks.
 painters: list[Callable[["Mask"], bytes | None]] = []
 
-_AND = (
-    Tensor.__and__,
-    Tensor.__rand__,
-    Tensor.__iand__,
-    Tensor.bitwise_and,
-    Tensor.bitwise_and_,
-    operator.and_,
-)
-_OR = (Tensor.__or__, Tensor.__ror__, Tensor.__ior__, Tensor.bitwise_or, Tensor.bitwise_or_, operator.or_)
+_AND = (Tensor.__and__, Tensor.__rand__, Tensor.__iand__, Tensor.bitwise_and, Tensor.bitwise_and_, and_)
+_OR = (Tensor.__or__, Tensor.__ror__, Tensor.__ior__, Tensor.bitwise_or, Tensor.bitwise_or_, or_)
 
 
 class Mask:
@@ -182,11 +175,11 @@ class Combination(Mask):
 
 
 class AllOf(Combination):
-    symbol, join = "&", staticmethod(operator.and_)
+    symbol, join = "&", staticmethod(and_)
 
 
 class AnyOf(Combination):
-    symbol, join = "|", staticmethod(operator.or_)
+    symbol, join = "|", staticmethod(or_)
 
 
 class Dense(Mask):

@@ -9,19 +9,9 @@ from pydantic import BaseModel
 
 from attention_dispatch.errors import InvalidArguments
 
-_PACKAGES = (
-    "attention-dispatch",
-    "triton",
-    "flash-attn",
-    "flash-attn-3",
-    "fa3-fwd",
-    "flash-attn-4",
-    "xformers",
-    "transformer-engine",
-    "sageattention",
-    "kernels",
-    "fla-core",
-)
+_FLASH = ("flash-attn", "flash-attn-3", "fa3-fwd", "flash-attn-4")
+_OTHER_LIBRARIES = ("xformers", "transformer-engine", "sageattention", "kernels", "fla-core")
+_PACKAGES = ("attention-dispatch", "triton", *_FLASH, *_OTHER_LIBRARIES)
 
 
 class Environment(BaseModel):

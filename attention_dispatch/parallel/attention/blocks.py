@@ -49,11 +49,8 @@ def _diagonals(band: Band, rows: range, keys: range) -> range:
 
 
 def _cover(band: Band, q_runs: list[_Run], k_runs: list[_Run]) -> list[Block]:
-    shown = {
-        (q, k): _diagonals(shifted(band, q.offset - k.offset), q.local, k.local)
-        for q in q_runs
-        for k in k_runs
-    }
+    pairs = [(q, k) for q in q_runs for k in k_runs]
+    shown = {(q, k): _diagonals(shifted(band, q.offset - k.offset), q.local, k.local) for q, k in pairs}
     live = [pair for pair, diagonals in shown.items() if diagonals]
     if not live:
         return []

@@ -91,8 +91,8 @@ class _RingAttention(torch.autograd.Function):
                 if len(fresh) == MOST_PARTS - 1:
                     merged, fresh = [_summed(merged, fresh, query)], []
                 with seeded(query.device, ring.seed, number):
-                    request = task.request(settings, masking, query, *held)
-                    fresh.append(_as_part(execution.run_step(provider, request), task.block.rows.start))
+                    request, first_row = task.request(settings, masking, query, *held), task.block.rows.start
+                    fresh.append(Part(*execution.run_step(provider, request), first_row))  # type: ignore[arg-type]
                 number += 1
         if sinks is not None or not fresh:
             if len(merged + fresh) == MOST_PARTS:
@@ -164,12 +164,6 @@ class _RingAttention(torch.autograd.Function):
             grad_sinks = -(share(sinks[:, None], lse) * whole.delta).sum((0, 2))
         # Autograd casts each gradient to its input's dtype.
         return None, None, None, grad_query, grad_key, grad_value, None, grad_bias, grad_sinks
-
-
-def _as_part(result: Result, first_row: int) -> Part:
-    out, lse = result
-    assert lse is not None
-    return Part(out, lse, first_row)
 
 
 def _summed(merged: list[Part], fresh: list[Part], query: Tensor) -> Part:
