@@ -116,7 +116,8 @@ class Provider:
     bundled = _fact("BUNDLED")
     reference = _fact("REFERENCE")  # It is there to be compared with, and far too slow to race.
     transformable = _fact("TRANSFORMABLE")  # It runs under torch.func and forward-mode differentiation.
-    plans_each_shape = _fact("PLANS_EACH_SHAPE")  # On a GPU, a new shape may cost it 50 ms, as it does cuDNN.
+    # On a GPU, a new shape may cost it about 50 ms, as it does cuDNN.
+    plans_each_shape = _fact("PLANS_EACH_SHAPE")
 
     @property
     def planned(self) -> bool:

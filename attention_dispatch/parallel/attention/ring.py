@@ -68,8 +68,8 @@ class Ring:
                 continue
             reader, source = self.reader(following), self.source(following)
             forms = self.forms(key, value, source, self.busy[self.group.rank][following])
-            outgoing = slice(None) if self.busy[reader][following] else slice(0)
-            transfer = self.send(buffer[outgoing], reader, source, forms)
+            is_wanted = self.busy[reader][following]
+            transfer = self.send(buffer if is_wanted else buffer[:0], reader, source, forms)
             yield step, held
             step = following
             held[:] = unpack(transfer.wait(), forms)  # In place, which frees the caller's too.

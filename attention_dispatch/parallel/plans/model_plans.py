@@ -45,9 +45,9 @@ _WAN: Plan = {
 
 # The text is split too: whole, it would be half of a rank's tokens on 8 ranks at 1024 px.
 _JOINT = CPAttention(split_prefix=ParamId("encoder_hidden_states"))
-_FLUX_TOKENS = ("hidden_states", "controlnet_block_samples", "controlnet_single_block_samples")
+_CONTROLNET = {"controlnet_block_samples": _TOKENS, "controlnet_single_block_samples": _TOKENS}
 _FLUX_ENDS: Plan = {
-    "": [_FluxInputs(), {"img_ids": CPInput(-2), **dict.fromkeys(_FLUX_TOKENS, _TOKENS)}],
+    "": [_FluxInputs(), {"hidden_states": _TOKENS, "img_ids": CPInput(-2), **_CONTROLNET}],
     "proj_out": CPOutput(1, 3),
 }
 
