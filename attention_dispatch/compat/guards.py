@@ -13,14 +13,19 @@ TensorGuards = probe("torch._C:_dynamo.guards.TensorGuards", None)
 
 
 def form_of(x: Tensor) -> tuple[Any, ...]:
-    return type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad
+    return type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg()
 
 
 def are_ordinary(*tensors: Tensor) -> bool:
     """Whether they have memory of their own, and no mode or transform is to see their operators."""
     if dispatch_mode_count() or functorch_is_active():
         return False
-    return not any([x.is_nested or is_legacy_batched(x) for x in tensors])
+    return not any([x.is_nested or is_legacy_batched(x) or is_lazy(x) for x in tensors])
+
+
+def is_lazy(x: Tensor) -> bool:
+    """Whether only torch's operators see its values: it is yet to be negated, or zeros with no memory."""
+    return x.is_neg() or not x.data_ptr()
 
 
 def guard_for(*tensors: Tensor) -> Callable[..., bool]:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attention_dispatch.compat.guards import is_lazy
 from attention_dispatch.compat.torch_names import dispatch_mode_count, is_deterministic
 from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.ops import eager, flops, library, programs
@@ -17,12 +18,13 @@ from attention_dispatch.request import Attend, Prepared, Request, Result
 
 
 def plan(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> Prepared | None:
-    """Exact attention, or 8-bit with `qk` set. None where a tracer or a mode must see an op."""
+    """Exact attention, or 8-bit with `qk` set. None where a tracer, a mode or a tensor must see an op."""
     query, key, value, sinks = request.query, request.key, request.value, request.sinks
     if (
         torch.compiler.is_compiling()
         or dispatch_mode_count()
         or type(query).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        or any([x is not None and is_lazy(x) for x in (query, key, value, request.bias, sinks)])
     ):
         return None
     stacked, keep, bias = _stacks(request), request.keep, request.bias

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attention_dispatch.compat.guards import is_lazy
 from attention_dispatch.compat.torch_names import (
     is_deterministic,
     is_functorch_wrapped,
@@ -31,6 +32,7 @@ def by_kernels(
     sinks_grad: bool,
 ) -> Tensors:
     """Of query, key, value, bias and sinks, from `results`: output, log-sum-exp and their gradients."""
+    results = [x.clone() if x is not None and is_lazy(x) else x for x in results]
     try:
         work = Backward(settings, bias_grad, sinks_grad, is_deterministic())
         return programs.run(work, (*operands, *results), structure)

@@ -49,6 +49,19 @@ def test_batched_gradients(given, mode, with_vmap):
     assert_all_close(found, torch.autograd.grad(wanted, leaves, grad_outs.double(), is_grads_batched=True))
 
 
+def test_tensors_whose_memory_is_not_their_values(given):
+    qkv, _ = given
+    bias = torch.randn(70, 140, dtype=torch.cfloat, device=qkv[0].device)
+    leaves, grad_out = in_float64(qkv), torch.randn_like(qkv[0])
+    for view in (bias.imag, bias.conj().imag):  # Alike, but for the bit that negates the second.
+        out, wanted = run("triton", *qkv, view), reference.attention(*leaves, bias=view.double())[0]
+        assert_all_close([out], [wanted])
+        for grad in (grad_out, torch._neg_view(grad_out)):
+            pairs = (out, qkv, grad), (wanted, leaves, grad.double())
+            assert_all_close(*(torch.autograd.grad(*pair, retain_graph=True) for pair in pairs))
+        assert not any(grad.any() for grad in torch.autograd.grad(out.sgn().sum(), qkv))  # A ZeroTensor.
+
+
 def test_batched_gradients_drop_the_same_weights(given):
     qkv, keep = given
     out = run("triton", *qkv, keep, dropout_p=0.3)
