@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import pkgutil
 import re
 from collections.abc import Callable
@@ -259,6 +260,8 @@ def _checked(adapter: Any) -> tuple[Any, Any]:
 
 
 def _check_methods(adapter: Any) -> None:
+    if isinstance(adapter, type) and inspect.isfunction(inspect.getattr_static(adapter, "run", None)):
+        raise InvalidArguments(f"adapter {adapter!r} is a class; pass an instance of it")
     for method in ("decline", "run"):
         if not callable(getattr(adapter, method, None)):
             raise InvalidArguments(f"adapter {adapter!r} has no {method}(request, options); define it")

@@ -2,6 +2,7 @@
 
 import torch
 
+from attention_dispatch.auto.sdpa_layout import kernel_of
 from attention_dispatch.backends.lowering import faults
 from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.compat import torch_names
@@ -23,19 +24,21 @@ def of_provider(name: str, request: Request) -> str | None:
         # A trace or an exported program picks its kernel where it runs.
         return None if is_exporting() or is_jit_tracing() else of_sdpa(request)
     kernel = _KERNELS.get(name)
-    return None if kernel is None or _switch(kernel) else "torch's switch for its kernel is off"
+    return None if kernel is None or is_on(kernel) else "torch's switch for its kernel is off"
 
 
 def of_sdpa(request: Request) -> str | None:
-    """Why SDPA may get this call wrong, whichever kernel it picks."""
+    """Why SDPA may refuse this call or get it wrong, whichever kernel it picks."""
     kernels = _possible_kernels(request)
+    if not is_on("math") and (not kernels or kernel_of(request) is None):
+        return "none of torch's kernels that are switched on takes it"
     possible = tuple([fault for fault in faults.FAULTS if any([x in fault.kernels for x in kernels])])
     effect = faults.first_of(possible, request)
     return None if effect is None else f"SDPA may pick a kernel that {effect}"
 
 
 def _possible_kernels(request: Request) -> list[str]:
-    cudnn, flash, efficient, math = [_switch(kernel) for kernel in _SWITCHES]
+    cudnn, flash, efficient, math = [is_on(kernel) for kernel in _SWITCHES]
     if not request.query.is_cuda:
         return ["flash"] if flash else []
     half, generation = request.dtype in HALF, request.capability[0]
@@ -54,9 +57,9 @@ def _possible_kernels(request: Request) -> list[str]:
 
 
 @constant
-def _switch(kernel: str) -> bool:
+def is_on(kernel: str) -> bool:
     return _SWITCHES[kernel]()
 
 
 def only_math_is_on() -> bool:
-    return _switch("math") and not (_switch("flash") or _switch("efficient") or _switch("cudnn"))
+    return is_on("math") and not (is_on("flash") or is_on("efficient") or is_on("cudnn"))

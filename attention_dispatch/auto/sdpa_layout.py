@@ -34,7 +34,7 @@ def order_of(request: Request, leading: tuple[int, ...] | None) -> Order:
         return order
     if not _is_sdpa_call(request) or in_torch_func():  # vmap can't ask for the kernel.
         return None
-    kernel = _kernel_of(request)
+    kernel = kernel_of(request)
     return () if kernel == _MATH else _BLH if kernel == _EFFICIENT else order
 
 
@@ -59,7 +59,7 @@ def _is_sdpa_call(request: Request) -> bool:
     return all([x is None for x in extras]) and request.band.is_plain and not request.return_lse
 
 
-def _kernel_of(request: Request) -> int | None:
+def kernel_of(request: Request) -> int | None:
     mask = request.keep if request.bias is None else request.bias
     causal = mask is None and request.band.is_causal
     if not (torch.compiler.is_compiling() or torch_names.dispatch_mode_count()):

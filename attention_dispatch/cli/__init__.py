@@ -11,6 +11,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from attention_dispatch import __version__
 from attention_dispatch.errors import AttentionError
 
 # Command: (module, summary).
@@ -28,6 +29,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="attention-dispatch", description="One SDPA-shaped function for every attention backend."
     )
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (module_name, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

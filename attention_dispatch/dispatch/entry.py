@@ -121,7 +121,7 @@ def explain(
         softcap, sinks, score_mod, return_lse,
     )  # fmt: skip
     chain = _chain_for_this_call(current(), provider, {} if attention_kwargs is None else attention_kwargs)
-    selection = make_plan(arguments, chain)[0].selection
+    selection = make_plan(arguments, chain, logs=False)[0].selection
     name, rule, _, kernels = describe(selection)
     return Explanation(name, dict(selection.declined), rule, dict(selection.passed_over), kernels)
 

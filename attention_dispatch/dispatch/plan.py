@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.auto import rules, sdpa_layout
+from attention_dispatch.auto.faults import is_on
 from attention_dispatch.compat.tracing import constant, hint, is_jit_tracing
 from attention_dispatch.dispatch.normalise import Leading, normalise
 from attention_dispatch.dispatch.selection import Declined, Selection, sdpa_only_kind, select, select_sdpa
@@ -36,7 +37,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    arguments: tuple[Any, ...], chain: Chain, failed: Declined = ()
+    arguments: tuple[Any, ...], chain: Chain, failed: Declined = (), logs: bool = True
 ) -> tuple[Plan, Normalised | None]:
     """The plan for these `Arguments`, and their request if it took one. It reads only their signature."""
     query, key, _, attn_mask, _, is_causal, scale, _, softcap, sinks, score_mod, return_lse = arguments
@@ -58,10 +59,11 @@ def make_plan(
         else:
             order = sdpa_layout.order_of(request, leading) if chain.first == "auto" else None
             plan = Plan(selection, order=order)
-    if _is_logged() and kind is None:
+    if logs and is_logged() and kind is None:
         shapes = [tuple([hint(size) for size in x.shape]) for x in (query, key)]
-        features = () if normalised is None else tuple(sorted(normalised[0].features))
-        _log(str(query.dtype), str(query.device), *shapes, features, *describe(plan.selection))
+        given = ("causal",) if is_causal else () if attn_mask is None else ("mask",)
+        features = given if normalised is None else tuple(sorted(normalised[0].features))
+        log_choice(str(query.dtype), str(query.device), *shapes, features, *describe(plan.selection))
     return plan, normalised
 
 
@@ -70,7 +72,8 @@ def _row_without_request(query: Tensor, scale: Any) -> rules.Row | None:
     if is_jit_tracing():  # It makes a tensor of each size.
         return rules.TRACED
     ordinary = scale is None or (isinstance(scale, (int, float)) and scale > 0)
-    return rules.ELSEWHERE if ordinary and not query.is_cuda and state.tuning is None else None
+    ordinary = ordinary and state.tuning is None and is_on("math")
+    return rules.ELSEWHERE if ordinary and not query.is_cuda else None
 
 
 def describe(selection: Selection) -> tuple[str, str | None, Declined, tuple[str, ...]]:
@@ -82,12 +85,12 @@ def describe(selection: Selection) -> tuple[str, str | None, Declined, tuple[str
 
 
 @constant
-def _is_logged() -> bool:
+def is_logged() -> bool:
     return log.logger.isEnabledFor(logging.INFO)
 
 
 @constant
-def _log(dtype: str, device: str, query: Any, key: Any, features: Any, *described: Any) -> None:
+def log_choice(dtype: str, device: str, query: Any, key: Any, features: Any, *described: Any) -> None:
     provider, rule, others, kernels = described
     call = ", ".join([f"query {query}", f"key {key}", dtype.removeprefix("torch."), device, *features])
     compiled = " in compiled code" if torch.compiler.is_compiling() else ""

@@ -109,7 +109,7 @@ def decline(step: Step, request: Request, transformed: bool = False) -> str | No
         # Another's `decline` may read what such a tensor lacks, as its address.
         deferred = step.bundled and step.adapter.decline(request, step.options) == DEFERRED
         return DEFERRED if deferred else _TRANSFORMED
-    return step.adapter.decline(request, step.options)
+    return step.adapter.decline(request, step.options) or None
 
 
 def decline_for_auto(step: Step, request: Request) -> str | None:

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from attention_dispatch.compat.torch_names import is_any_autocast_enabled, may_have_tangents
-from attention_dispatch.compat.tracing import in_torch_func
+from attention_dispatch.compat.tracing import hint, in_torch_func
 from attention_dispatch.dispatch.checks import holds_values
 from attention_dispatch.dispatch.fallback import fall_back
+from attention_dispatch.dispatch.plan import is_logged, log_choice
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.linear import fla, native
 from attention_dispatch.linear.request import LinearRequest, LinearResult, build_request
@@ -56,6 +57,11 @@ def linear_attention(
     step, declined, fell_back = select(request, provider)
     if fell_back:
         fall_back(choice.fallback, declined)
+    if is_logged():
+        shapes = [tuple([hint(size) for size in x.shape]) for x in (query, key)]
+        log_choice(
+            str(query.dtype), str(query.device), *shapes, ("linear",), step.name, None, tuple(declined), ()
+        )
     checked = choice.checks and holds_values(request.query)
     if checked:
         _check_inputs(request)

@@ -23,6 +23,7 @@ VARIABLES = {
     "linear_provider": ("ATTN_LINEAR_PROVIDER",),
     "log": ("ATTN_LOG",),
 }
+_LEVELS = dict.fromkeys(("1", "true", "on"), "info") | dict.fromkeys(("0", "false", "off", "warn"), "warning")
 
 
 class Settings(BaseModel):
@@ -34,12 +35,17 @@ class Settings(BaseModel):
     fallback: Literal["warn", "error", "quiet"] = "warn"
     tuning_file: Path | None = None
     linear_provider: str = "auto"
-    log: Literal["debug", "info", "warning"] | None = None
+    log: Literal["debug", "info", "warning", "error", "critical"] | None = None
 
-    @field_validator("checks", "fallback", "log", mode="before")
+    @field_validator("checks", "fallback", mode="before")
     @classmethod
     def _any_spelling(cls, value: Any) -> Any:
         return normalise_name(value) if isinstance(value, str) else value
+
+    @field_validator("log", mode="before")
+    @classmethod
+    def _level(cls, value: str) -> str:
+        return _LEVELS.get(normalise_name(value), normalise_name(value))
 
     @field_validator("tuning_file")
     @classmethod

@@ -24,6 +24,7 @@ def set_level(name: str) -> None:
     if not logger.hasHandlers():
         logger.addHandler(handler := logging.StreamHandler())
         handler.setFormatter(logging.Formatter("attention-dispatch: %(message)s"))
+        handler.addFilter(lambda _: not logging.root.handlers)  # It may yet do so.
 
 
 def is_new(message: str) -> bool:

@@ -13,12 +13,22 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from attention_dispatch import attention_dispatch, attention_provider, masks, record, register_provider
+from attention_dispatch import (
+    attention_dispatch,
+    attention_provider,
+    explain,
+    linear_attention,
+    masks,
+    record,
+    register_provider,
+)
 from attention_dispatch.backends import native_math
 from attention_dispatch.compat import guards
 from attention_dispatch.dispatch import signature
 from attention_dispatch.errors import FallbackWarning
+from tests import reference
 from tests.probes import qkv, run_python
+from tests.reference import relative_error
 
 
 @contextlib.contextmanager
@@ -235,4 +245,30 @@ def test_the_variable_sends_the_log_to_stderr():
         ad.attention_dispatch(*torch.ones(3, 1, 2, 4, 8))
     """
     assert run_python(code, ATTN_LOG=" Info ").startswith("attention-dispatch: native runs")
-    assert not run_python(code, ATTN_LOG="warning")
+    assert not run_python(code, ATTN_LOG="WARN")
+    later = "    import logging; logging.basicConfig(); ad.attention_dispatch(*torch.ones(3, 1, 2, 5, 8))"
+    assert run_python(code + later, ATTN_LOG="1").count("native runs") == 2
+
+
+def test_the_log_tells_of_calls_that_ran_and_of_each_kind(caplog):
+    x = torch.randn(1, 3, 11, 8)
+    with caplog.at_level(logging.INFO, "attention_dispatch"):
+        explain(x[:, :1], x[:, :1], x[:, :1])
+        attention_dispatch(x, x, x)
+        attention_dispatch(x, x, x, is_causal=True)
+        linear_attention(x, x, x)
+    assert [each.getMessage().split("cpu")[1].split(")")[0] for each in caplog.records] == [
+        "",
+        ", causal",
+        ", linear",
+    ]
+
+
+@pytest.mark.parametrize("mask", [None, masks.sliding_window(3)])
+def test_auto_moves_on_where_the_switches_leave_sdpa_no_kernel(mask):
+    qkv = torch.randn(3, 1, 2, 9, 8).unbind()
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION), record() as calls:
+        out = attention_dispatch(*qkv, mask)
+    assert calls[0].provider == "native_math"
+    keep = None if mask is None else mask.to_dense(9, 9)
+    assert relative_error(out, reference.attention(*qkv, keep=keep)[0]) < 1e-5
