@@ -12,8 +12,9 @@ from attention_dispatch.backends.lowering.features import in_words, wrong_dtype
 from attention_dispatch.backends.lowering.lse import fold_sinks, with_lse_gradient
 from attention_dispatch.backends.lowering.sdpa import SDPA_FEATURES, sdpa_mask
 from attention_dispatch.backends.lowering.tensors import MAX_GRID, align_gradient, aligned, round_up
+from attention_dispatch.compat.torch_names import may_have_tangents
 from attention_dispatch.compat.tracing import is_exporting
-from attention_dispatch.request import Request, Result
+from attention_dispatch.request import Request, Result, is_transformed
 
 FEATURES = SDPA_FEATURES | {"sinks", "lse"}
 _FIX = "use provider 'auto'"
@@ -44,6 +45,8 @@ def decline(request: Request, features: frozenset[str], dtypes: tuple[torch.dtyp
     asked = request.features
     if extra := asked - features:
         return f"can't honour {in_words(extra)}; {_FIX}"
+    if may_have_tangents() and is_transformed(request):
+        return "it has no forward-mode derivative; use provider 'native_math'"
     if request.dropout_p == 1:
         return f"dropout_p is 1; pass less, or {_FIX}"
     if "sinks" in asked and request.dtype == torch.float64:
