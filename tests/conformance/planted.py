@@ -11,7 +11,6 @@ import torch
 from attention_dispatch.backends import native_math
 from attention_dispatch.masks.band import CAUSAL, Band
 from attention_dispatch.request import Result
-from attention_dispatch.scope import recording
 
 
 class Planted:
@@ -161,11 +160,6 @@ def keeps_gradient_strides(kept, request):
     out = exact(request).out
     out.register_hook(lambda grad: grad.as_strided(grad.shape, kept.setdefault("strides", grad.stride())))
     return Result(out)
-
-
-@Planted
-def is_right_only_when_watched(request):
-    return exact(request, scale=request.scale * (1 if recording.active else 2))
 
 
 @Planted

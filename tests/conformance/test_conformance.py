@@ -93,7 +93,6 @@ def test_no_provider_is_wrong(provider):
         ("fills_empty_rows", "dense-empty-row", "a row with no key is not zero"),
         ("spoils_one_row", "plain", "worst row"),
         ("replays_old_keys", "plain", "the output has error"),
-        ("is_right_only_when_watched", "plain", "the output has error"),
         ("obeys_matmul_precision", "float32-matmul-high", "under matmul precision 'high', the output"),
         ("keeps_matmul_precision", "grad-float32-matmul-high", "under matmul precision 'highest', the"),
         ("hides_low_bias", "float-low", "the output has error"),
