@@ -38,7 +38,7 @@ LAYERS = {
         merge_kernel
         tiles online_softmax layout
         views
-        problem runtime
+        problem regimes runtime
     """,
     "attention_dispatch.parallel": """
         __init__

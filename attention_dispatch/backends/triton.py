@@ -16,7 +16,8 @@ version = own_kernels.version
 
 
 def decline(request: Request, options: None) -> str | None:
-    return own_kernels.decline(request, (8, 0), "Ampere", DTYPES, "auto")
+    widest = own_kernels.MAX_DIM * (1 if request.dtype == torch.float32 else 2)
+    return own_kernels.decline(request, (8, 0), "Ampere", DTYPES, "auto", widest)
 
 
 def plan(request: Request, options: None) -> Prepared | None:

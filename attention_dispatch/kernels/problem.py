@@ -1,5 +1,6 @@
 """What every attention kernel takes: tensors, and masks sorted into tiles."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,11 @@ SLOT_SHIFT = 2
 
 # A bias this low is a mask in all but name. A tile with it and higher ones is MASKED, with its bits set.
 FAINT_BIAS = -100.0
+
+
+def hiding_bias(dtype: torch.dtype) -> float:
+    """A bias at or under this hides its key, as in SDPA's kernels. To them, float16's minimum is ordinary."""
+    return -math.inf if dtype in (torch.float16, torch.float64) else torch.finfo(dtype).min
 
 
 class TileMask(NamedTuple):
@@ -59,8 +65,9 @@ class Problem(NamedTuple):
     16 bytes, and a stride is 0 only where the size is 1. Head sizes are multiples of 8.
 
     Kernels apply `band` and the lengths themselves, on top of `tiles`. `bias` is 4-D, with any strides and
-    sizes of 1 that broadcast; it comes with `tiles`, and is read only in BIASED tiles. `sinks` is float32
-    (heads,). `seed` is one int64 on the device, present with dropout.
+    sizes of 1 that broadcast. With `tiles`, it is read only in BIASED ones. Without, it and the bool `keep`,
+    which has adjacent keys, are read as they are. `sinks` is float32 (heads,). `seed` is one int64 on the
+    device, present with dropout.
     """
 
     query: torch.Tensor
@@ -74,10 +81,15 @@ class Problem(NamedTuple):
     sinks: torch.Tensor | None = None
     dropout_p: float = 0.0
     seed: torch.Tensor | None = None
+    keep: torch.Tensor | None = None
+
+    @property
+    def has_raw_mask(self) -> bool:
+        return self.tiles is None and (self.keep is not None or self.bias is not None)
 
     @property
     def unmasked(self) -> bool:
-        return self.tiles is None and self.band.is_open
+        return self.tiles is None and self.band.is_open and not self.has_raw_mask
 
 
 class Gradients(NamedTuple):

@@ -59,9 +59,21 @@ class Matrix(NamedTuple):
 @triton.jit
 def matrix(tensor: View, batch: tl.tensor, head: tl.tensor, length: tl.tensor) -> Matrix:
     offset = batch * tensor.batch_stride + head * tensor.head_stride
-    # Rounding changes neither number. It proves their alignment, so that loads are 16 bytes wide.
-    WIDTH: tl.constexpr = 128 // tensor.start.dtype.element_ty.primitive_bitwidth
-    return Matrix(tensor.start + offset // WIDTH * WIDTH, tensor.row_stride // WIDTH * WIDTH, length)
+    return Matrix(tensor.start + _aligned(offset, tensor), _aligned(tensor.row_stride, tensor), length)
+
+
+@triton.jit
+def gathered(tensor: View, batch: tl.tensor, heads: tl.tensor, rows: tl.tensor, count: tl.tensor) -> Matrix:
+    """One block, of which the first `count` rows are these rows of these heads."""
+    offsets = batch * tensor.batch_stride + heads * tensor.head_stride + rows * tensor.row_stride
+    return Matrix(tensor.start + _aligned(offsets, tensor)[:, None], tl.zeros_like(count), count)
+
+
+@triton.jit
+def _aligned(offset: tl.tensor, tensor: View) -> tl.tensor:
+    """The same number. Rounding proves its alignment, so that loads are 16 bytes wide."""
+    WIDTH: tl.constexpr = 128 // max(tensor.start.dtype.element_ty.primitive_bitwidth, 8)
+    return offset // WIDTH * WIDTH
 
 
 @triton.jit

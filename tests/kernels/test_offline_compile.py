@@ -169,6 +169,35 @@ def test_portable_kernels_with_every_feature(capability, part, dim, dtype, produ
         assert all(instruction in kernel.sass for instruction in products)
 
 
+@pytest.mark.parametrize(
+    ("capability", "dim", "sizes", "part", "kernels"),
+    [
+        (90, 64, (2, 128, 128), "forward", ["_forward"]),
+        (90, 128, (2, 128, 128), "backward", ["_short_backward"]),
+        (86, 64, (2, 128, 128), "backward", ["_short_backward"]),
+        (90, 128, (2, 4, 4096), "forward", ["_decode"]),
+        (86, 512, (2, 1, 4096), "forward", ["_decode"]),
+        (90, 512, (2, 256, 256), "forward", ["_forward"]),
+    ],
+    ids=str,
+)
+def test_kernels_that_read_masks_as_they_are(capability, dim, sizes, part, kernels):
+    shape = sizes[0], 1, *sizes[1:]
+    masks = {"keep": torch.empty(shape, dtype=torch.bool), "bias": torch.empty(shape)}
+    with compiling(capability) as binaries:
+        run("portable", part, problem_of(dim, sizes, softcap=30.0, **masks))
+    assert [kernel.name for kernel in multiplying(binaries)] == kernels
+
+
+def test_decoding_prefetches_keys_and_serves_every_length():
+    with compiling(90) as binaries:
+        for k_len in (2, 256, 1001, 32768):
+            keep = torch.empty(2, 1, 1, k_len, dtype=torch.bool)
+            run("portable", "forward", problem_of(128, (2, 1, k_len), keep=keep))
+    assert_no_recompile(binaries)
+    assert "LDGSTS.E.BYPASS.128" in binaries[0].sass and not binaries[0].stack_bytes
+
+
 @pytest.mark.parametrize("bias_rows", [1, 512])
 def test_the_widest_backward_fits_hopper_with_every_feature(bias_rows):
     problem = problem_of(

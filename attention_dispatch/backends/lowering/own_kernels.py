@@ -10,7 +10,7 @@ from attention_dispatch.compat.tracing import is_jit_tracing
 from attention_dispatch.request import Request
 
 FEATURES = SDPA_FEATURES | {"softcap", "sinks", "lse"}
-MAX_DIM = 256
+MAX_DIM = 256  # Twice that in 16 bits, on the exact kernels.
 INSTALL = "pip install triton"
 
 # Triton's interpreter runs the portable kernels on CPU tensors.
@@ -26,7 +26,12 @@ def version() -> str:
 
 
 def decline(
-    request: Request, least: tuple[int, int], gpus: str, dtypes: tuple[torch.dtype, ...], instead: str
+    request: Request,
+    least: tuple[int, int],
+    gpus: str,
+    dtypes: tuple[torch.dtype, ...],
+    instead: str,
+    widest: int = MAX_DIM,
 ) -> str | None:
     query = request.query
     if request.capability < least and not (_INTERPRETED and query.is_cpu):
@@ -34,9 +39,9 @@ def decline(
         return f"query is on {where}; use an NVIDIA {gpus} or newer GPU, or provider {instead!r}"
     if query.dtype not in dtypes:
         return wrong_dtype(query.dtype, dtypes)
-    if query.shape[3] > MAX_DIM or request.value.shape[3] > MAX_DIM:
+    if query.shape[3] > widest or request.value.shape[3] > widest:
         sizes = f"query has head size {query.shape[3]}, value {request.value.shape[3]}"
-        return f"{sizes}; use sizes up to {MAX_DIM}, or provider 'auto'"
+        return f"{sizes}; use sizes up to {widest}, or provider 'auto'"
     # The one feature that `FEATURES` lacks. Building the request's set would cost 2 µs on every call.
     if request.score_mod is not None:
         return "can't honour score_mod; pass its effect as a float attn_mask, or use provider 'flex'"

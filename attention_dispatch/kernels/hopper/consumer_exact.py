@@ -132,6 +132,8 @@ def consume_exact(
                 # Waiting here lets the packing fill the gaps between the exponentials.
                 acc = warpgroup_mma_wait(0, deps=[acc])
                 release(values, step)
+                if CONFIG.early_release:  # This wait is over already, but its branch pins the release.
+                    wait_ready(keys, step + 2, position + 1 < end)
                 weights, row_scale, running = softmax_step(scored, running, rules)
                 p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
                 step += 1

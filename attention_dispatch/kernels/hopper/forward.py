@@ -4,15 +4,16 @@ import torch
 
 from attention_dispatch.kernels.hopper.forward_kernel import Config, run
 from attention_dispatch.kernels.layout import padded_width
+from attention_dispatch.kernels.portable import tiling
 from attention_dispatch.kernels.problem import Problem
 
 CONFIGS = {
-    64: Config(64, 2, 4, 4, min_saving=10, overlap=True, query_in_registers=True),
+    64: Config(64, 2, 4, 4, min_saving=10, overlap=True, query_in_registers=True, early_release=True),
     128: Config(128, 2, 3, 2, min_saving=7, overlap=True, query_in_registers=True),
     256: Config(256, 2, 1, 1, min_saving=5, overlap=False),
 }
 # A third warpgroup gains 14% on long rows. Under a mask its taller blocks lose up to 25%.
-_UNMASKED_64 = CONFIGS[64]._replace(groups=3, query_in_registers=False)
+_UNMASKED_64 = CONFIGS[64]._replace(groups=3, query_in_registers=False, early_release=False)
 
 
 def decline_any_forward(problem: Problem) -> str | None:
@@ -21,7 +22,19 @@ def decline_any_forward(problem: Problem) -> str | None:
     return None if problem.scale > 1e-20 else "it takes row maxima before scaling, so needs a positive scale"
 
 
+def _few_keys(problem: Problem) -> int:
+    """Up to this many, the portable kernel's smaller tiles are mostly faster."""
+    dim = max(problem.query.shape[3], problem.value.shape[3])
+    return 640 if dim <= 64 else 256 if dim <= 80 else 64 if dim <= 128 else 0
+
+
 def decline(problem: Problem) -> str | None:
+    if problem.has_raw_mask or padded_width(problem) > 256:
+        return "it takes masks only as tiles, and heads of up to 256"
+    if tiling.decodes(problem) or (problem.tiles is None and problem.key.shape[2] <= _few_keys(problem)):
+        return "its tiles are too large for these lengths"
+    if tiling.has_narrow_values(problem):
+        return "it would pad both head sizes to 256"
     bias = problem.bias
     # A float mask is in few tiles. It is told from a true bias by being the same for all heads.
     true_bias = bias is not None and min(bias.shape[1:]) > 1 and bias.stride(1) != 0

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from attention_dispatch.compat.guards import is_lazy
 from attention_dispatch.compat.torch_names import dispatch_mode_count, is_deterministic
+from attention_dispatch.compat.tracing import is_dynamic
 from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.ops import eager, flops, library, programs
 from attention_dispatch.kernels.ops.passes import Backward, Operands, Settings
+from attention_dispatch.kernels.regimes import reads_masks_directly
 from attention_dispatch.kernels.tiles.kept import tiles_of
 from attention_dispatch.kernels.tiles.storage import tile_shape
 from attention_dispatch.request import Attend, Prepared, Request, Result
@@ -27,11 +29,11 @@ def plan(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> P
         or any([x is not None and is_lazy(x) for x in (query, key, value, request.bias, sinks)])
     ):
         return None
-    stacked, keep, bias = _stacks(request), request.keep, request.bias
+    stacked, keep, bias = _stacks(request, qk), request.keep, request.bias
     fitted = stacked or sinks is not None or (query.shape[3] | value.shape[3]) & 7
     if fitted:
         query, key, value, sinks = _fit(stacked, query, key, value, sinks)
-    shape = tile_shape(keep, bias, query.shape[2], key.shape[2])
+    shape = _tile_shape(request, qk, query)
     planned = eager.Plan(
         request, (query, key, value, bias, sinks, keep), _settings(request, shape, qk, repair_tau)
     )
@@ -44,8 +46,10 @@ def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) ->
         return Result(*prepared.attend(*request.tensors))
     if not torch.compiler.is_compiling():
         flops.teach_counters()
-    through_op = partial(library.attend, _settings(request, (), qk, repair_tau))
-    out, lse = _with_fitting(through_op, _stacks(request), *request.tensors)
+    stacked = _stacks(request, qk)
+    shape = _tile_shape(request, qk, _stacked(request.query, request.key) if stacked else request.query)
+    through_op = partial(library.attend, _settings(request, shape, qk, repair_tau), request.needs_grad)
+    out, lse = _with_fitting(through_op, stacked, *request.tensors)
     return Result(out, lse if request.return_lse else None)
 
 
@@ -75,18 +79,43 @@ def _settings(request: Request, shape: tuple[int, ...], qk: str | None, repair_t
     return Settings(shape, request.band, request.scale, request.softcap, request.dropout_p, qk, repair_tau)
 
 
-def _stacks(request: Request) -> bool:
-    """When decoding, a group's heads become the rows of one tile, which reads their keys once."""
+def _tile_shape(request: Request, qk: str | None, query: Tensor) -> tuple[int, ...]:
+    """Of the mask tensors' analysis, or () to leave them to the pass."""
+    keep, bias, trains, q_len, k_len = (
+        request.keep,
+        request.bias,
+        request.needs_grad,
+        query.shape[2],
+        request.k_len,
+    )
+    if keep is None and bias is None:
+        return ()
+    if qk is not None or request.structure is not None:
+        raw = False
+    elif torch.compiler.is_compiling() and (is_dynamic(q_len) or is_dynamic(k_len)):
+        raw = not trains  # Comparing the lengths would tie the graph to them.
+    else:
+        raw = reads_masks_directly(query, k_len, keep, bias, trains)
+    return () if raw else tile_shape(keep, bias, q_len, k_len)
+
+
+def _stacks(request: Request, qk: str | None) -> bool:
+    """With one query, a group's heads become the rows of one tile, as the decoding kernel does itself."""
+    if not (request.needs_grad or request.dropout_p or qk):
+        return False
     _, heads, q_len, _ = request.query.shape
     if q_len != 1 or heads == request.kv_heads or request.structure is not None or request.sinks is not None:
         return False
     return request.band.is_open and all([x is None or x.shape[1] == 1 for x in (request.keep, request.bias)])
 
 
+def _stacked(query: Tensor, key: Tensor) -> Tensor:
+    batch, heads, _, head_dim = query.shape
+    return query.view(batch, key.shape[1], heads // key.shape[1], head_dim)
+
+
 def _fit(stacked: bool, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> tuple[Any, ...]:
-    if stacked:
-        batch, heads, _, head_dim = query.shape
-        query = query.view(batch, key.shape[1], heads // key.shape[1], head_dim)
+    query = _stacked(query, key) if stacked else query
     return _padded(query), _padded(key), _padded(value), None if sinks is None else sinks.float().contiguous()
 
 

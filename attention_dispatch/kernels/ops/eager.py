@@ -30,7 +30,7 @@ class Plan:
     def __init__(self, request: Request, operands: Tensors, settings: Settings) -> None:
         device, structure = request.query.device, request.structure
         self.index, self.trains, self.returns_lse = device.index, request.needs_grad, request.return_lse
-        self.forward = Forward(settings, self.trains or self.returns_lse)
+        self.forward = Forward(settings, self.trains or self.returns_lse, self.trains)
         query, key, value, bias, sinks, keep = layouts_of(operands)
         inputs = query, key, value, bias, sinks, _SEED if settings.dropout_p else None
         tiles = () if structure is None else stand_in_layouts(structure, request.q_len, request.k_len)

@@ -14,6 +14,7 @@ from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.ops import derivatives, plain, programs
 from attention_dispatch.kernels.ops.passes import Forward, Operands, Settings, Tensors
 from attention_dispatch.kernels.problem import TileMask
+from attention_dispatch.kernels.regimes import compact
 from attention_dispatch.kernels.tiles import plain as plain_tiles
 from attention_dispatch.kernels.tiles.analyse import from_dense
 from attention_dispatch.kernels.tiles.storage import budget_for, empty_flat, tile_shape, unflattened
@@ -68,6 +69,7 @@ class Call(NamedTuple):
 
 def attend(
     settings: Settings,
+    trains: bool,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -76,13 +78,18 @@ def attend(
     bias: Tensor | None,
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    q_len, k_len, (_, band, *numbers) = query.shape[2], key.shape[2], settings
+    q_len, k_len, (analysed, band, *numbers) = query.shape[2], key.shape[2], settings
     seed = torch.randint(2**62, (1,), device=query.device) if settings.dropout_p else None
     rule = None if structure is None else rule_of(structure, q_len, k_len, query.device)
     if structure is not None and rule is None:  # An op can't take a Python function, such as a mask_mod.
         keep = visible(OPEN, structure, keep, structure.batch, structure.heads, q_len, k_len, query.device)
-    tiles, shape = None, list(tile_shape(keep, bias, q_len, k_len))
-    if shape:
+    tiles, shape = (
+        None,
+        list(tile_shape(keep, bias, q_len, k_len)) if analysed or structure is not None else [],
+    )
+    if keep is not None and not shape:
+        tiles = compact(keep).clone(memory_format=torch.contiguous_format) if trains else keep
+    elif shape:
         values, alone = None if bias is None else bias.detach(), rule is None and band.is_open
         tiles = torch.ops.attention_dispatch.mask_tiles(keep, values, shape, q_len, k_len, alone)
     term_sizes, tensors = ([], []) if rule is None else rule

@@ -10,19 +10,24 @@ from torch import Tensor
 from attention_dispatch.kernels.layout import conform
 from attention_dispatch.kernels.ops.families import Family
 from attention_dispatch.kernels.portable.backward_8bit_inputs import add_means, centred
+from attention_dispatch.kernels.portable.fold import fold
 from attention_dispatch.kernels.portable.uneven_offsets import redo
 from attention_dispatch.kernels.problem import Problem, TileMask
+from attention_dispatch.kernels.regimes import compact, reads_masks_directly
 from attention_dispatch.kernels.runtime.launch import apply
 from attention_dispatch.kernels.tiles.analyse import from_dense
 from attention_dispatch.kernels.tiles.intersect import intersect
-from attention_dispatch.kernels.tiles.storage import empty_flat, unflattened
+from attention_dispatch.kernels.tiles.storage import empty_flat, tile_shape, unflattened
 from attention_dispatch.masks.band import Band
 
 Tensors = Sequence[Tensor | None]
 
 
 class Operands(NamedTuple):
-    """`tiles` is the flat analysis of the mask tensors. Without it, a pass analyses `keep` and `bias`."""
+    """`tiles` is the flat analysis of the mask tensors. Without it, a pass analyses `keep` and `bias`.
+
+    Where the settings have no `tile_shape`, `tiles` may be `keep` itself, and a pass analyses only at need.
+    """
 
     query: Tensor
     key: Tensor
@@ -32,6 +37,11 @@ class Operands(NamedTuple):
     seed: Tensor | None
     tiles: Tensor | None
     keep: Tensor | None = None
+
+    @property
+    def raw_keep(self) -> Tensor | None:
+        """Where the settings have no `tile_shape`."""
+        return self.tiles if self.keep is None else self.keep
 
 
 class Settings(NamedTuple):
@@ -49,11 +59,14 @@ class Settings(NamedTuple):
 class Forward(NamedTuple):
     settings: Settings
     want_lse: bool
+    saves: bool = False
 
     def on(self, family: Family, structure: TileMask | None, *operands: Any) -> Tensors:
-        """The output, the log-sum-exp, and the flat tiles if it made any."""
-        settings, want_lse = self
+        """The output, the log-sum-exp, and what the backward takes as `tiles`."""
+        settings, want_lse, saves = self
         problem, flat = _problem(Operands(*operands), structure, settings)
+        if saves and problem.keep is not None:  # As on SDPA, the caller may change it before the backward.
+            flat = fold(keep := compact(problem.keep), keep.new_empty(keep.shape))
         if settings.qk is None:
             kernels = family.otherwise if family.forward.decline(problem) else family
             return *kernels.forward.forward(problem, want_lse), flat
@@ -101,21 +114,29 @@ class Backward(NamedTuple):
 
 
 def _problem(operands: Operands, structure: TileMask | None, settings: Settings) -> tuple[Problem, Any]:
+    """With the flat tiles, if it made those that the settings name."""
     query, key, value, bias, sinks, seed, flat, keep = operands
-    shape, band, scale, softcap, dropout_p, _, _ = settings
-    tiles, made = structure, None
+    shape, band, scale, softcap, dropout_p, qk, _ = settings
+    tiles, made, q_len, k_len = structure, None, query.shape[2], key.shape[2]
+    if not shape:
+        keep, flat = operands.raw_keep, None
+        if (
+            structure is not None
+            or qk is not None
+            or not reads_masks_directly(query, k_len, keep, bias, False)
+        ):
+            shape = tile_shape(keep, bias, q_len, k_len)
     if shape:
         if flat is None:
             made, alone = empty_flat(shape, query), structure is None and band.is_open
-            tiles = from_dense(
-                keep, bias, query.shape[2], key.shape[2], unflattened(made, shape), alone=alone
-            )
+            tiles = from_dense(keep, bias, q_len, k_len, unflattened(made, shape), alone=alone)
         else:
             tiles = unflattened(flat, shape)
         if structure is not None:
             tiles = intersect(structure, tiles)
-    qkv = conform(query), conform(key), conform(value)
-    return Problem(*qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, seed), made
+    qkv, keep = (conform(query), conform(key), conform(value)), None if shape else keep
+    problem = Problem(*qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, seed, keep)
+    return problem, made if settings.tile_shape else None
 
 
 def _through_sinks(

@@ -10,7 +10,7 @@ from torch import Tensor
 from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.ops.passes import Operands, Settings, Tensors
 from attention_dispatch.kernels.portable.dropout import survivors
-from attention_dispatch.kernels.problem import TileMask
+from attention_dispatch.kernels.problem import TileMask, hiding_bias
 from attention_dispatch.kernels.tiles.plain import keep_of_tiles
 from attention_dispatch.kernels.tiles.storage import unflattened
 from attention_dispatch.utils.log import warn_once
@@ -72,6 +72,11 @@ def _attend(operands: Operands, structure: TileMask | None, settings: Settings, 
     rows = torch.arange(strip.start, strip.stop, device=query.device)[:, None]
     keys = torch.arange(k_len, device=query.device)
     keep = settings.band.keeps(rows, keys)
+    bias = bias if bias is None or bias.shape[2] == 1 else bias[:, :, strip]
+    if not settings.tile_shape:
+        raw, flat = operands.raw_keep, None
+        keep = keep if raw is None else keep & (raw if raw.shape[2] == 1 else raw[:, :, strip])
+        keep = keep if bias is None else keep & ~(bias <= hiding_bias(bias.dtype))
     for tiles in (structure, None if flat is None else unflattened(flat, settings.tile_shape)):
         keep = keep if tiles is None else keep & keep_of_tiles(tiles, rows, keys)
 
@@ -82,7 +87,7 @@ def _attend(operands: Operands, structure: TileMask | None, settings: Settings, 
         if settings.softcap is not None:
             scores = settings.softcap * torch.tanh(scores / settings.softcap)
         if bias is not None:
-            scores = scores + (bias if bias.shape[2] == 1 else bias[:, :, strip]).to(wide)
+            scores = scores + bias.to(wide)
         scores = scores.masked_fill(~keep, -math.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.to(wide)[:, None, None].expand(*query.shape[:3], 1)], 3)

@@ -44,8 +44,8 @@ def run(work: Forward | Backward, tensors: Any, structure: TileMask | None) -> T
 
 def drafted(job: Job) -> Program:
     """Its kernels may not be compiled yet. Their host code takes 100 µs, so a formula stands in for it."""
-    work, ((shape, _, dtype, _), *_), _, structured = job
-    kind = type(work), dtype, shape[3], work.settings.qk, not work.settings.tile_shape, structured
+    work, ((shape, _, dtype, _), *others), _, structured = job
+    kind = type(work), dtype, shape[3], work.settings.qk, others.count(None), structured
     formulas = _formulas.get(kind, ())
     arguments = None
     for index, formula in enumerate(formulas):

@@ -7,48 +7,61 @@ import torch
 from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_unit
 from attention_dispatch.kernels.portable.dropout import Dropout, dropout_of
 from attention_dispatch.kernels.portable.fold import fold
-from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in, padded, splits
-from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in, splits, widths
+from attention_dispatch.kernels.problem import Problem, hiding_bias
+from attention_dispatch.kernels.regimes import SHORT, compact
 from attention_dispatch.kernels.runtime.signature import Int32
 from attention_dispatch.kernels.tiles.storage import KeyTiles
-from attention_dispatch.kernels.views import View, view
+from attention_dispatch.kernels.views import View, broadcast_strides, view
 
 
 class Config(NamedTuple):
-    """A kernel works on `rows` queries by `keys` keys at a time."""
+    """A kernel works on `rows` queries by `keys` keys at a time.
+
+    A head is held as a block of its `width` and one of its `tail`, if that is not 0. A mask that is
+    `aligned` is a matrix that loads 16 bytes at a time. A bias at or under `hiding` hides its key.
+    """
 
     rows: int
     keys: int
     stages: int
+    once: bool
     head_dim: int
-    padded_head_dim: int
+    head_width: int
+    head_tail: int
     value_dim: int
-    padded_value_dim: int
+    value_width: int
+    value_tail: int
     split: bool
     bits_by_row: bool
+    keep_by_row: bool
+    keep_aligned: bool
     bias_by_row: bool
     bias_by_key: bool
+    bias_aligned: bool
+    hiding: float
     late_scale: bool  # Scores stay unscaled until the exponential, where the product costs nothing.
     replay_unit: float
 
 
-def config_of(problem: Problem, tiling: Tiling) -> Config:
-    head_dim, value_dim, bias = problem.query.shape[3], problem.value.shape[3], problem.bias
+def config_of(problem: Problem, tiling: Tiling, aligned: bool = True) -> Config:
+    """Without `aligned`, masks are read an element at a time."""
+    query, head_dim, value_dim = problem.query, problem.query.shape[3], problem.value.shape[3]
+    keep, bias = (None if x is None else compact(x) for x in (problem.keep, problem.bias))
     return Config(
-        tiling.rows,
-        tiling.keys,
-        tiling.stages,
-        head_dim,
-        padded(head_dim),
-        value_dim,
-        padded(value_dim),
+        *(tiling.rows, tiling.keys, tiling.stages, tiling.once),
+        *(head_dim, *widths(head_dim, query), value_dim, *widths(value_dim, query)),
         split=splits(problem),
         bits_by_row=not isinstance(problem.tiles, KeyTiles),
+        keep_by_row=keep is not None and keep.shape[2] > 1,
+        keep_aligned=aligned and keep is not None and _is_aligned_matrix(keep),
         bias_by_row=bias is not None and bias.shape[2] > 1,
         bias_by_key=bias is not None and bias.shape[3] > 1,
+        bias_aligned=aligned and bias is not None and (_is_aligned_matrix(bias) or _is_copied(problem, bias)),
+        hiding=0.0 if bias is None else hiding_bias(bias.dtype),
         # Only a positive scale, and one that survives as a float32, keeps a hidden score at -inf.
         late_scale=problem.scale > 1e-30 and problem.softcap is None and bias is None,
-        replay_unit=replay_unit(problem.query.dtype),
+        replay_unit=replay_unit(query.dtype),
     )
 
 
@@ -71,12 +84,13 @@ class Scoring(NamedTuple):
     scale: float
     softcap: float | None
     bits: torch.Tensor | None
+    keep: View | None
     bias: View | None
     dropout: Dropout | None
     grad_gain: float | None
 
 
-def scoring_of(problem: Problem) -> Scoring:
+def scoring_of(problem: Problem, aligned: bool = True) -> Scoring:
     batch, heads, q_len, _ = problem.query.shape
     _, kv_heads, k_len, _ = problem.key.shape
     sizes = (batch, heads, heads // kv_heads, q_len, k_len, *problem.band.bounds(q_len, k_len))
@@ -85,22 +99,34 @@ def scoring_of(problem: Problem) -> Scoring:
         float(problem.scale),
         None if problem.softcap is None else float(problem.softcap),
         None if problem.tiles is None else problem.tiles.bits,
-        None if problem.bias is None else view(_readable_bias(problem.bias)),
+        None if problem.keep is None else view(problem.keep),
+        None if problem.bias is None else view(_readable_bias(problem, compact(problem.bias), aligned)),
         dropout_of(problem),
         grad_scores_gain(problem.query.dtype, problem.scale),
     )
 
 
-def _readable_bias(bias: torch.Tensor) -> torch.Tensor:
-    """`bias`, or a copy, whose rows are contiguous and, in a matrix, can be read 8 elements at a time."""
+def _is_aligned_matrix(mask: torch.Tensor) -> bool:
+    rows, keys = mask.shape[2:]
+    if rows == 1 or mask.stride(3) != 1 or mask.data_ptr() % 16:
+        return False
+    return not any([size % max(16 // mask.itemsize, 8) for size in (keys, *broadcast_strides(mask)[:3])])
+
+
+def _is_copied(problem: Problem, bias: torch.Tensor) -> bool:
+    """Whether this matrix gets aligned rows. On short ones, a launch would cost more than narrow loads."""
     rows, keys = bias.shape[2:]
-    if keys == 1 or (rows == 1 and bias.stride(3) == 1):
+    if rows == 1 or keys == 1:
+        return False
+    return problem.tiles is not None or not (bias.stride(3) == 1 and keys <= SHORT)
+
+
+def _readable_bias(problem: Problem, bias: torch.Tensor, aligned: bool) -> torch.Tensor:
+    """`bias`, or a copy, whose keys are adjacent."""
+    keys = bias.shape[3]
+    needs_padding = aligned and not _is_aligned_matrix(bias) and _is_copied(problem, bias)
+    if keys == 1 or (bias.stride(3) == 1 and not needs_padding):
         return bias
-    strides = [stride for stride, size in zip(bias.stride()[:3], bias.shape, strict=False) if size > 1]
-    if bias.stride(3) == 1 and bias.data_ptr() % 16 == 0 and not any([size % 8 for size in (keys, *strides)]):
-        return bias
-    for dim in range(3):
-        bias = bias if bias.stride(dim) else bias.narrow(dim, 0, 1)
     copy = bias.new_empty((*bias.shape[:3], blocks_in(keys, 8) * 8))  # The padding is always masked.
     fold(bias, copy.narrow(3, 0, keys))
     return copy

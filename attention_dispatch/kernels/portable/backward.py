@@ -3,14 +3,14 @@
 import torch
 
 from attention_dispatch.kernels.layout import empty_like_rows
-from attention_dispatch.kernels.portable import tiling
+from attention_dispatch.kernels.portable import short_backward, tiling
 from attention_dispatch.kernels.portable.arguments import config_of, scoring_of
 from attention_dispatch.kernels.portable.block_info import key_lists, row_lists
 from attention_dispatch.kernels.portable.fold import fold
 from attention_dispatch.kernels.portable.grad_bias import matrix_gradient
 from attention_dispatch.kernels.portable.grad_key_value import grad_key_value_kernel
 from attention_dispatch.kernels.portable.grad_query import grad_query_kernel
-from attention_dispatch.kernels.portable.grad_scores import KEY_PADDING, ROW_PADDING, Saved
+from attention_dispatch.kernels.portable.grad_scores import KEY_PADDING, ROW_PADDING, Results, Saved
 from attention_dispatch.kernels.portable.split import split
 from attention_dispatch.kernels.portable.tiling import blocks_in
 from attention_dispatch.kernels.problem import Gradients, Problem
@@ -33,6 +33,8 @@ def backward(
     deterministic: bool = False,
 ) -> Gradients:
     """`bias_grad` is for a bias that varies by key."""
+    if (in_one := tiling.choose_short_backward(problem, bias_grad)) is not None:
+        return short_backward.backward(problem, in_one, out, lse, grad_out, grad_lse, bias_grad)
     inputs = (problem.query, problem.key, problem.value)
     batch, heads, q_len, _ = problem.query.shape
     _, kv_heads, k_len, _ = problem.key.shape
@@ -55,8 +57,7 @@ def backward(
         grad_query_kernel,
         (batch * heads * blocks_in(q_len, tiles.rows),),
         saved,
-        view(out),
-        view(lse),
+        Results(view(out), view(lse)),
         None if grad_lse is None else view(grad_lse),
         view(grad_query),
         None if grad_scores is None else view(grad_scores),

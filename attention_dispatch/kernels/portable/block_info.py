@@ -89,7 +89,7 @@ class Stop(NamedTuple):
 
 
 @triton.jit
-def _band_walk(begin: tl.tensor, end: tl.tensor, SIZE: tl.constexpr) -> Walk:
+def band_walk(begin: tl.tensor, end: tl.tensor, SIZE: tl.constexpr) -> Walk:
     origin = tl.maximum(begin, 0) // SIZE * SIZE
     return Walk(tl.cdiv(tl.maximum(end - origin, 0), SIZE), origin)
 
@@ -111,9 +111,11 @@ def walk_keys(
     first_row: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> Walk:
-    if lists is None:
+    if CONFIG.once:
+        walk = Walk(tl.full((), 1, tl.int32), tl.zeros_like(first_row))
+    elif lists is None:
         end = tl.minimum(first_row + CONFIG.rows + sizes.upper, sizes.k_len)
-        walk = _band_walk(first_row + sizes.lower, end, CONFIG.keys)
+        walk = band_walk(first_row + sizes.lower, end, CONFIG.keys)
     else:
         block = first_row // (CONFIG.rows if CONFIG.rows > TILE_ROWS else TILE_ROWS)
         walk = _list_walk(lists, batch, head, block, TILE_KEYS // CONFIG.keys)
@@ -131,10 +133,17 @@ def walk_rows(
 ) -> Walk:
     if lists is None:
         end = tl.minimum(first_key + CONFIG.keys - sizes.lower, sizes.q_len)
-        walk = _band_walk(first_key - sizes.upper, end, CONFIG.rows)
+        walk = band_walk(first_key - sizes.upper, end, CONFIG.rows)
     else:
         walk = _list_walk(lists, batch, head, first_key // TILE_KEYS, TILE_ROWS // CONFIG.rows)
     return walk
+
+
+@triton.jit
+def whole_stop(first: tl.tensor) -> Stop:
+    """Where there are no tiles."""
+    full = tl.full((), FULL, tl.int32)
+    return Stop(first, full, full)
 
 
 @triton.jit
@@ -147,8 +156,7 @@ def _stop(walk: Walk, step: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, S
             index, top_state, bottom_state = tl.load(entry), tl.load(entry + 1), tl.load(entry + STATES)
         stop = Stop(index * TILE + (step * SIZE - tile * TILE), top_state, bottom_state)
     else:
-        full = tl.full((), FULL, tl.int32)
-        stop = Stop(walk.origin + step * SIZE, full, full)
+        stop = whole_stop(walk.origin + step * SIZE)
     return stop
 
 

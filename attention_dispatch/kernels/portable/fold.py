@@ -17,7 +17,7 @@ def fold(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     batch, heads, rows, keys = target.shape
     head_parts = source.shape[1] // heads
     parts = source.shape[0] // batch * head_parts
-    at_once, size = (1, 1024) if parts == 1 else (16, 128)
+    at_once, size = (1, 1024) if parts == 1 else (16, 128) if parts < 128 else (256, 16)
     launch(
         _fold,
         (batch * heads * blocks_in(rows * keys, size),),

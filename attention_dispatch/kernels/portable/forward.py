@@ -6,7 +6,7 @@ import triton.language as tl
 
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.online_softmax import log_row_sum
-from attention_dispatch.kernels.portable import tiling
+from attention_dispatch.kernels.portable import decode, tiling
 from attention_dispatch.kernels.portable.arguments import Scoring, config_of, scoring_of
 from attention_dispatch.kernels.portable.block_info import (
     Lists,
@@ -21,15 +21,18 @@ from attention_dispatch.kernels.portable.products import (
     add_product,
     load_head_rows,
     load_value_rows,
+    scaled,
+    store,
     times_transposed,
+    value_zeros,
 )
-from attention_dispatch.kernels.portable.scores import scores_of, unit_of
+from attention_dispatch.kernels.portable.scores import load_masks, scores_of, unit_of
 from attention_dispatch.kernels.portable.softmax import advance, begin, finish
 from attention_dispatch.kernels.portable.split import split
 from attention_dispatch.kernels.portable.tiling import blocks_in
 from attention_dispatch.kernels.problem import Problem
 from attention_dispatch.kernels.runtime.launch import launch
-from attention_dispatch.kernels.views import View, locate, matrix, store_rows, view, zeros
+from attention_dispatch.kernels.views import View, locate, matrix, view
 
 
 def decline(problem: Problem) -> str | None:
@@ -41,14 +44,14 @@ def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tenso
     batch, heads, q_len, _ = query.shape
     out = empty_like_rows(query, problem.value.shape[3])
     lse = query.new_empty((batch, heads, q_len), dtype=torch.float32)  # Always: one compile serves both.
-    fill(problem, out, lse)
+    (decode.fill if tiling.decodes(problem) else fill)(problem, out, lse)
     return out, lse if want_lse else None
 
 
 def fill(problem: Problem, out: torch.Tensor, lse: torch.Tensor, only: torch.Tensor | None = None) -> None:
     """`only`, contiguous (batch, kv_heads), is zero for the heads to leave as they are."""
     batch, heads, q_len, _ = problem.query.shape
-    tiles = tiling.choose(problem).forward
+    tiles = tiling.choose_forward(problem)
     qkv = split(*problem[:3]) if tiling.splits(problem) else problem[:3]
     launch(
         _forward,
@@ -89,7 +92,7 @@ def _forward(
     salts = salts_of(scoring.dropout, batch, head)
     unit = unit_of(scoring, CONFIG)
     running = begin(unit, CONFIG.rows)
-    mixed = zeros(CONFIG.rows, CONFIG.padded_value_dim)
+    mixed = value_zeros(CONFIG.rows, CONFIG)
     walk = walk_keys(lists, sizes, batch, head, first_row, CONFIG)
     if walk.steps > 0:  # See `Walk`.
         stop = key_stop(walk, 0, CONFIG)
@@ -97,14 +100,15 @@ def _forward(
             k = load_head_rows(keys, stop.first, CONFIG.keys, CONFIG)
             v = load_value_rows(values, stop.first, CONFIG.keys, CONFIG)
             place = place_of(batch, head, first_row, stop.first, stop, CONFIG)
+            masks = load_masks(scoring, sizes, place, CONFIG)
             products = times_transposed(q, k, CONFIG)
-            scores, _ = scores_of(products, scoring, sizes, place, CONFIG)
+            scores, _ = scores_of(products, scoring, sizes, place, CONFIG, masks=masks)
             weights, row_scale, running = advance(scores, running, unit)
             if scoring.dropout is not None:
                 weights = drop(
                     weights, kept(scoring.dropout, salts, first_row, stop.first, CONFIG), scoring.dropout
                 )
-            mixed = add_product(mixed * row_scale[:, None], weights, v, CONFIG)
+            mixed = add_product(scaled(mixed, row_scale[:, None]), weights, v, CONFIG)
             stop = key_stop(walk, step + 1, CONFIG)
 
     row_max, excess, row_sum = running
@@ -112,6 +116,6 @@ def _forward(
     if scoring.dropout is not None:
         normaliser *= scoring.dropout.gain
     outs = matrix(out, batch, head, sizes.q_len)
-    store_rows(outs, first_row, mixed * normaliser[:, None], CONFIG.value_dim)
+    store(outs, first_row, scaled(mixed, normaliser[:, None]), CONFIG.value_dim)
     rows = first_row + tl.arange(0, CONFIG.rows)
     tl.store(locate(lse, batch, head, rows), row_lse, rows < sizes.q_len)

@@ -26,7 +26,7 @@ from attention_dispatch.kernels.portable.products import (
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in
 from attention_dispatch.kernels.problem import Problem
 from attention_dispatch.kernels.runtime.launch import launch
-from attention_dispatch.kernels.tiles.words import EMPTY
+from attention_dispatch.kernels.tiles.words import EMPTY, FULL
 from attention_dispatch.kernels.views import View, locate, matrix, view, zeros
 
 # A small bias under a large batch (Swin's) is summed in parts, until about this many programs share the
@@ -38,7 +38,7 @@ SHARERS_PER_PART = 8
 def matrix_gradient(problem: Problem, saved: Saved, scoring: Scoring, tiles: Tiling) -> torch.Tensor:
     """Its parts, one after another along the batch."""
     bias, mask = problem.bias, problem.tiles
-    assert bias is not None and mask is not None
+    assert bias is not None
     bias_batch, bias_heads, q_len, k_len = bias.shape
     blocks = bias_batch * bias_heads * blocks_in(q_len, tiles.rows) * blocks_in(k_len, tiles.keys)
     sharers = problem.query.shape[0] * problem.query.shape[1] // (bias_batch * bias_heads)
@@ -49,7 +49,7 @@ def matrix_gradient(problem: Problem, saved: Saved, scoring: Scoring, tiles: Til
         _grad_bias,
         (blocks, parts),
         saved,
-        view(mask.states),
+        None if mask is None else view(mask.states),
         view(sums),
         bias_batch,
         bias_heads,
@@ -63,7 +63,7 @@ def matrix_gradient(problem: Problem, saved: Saved, scoring: Scoring, tiles: Til
 @triton.jit
 def _grad_bias(
     saved: Saved,
-    states: View,
+    states: View | None,
     sums: View,
     bias_batch: tl.int32,
     bias_heads: tl.int32,
@@ -85,7 +85,9 @@ def _grad_bias(
         # In each sum, one term is zero: a dimension is either the bias's own or shared.
         batch = plane // bias_heads + sharer // sharing_heads
         head = plane % bias_heads + sharer % sharing_heads
-        state = tl.load(locate(states, batch, head, first_row // TILE_ROWS) + first_key // TILE_KEYS)
+        state = tl.full((), FULL, tl.int32)
+        if states is not None:
+            state = tl.load(locate(states, batch, head, first_row // TILE_ROWS) + first_key // TILE_KEYS)
         # An empty tile reads nothing.
         q_len, k_len = tl.where(state == EMPTY, 0, sizes.q_len), tl.where(state == EMPTY, 0, sizes.k_len)
         queries = matrix(saved.query, batch, head, q_len)

@@ -9,11 +9,15 @@ from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import Saved, differentiate, load_by_row, remaining_scale
 from attention_dispatch.kernels.portable.products import (
     add_product,
+    head_zeros,
     load_head_rows,
     load_value_rows,
+    scaled,
+    store,
     times_transposed,
+    value_zeros,
 )
-from attention_dispatch.kernels.views import View, locate, matrix, store_rows, zeros
+from attention_dispatch.kernels.views import View, locate, matrix
 
 
 @triton.jit
@@ -40,8 +44,7 @@ def grad_key_value_kernel(
     v = load_value_rows(values, first_key, CONFIG.keys, CONFIG)
 
     columns = first_key + tl.arange(0, CONFIG.keys)
-    grad_k = zeros(CONFIG.keys, CONFIG.padded_head_dim)
-    grad_v = zeros(CONFIG.keys, CONFIG.padded_value_dim)
+    grad_k, grad_v = head_zeros(CONFIG.keys, CONFIG), value_zeros(CONFIG.keys, CONFIG)
     for member in range(sizes.group):
         head = kv_head * sizes.group + member
         queries = matrix(saved.query, batch, head, sizes.q_len)
@@ -80,7 +83,7 @@ def grad_key_value_kernel(
             tl.store(locate(key_terms, batch, head, columns), summed, columns < sizes.k_len)
 
     if grad_key is not None:
-        grad_k *= remaining_scale(scoring)
-        store_rows(matrix(grad_key, batch, kv_head, sizes.k_len), first_key, grad_k, CONFIG.head_dim)
+        grad_k = scaled(grad_k, remaining_scale(scoring))
+        store(matrix(grad_key, batch, kv_head, sizes.k_len), first_key, grad_k, CONFIG.head_dim)
     if grad_value is not None:
-        store_rows(matrix(grad_value, batch, kv_head, sizes.k_len), first_key, grad_v, CONFIG.value_dim)
+        store(matrix(grad_value, batch, kv_head, sizes.k_len), first_key, grad_v, CONFIG.value_dim)

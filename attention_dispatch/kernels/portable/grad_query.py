@@ -3,32 +3,34 @@
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.online_softmax import replay_start
 from attention_dispatch.kernels.portable.arguments import Scoring
 from attention_dispatch.kernels.portable.block_info import Lists, key_stop, own_block, place_of, walk_keys
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import (
     ROW_PADDING,
+    Results,
     Saved,
     differentiate,
     remaining_scale,
+    row_terms,
     store_grad_bias,
 )
 from attention_dispatch.kernels.portable.products import (
     add_product,
-    in_float32,
+    head_zeros,
     load_head_rows,
     load_value_rows,
+    scaled,
+    store,
     times_transposed,
 )
-from attention_dispatch.kernels.views import View, load_rows, locate, matrix, store_rows, zeros
+from attention_dispatch.kernels.views import View, locate, matrix
 
 
 @triton.jit
 def grad_query_kernel(
     saved: Saved,
-    out: View,
-    lse: View,
+    results: Results,
     grad_lse: View | None,
     grad_query: View,
     grad_bias: View | None,
@@ -40,27 +42,20 @@ def grad_query_kernel(
     sizes = scoring.sizes
     batch, head, first_row = own_block(sizes.heads, sizes.q_len, CONFIG.rows, LAST_FIRST=True)
     queries = matrix(saved.query, batch, head, sizes.q_len)
-    outs = matrix(out, batch, head, sizes.q_len)
     grad_outs = matrix(saved.grad_out, batch, head, sizes.q_len)
     keys = matrix(saved.key, batch, head // sizes.group, sizes.k_len)
     values = matrix(saved.value, batch, head // sizes.group, sizes.k_len)
     q = load_head_rows(queries, first_row, CONFIG.rows, CONFIG)
-    o = load_rows(outs, first_row, CONFIG.rows, CONFIG.value_dim, CONFIG.padded_value_dim)
     grad_o = load_value_rows(grad_outs, first_row, CONFIG.rows, CONFIG)
 
+    starts, delta = row_terms(results, grad_o, grad_lse, scoring, sizes, batch, head, first_row, CONFIG)
     rows = first_row + tl.arange(0, CONFIG.rows)
-    inside = rows < sizes.q_len
-    row_lse = tl.load(locate(lse, batch, head, rows), inside, other=0.0)
-    starts = replay_start(row_lse, scoring.bias is not None, CONFIG.replay_unit)
-    delta = tl.sum(o.to(tl.float32) * in_float32(grad_o, CONFIG), 1)
-    if grad_lse is not None:
-        delta -= tl.load(locate(grad_lse, batch, head, rows), inside, other=0.0)
     stored = rows < tl.cdiv(sizes.q_len, ROW_PADDING) * ROW_PADDING
     tl.store(locate(saved.by_row, batch, head, rows), starts, stored)
     tl.store(locate(saved.by_row, batch, head, rows) + 1, delta, stored)
 
     salts = salts_of(scoring.dropout, batch, head)
-    grad_q = zeros(CONFIG.rows, CONFIG.padded_head_dim)
+    grad_q = head_zeros(CONFIG.rows, CONFIG)
     walk = walk_keys(lists, sizes, batch, head, first_row, CONFIG)
     if walk.steps > 0:  # See `Walk`.
         stop = key_stop(walk, 0, CONFIG)
@@ -76,5 +71,5 @@ def grad_query_kernel(
             grad_q = add_product(grad_q, block.grad_products, k, CONFIG)
             stop = key_stop(walk, step + 1, CONFIG)
 
-    grad_q *= remaining_scale(scoring)
-    store_rows(matrix(grad_query, batch, head, sizes.q_len), first_row, grad_q, CONFIG.head_dim)
+    grad_q = scaled(grad_q, remaining_scale(scoring))
+    store(matrix(grad_query, batch, head, sizes.q_len), first_row, grad_q, CONFIG.head_dim)

@@ -1,16 +1,17 @@
-"""The step that the three backward kernels share: a block's weights and the gradient of its scores."""
+"""The step that the backward kernels share: a block's weights and the gradient of its scores."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.online_softmax import replay
+from attention_dispatch.kernels.online_softmax import replay, replay_start
 from attention_dispatch.kernels.portable.arguments import Scoring, Sizes
 from attention_dispatch.kernels.portable.block_info import Place
 from attention_dispatch.kernels.portable.dropout import kept
+from attention_dispatch.kernels.portable.products import row_products
 from attention_dispatch.kernels.portable.scores import scores_of
-from attention_dispatch.kernels.views import View, matrix
+from attention_dispatch.kernels.views import View, locate, matrix
 
 ROW_PADDING = tl.constexpr(2)
 KEY_PADDING = tl.constexpr(8)
@@ -29,6 +30,35 @@ class Saved(NamedTuple):
     value: View
     grad_out: View
     by_row: View
+
+
+class Results(NamedTuple):
+    """The forward's."""
+
+    out: View
+    lse: View
+
+
+@triton.jit
+def row_terms(
+    results: Results,
+    grad_o: tl.tuple,
+    grad_lse: View | None,
+    scoring: Scoring,
+    sizes: Sizes,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first_row: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's `replay_start` and delta."""
+    rows = first_row + tl.arange(0, CONFIG.rows)
+    inside = rows < sizes.q_len
+    row_lse = tl.load(locate(results.lse, batch, head, rows), inside, other=0.0)
+    delta = row_products(matrix(results.out, batch, head, sizes.q_len), first_row, grad_o, CONFIG)
+    if grad_lse is not None:
+        delta -= tl.load(locate(grad_lse, batch, head, rows), inside, other=0.0)
+    return replay_start(row_lse, scoring.bias is not None, CONFIG.replay_unit), delta
 
 
 @triton.jit

@@ -80,9 +80,10 @@ def hide(
             states = tl.where(rows < ROWS, place.top_state, place.bottom_state)
             addresses = _first_word(bits, states, place) + rows % ROWS * WORDS
             all_or_none = tl.where(states == EMPTY, 0, -1)
-            words &= _load_words(
+            own = _load_words(
                 addresses, is_masked(states), all_or_none, _places(CONFIG.keys), CONFIG.keys // 32
             )
+            words &= own >> (place.first_key % 32) if CONFIG.keys < 32 else own
         scores = _hide_unset(scores, words)
     return scores
 

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from attention_dispatch.kernels.online_softmax import LOG2_E
+from attention_dispatch.kernels.online_softmax import INFINITY, LOG2_E
 from attention_dispatch.kernels.portable.arguments import Scoring, Sizes
 from attention_dispatch.kernels.portable.block_info import Place
 from attention_dispatch.kernels.portable.mask import hide, hide_transposed
 from attention_dispatch.kernels.tiles.words import BIASED, EMPTY
-from attention_dispatch.kernels.views import locate, matrix
+from attention_dispatch.kernels.views import View, locate, matrix
 
 
 @triton.jit
@@ -20,27 +20,81 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _bias(
-    scoring: Scoring, sizes: Sizes, place: Place, CONFIG: tl.constexpr, TRANSPOSED: tl.constexpr
+def _load_mask(
+    mask: View,
+    wanted: tl.tensor,
+    sizes: Sizes,
+    place: Place,
+    BY_ROW: tl.constexpr,
+    BY_KEY: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    CONFIG: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
-    top_biased = (place.top_state != EMPTY) & (place.top_state & BIASED != 0)
-    biased = top_biased | (place.bottom_state != EMPTY) & (place.bottom_state & BIASED != 0)
-    if CONFIG.bias_by_row and CONFIG.bias_by_key:
-        source = matrix(scoring.bias, place.batch, place.head, sizes.q_len)
+    """What broadcasts to the block. It is zero past the lengths, and if not `wanted`."""
+    if ALIGNED:
+        RUN: tl.constexpr = 16 if mask.start.dtype.element_ty.is_int() else 8
+        source = matrix(mask, place.batch, place.head, sizes.q_len)
         rows, keys = tl.arange(0, CONFIG.rows)[:, None], tl.arange(0, CONFIG.keys)[None, :]
-        rows_left = tl.where(biased, sizes.q_len - place.first_row, 0)
-        inside = (rows < rows_left) & (keys < tl.cdiv(sizes.k_len, 8) * 8 - place.first_key)
+        rows_left = tl.where(wanted, sizes.q_len - place.first_row, 0)
+        inside = (rows < rows_left) & (keys < tl.cdiv(sizes.k_len, RUN) * RUN - place.first_key)
         corner = source.start + place.first_row * source.row_stride + place.first_key
-        bias = tl.load(corner + (rows * source.row_stride + keys), inside, other=0.0)
+        block = tl.load(corner + (rows * source.row_stride + keys), inside, other=0)
         if TRANSPOSED:
-            bias = tl.trans(bias)
-    elif CONFIG.bias_by_key:
-        start = locate(scoring.bias, place.batch, place.head, 0)
-        bias = tl.load(start + place.keys, (place.keys < sizes.k_len) & biased, other=0.0)
+            block = tl.trans(block)
     else:
-        addresses = locate(scoring.bias, place.batch, place.head, place.rows)
-        bias = tl.load(addresses, (place.rows < sizes.q_len) & biased, other=0.0)
-    return bias.to(tl.float32)
+        addresses = locate(mask, place.batch, place.head, place.rows if BY_ROW else 0)
+        if BY_ROW:
+            wanted &= place.rows < sizes.q_len
+        if BY_KEY:
+            addresses, wanted = addresses + place.keys, wanted & (place.keys < sizes.k_len)
+        block = tl.load(addresses, wanted, other=0)
+    return block
+
+
+@triton.jit
+def _is_biased(state: tl.tensor) -> tl.tensor:
+    return (state != EMPTY) & (state & BIASED != 0)
+
+
+@triton.jit
+def load_masks(
+    scoring: Scoring, sizes: Sizes, place: Place, CONFIG: tl.constexpr, TRANSPOSED: tl.constexpr = False
+) -> tl.tuple:
+    """The block's bias and keep. One that the call lacks is a scalar, never read.
+
+    A forward loads them before its first product. Otherwise Triton runs the softmax in their layout.
+    """
+    always = tl.full((), 1, tl.int1)
+    bias, keep = always, always
+    if scoring.bias is not None:
+        wanted = (
+            always if scoring.bits is None else _is_biased(place.top_state) | _is_biased(place.bottom_state)
+        )
+        bias = _load_mask(
+            scoring.bias,
+            wanted,
+            sizes,
+            place,
+            CONFIG.bias_by_row,
+            CONFIG.bias_by_key,
+            CONFIG.bias_aligned,
+            CONFIG,
+            TRANSPOSED,
+        )
+    if scoring.keep is not None:
+        keep = _load_mask(
+            scoring.keep,
+            always,
+            sizes,
+            place,
+            CONFIG.keep_by_row,
+            True,
+            CONFIG.keep_aligned,
+            CONFIG,
+            TRANSPOSED,
+        )
+    return bias, keep
 
 
 @triton.jit
@@ -52,6 +106,7 @@ def scores_of(
     CONFIG: tl.constexpr,
     TRANSPOSED: tl.constexpr = False,
     BASE: tl.constexpr = 1.0,
+    masks: tl.tuple | None = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores, -inf where hidden, and the slope of the softcap.
 
@@ -66,8 +121,13 @@ def scores_of(
         capped = _tanh(products * (scoring.scale / scoring.softcap))
         scores = capped * (scoring.softcap * BASE)
         slope = 1 - capped * capped
+    bias, keep = load_masks(scoring, sizes, place, CONFIG, TRANSPOSED) if masks is None else masks
     if scoring.bias is not None:
-        scores += _bias(scoring, sizes, place, CONFIG, TRANSPOSED) * BASE
+        scores += bias.to(tl.float32) * BASE
+        if scoring.bits is None:
+            scores = tl.where(bias.to(tl.float32) <= CONFIG.hiding, -INFINITY, scores)
+    if scoring.keep is not None:
+        scores = tl.where(keep, scores, -INFINITY)
     if TRANSPOSED:
         scores = hide_transposed(scores, scoring.bits, sizes, place, CONFIG)
     else:

@@ -1,7 +1,5 @@
 """Tiles in plain PyTorch, for where no kernel runs."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +12,7 @@ from attention_dispatch.kernels.problem import (
     TILE_KEYS,
     TILE_ROWS,
     TileMask,
+    hiding_bias,
 )
 
 
@@ -21,8 +20,7 @@ def fill(keep: Tensor | None, bias: Tensor | None, tiles: TileMask) -> TileMask:
     """As `analyse.from_dense`, but every tile counts as partial."""
     states, bits = tiles
     if bias is not None:
-        ordinary = bias.dtype in (torch.float16, torch.float64)
-        shown = ~(bias <= (-math.inf if ordinary else torch.finfo(bias.dtype).min))
+        shown = ~(bias <= hiding_bias(bias.dtype))
         keep = shown if keep is None else keep & shown
     assert keep is not None
     batch, heads, q_tiles, k_tiles = states.shape

@@ -58,6 +58,16 @@ def test_a_cuda_graph_replays_on_new_contents(provider, form):
         assert_close(provider, actual, expected(q, k, v, keep=same(ids)))
 
 
+def test_a_cuda_graph_outlives_its_mask(provider):
+    qkv, ids = make(700, grad=False), ids_of(700, 300)
+    held = [masks.documents(ids)]
+    graph, (out,) = captured(*[lambda: (run(provider, *qkv, held[0]),)] * 2)
+    held[:] = [torch.zeros_like(ids) for _ in range(64)]  # One of these would take the place of its copy.
+    held += [torch.zeros_like(ids, dtype=dtype) for dtype in (torch.int32, torch.int64) * 32]
+    graph.replay()
+    assert_close(provider, {"out": out}, expected(*qkv, keep=same(ids)))
+
+
 def test_no_call_waits_for_the_gpu(provider):
     qkv, ids = make(700), ids_of(700, 300)
     offsets = torch.tensor([0, 300, 700], device="cuda")
@@ -118,7 +128,8 @@ def test_a_new_length_compiles_nothing(family, provider):
             run(provider, *make(length), mask).sum().backward()
 
     # Dense masks are read in two ways, by their alignment, and only some sizes split the last wave of work.
-    for length in (500, 512, 4608):
+    # Short sequences have tiles for up to 64, 128 and 256 keys.
+    for length in (40, 48, 100, 112, 150, 160, 500, 512, 4608):
         step(length)
     before = set(launch._binaries)
     for length in (2, 16, 63, 129, 1024, 2049, 4173):

@@ -32,8 +32,9 @@ def inputs(device, q_len=70, k_len=150, *, batch=1, heads=2, kv_heads=None, dims
     return [torch.randn(batch, *shape).to(device, dtype) for shape in shapes]
 
 
-def problem_of(q, k, v, *, keep=None, bias=None, scale=None, **features):
-    tiles = None if keep is None and bias is None else from_dense(keep, bias, q.shape[2], k.shape[2])
+def problem_of(q, k, v, *, keep=None, bias=None, scale=None, raw=False, **features):
+    tiles = None if raw or (keep is None and bias is None) else from_dense(keep, bias, q.shape[2], k.shape[2])
+    features["keep"] = keep if raw else None
     return Problem(
         q, k, v, q.shape[3] ** -0.5 if scale is None else scale, tiles=tiles, bias=bias, **features
     )
@@ -123,6 +124,17 @@ def patchy(q_len, k_len, device, batch=1, heads=1):
 @pytest.mark.parametrize("dims", [(8, 8), (40, 72), (128, 128), (256, 160)], ids=str)
 def test_dtypes_and_head_sizes(device, dtype, dims):
     check(*inputs(device, 40, 70, heads=1, dims=dims, dtype=dtype))
+
+
+@pytest.mark.parametrize("hopper", [False, True])
+@pytest.mark.parametrize("dims", [(512, 512), (320, 64), (72, 400)], ids=str)
+def test_heads_over_256_with_every_feature(device, monkeypatch, dims, hopper):
+    if device == "cpu" or not hopper:
+        monkeypatch.setattr(tiling, "on_hopper", lambda index: hopper)
+    q, k, v = inputs(device, 70, 140, kv_heads=1, dims=dims)
+    features = {"dropout_p": 0.2, "seed": torch.tensor([7], device=device), "softcap": 5.0}
+    features |= {"bias": torch.randn(1, 1, 70, 140).to(q), "sinks": torch.randn(2, device=device)}
+    check(q, k, v, keep=patchy(70, 140, device), band=Band(upper=90), with_grad_lse=True, **features)
 
 
 @pytest.mark.parametrize("size", [1, 1e-12, 1e12])

@@ -9,6 +9,7 @@ from attention_dispatch.kernels.hopper.backward.producer import Lists
 from attention_dispatch.kernels.hopper.backward.scores import Bias
 from attention_dispatch.kernels.layout import empty_like_rows, padded_width
 from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_unit
+from attention_dispatch.kernels.portable import tiling
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Gradients, Problem
 from attention_dispatch.kernels.runtime.driver import multiprocessors
 from attention_dispatch.kernels.runtime.launch import launch
@@ -39,6 +40,10 @@ def decline(problem: Problem, *, bias_grad: bool = False, deterministic: bool = 
         return "it takes only 16-bit heads of size 128 or less"
     if problem.dropout_p or bias_grad or deterministic:
         return "it has no dropout, no gradient for a bias, and no fixed order of sums"
+    if problem.has_raw_mask:
+        return "it takes masks only as tiles"
+    if problem.key.shape[2] <= TILE_KEYS and tiling.is_short(problem):
+        return "it takes three launches, where one tile of keys needs one"
     batch, heads, q_len, _ = problem.query.shape
     sums_bytes = 4 * batch * heads * (q_len + -q_len % TILE_ROWS) * padded_width(problem)
     if sums_bytes > max(_SUMS_PER_QUERY_BYTE * problem.query.nbytes, _SMALL_SUMS_BYTES):
