@@ -155,13 +155,31 @@ _ARGUMENTS = [
     Case("dropout-causal", "dropout", (m.is_causal, e.dropout(0.25)), (2, 4, 128, 128), procedure=p.dropout),
 ]
 
-_FORWARD = [*_PLAIN, *_LAYOUTS, *_VALUES, *_UNSEEN, *_CAUSAL, *_TENSOR_MASKS, *_STRUCTURED_MASKS, *_ARGUMENTS]
+_decode = partial(Case, shape=(2, 8, 1, 128), k_len=2500, kv_heads=2)
+_SIZES = [
+    Case("short", "plain", shape=(256, 4, 16, 64)),
+    Case("short-dense", "dense", (_DENSE,), (6, 4, 40, 128)),
+    Case("short-bias", "bias", (m.bias,), (6, 4, 49, 32)),
+    Case("short-keys-gqa", "keys", (m.key_mask((90, None)),), (2, 4, 121, 64), kv_heads=2),
+    _decode("decode-long", "lse", lse=True),
+    _decode("decode-static-cache", "keys", (m.key_mask((0, 200), (900, None)),)),
+    _decode("decode-few-queries", "dense", (_DENSE,), shape=(2, 8, 5, 128)),
+    Case("wide-causal-gqa", "causal", (m.is_causal,), (1, 4, 333, 512), kv_heads=2),
+    Case("wide-keys", "keys", (_PADDED,), (1, 2, 333, 320)),
+    Case("narrow-values", "value-dim", (m.is_causal,), (1, 4, 333, 192), value_dim=128),
+]
+
+_FORWARD = [
+    *(*_PLAIN, *_LAYOUTS, *_VALUES, *_UNSEEN, *_CAUSAL),
+    *(*_TENSOR_MASKS, *_STRUCTURED_MASKS, *_ARGUMENTS, *_SIZES),
+]
 # These run a second time with a backward: providers that have none must still be tried without.
 _TRAINED = """
     plain gqa cross lse float32 dim-72 transposed last-stride-2 broadcast-keys
     causal causal-scale causal-gqa causal-float16 causal-fewer-keys bottom-right-fewer-keys window-causal
     keys-gqa dense-empty-row bias documents-causal softcap-tight sinks dropout-causal
     float32-matmul-high unaligned-batch nan-query nan-key unseen-causal
+    short short-dense short-bias short-keys-gqa wide-causal-gqa narrow-values
 """.split()  # noqa: SIM905
 _BY_NAME = {case.name: case for case in _FORWARD}
 _BACKWARD = [
@@ -197,7 +215,8 @@ _BACKWARD = [
 _STREAMS = [
     replace(case, name=f"{prefix}-{case.name}", procedure=procedure, needs_gpu=True)
     for case in (*_FORWARD, *_BACKWARD)
-    if case.name in ("plain", "dense", "documents-causal", "grad-causal", "grad-keys-gqa")
+    if case.name
+    in ("plain", "dense", "documents-causal", "decode-static-cache", "grad-causal", "grad-keys-gqa")
     for prefix, procedure in (("stream", streams.side_stream), ("graph", streams.cuda_graph))
 ]
 

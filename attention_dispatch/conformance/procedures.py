@@ -16,6 +16,7 @@ from attention_dispatch.conformance import edits, mask_edits, reference
 from attention_dispatch.conformance.calls import CaseCall
 from attention_dispatch.conformance.comparison import Comparison, Errors, Results, inputs_unchanged
 from attention_dispatch.conformance.outcomes import Skipped, Wrong
+from attention_dispatch.utils.text import cause_of
 
 # Standard deviations. A fair generator strays this far once in 500 million tries.
 _SIGMAS = 6
@@ -233,6 +234,10 @@ def _attend_to_slices(*padded: torch.Tensor, **arguments: Any) -> Any:
     return attention_dispatch(query, key, value, **arguments)
 
 
+def _negated(x: torch.Tensor) -> torch.Tensor:
+    return -x
+
+
 def compiled_slices(comparison: Comparison) -> Iterator[Errors]:
     """Views that start at odd addresses, made inside a graph, where no check of its inputs sees them."""
     # A copy of the code, since Dynamo keeps eight graphs for a function and then runs it eagerly.
@@ -240,6 +245,12 @@ def compiled_slices(comparison: Comparison) -> Iterator[Errors]:
     # On a CPU, Inductor would need a C++ compiler, and no kernel there minds an address.
     backend = "inductor" if comparison.device.type == "cuda" else "aot_eager"
     compiled = torch.compile(function, backend=backend, dynamic=False)
+    try:
+        torch.compile(FunctionType(_negated.__code__.replace(), globals()), backend=backend)(
+            torch.ones(2, device=comparison.device)
+        )
+    except RuntimeError as error:  # As with no C compiler, or a home that can't be written.
+        raise Skipped(f"torch.compile does not work here ({cause_of(error)})") from error
     for call in comparison.calls():
         call.function = lambda *qkv, **arguments: compiled(*(F.pad(x, (1, 7)) for x in qkv), **arguments)
         yield comparison.compare(call)

@@ -43,13 +43,20 @@ def attention(
 
 
 def attention_by_head(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, keep: torch.Tensor | None
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `attention`, a few heads at a time, for keys too long to hold in float64. `keep` has one head."""
+    """As `attention`, a few heads at a time, for keys too long to hold in float64.
+
+    A bool `mask` has one head, and a bias has them all.
+    """
     group = query.shape[1] // key.shape[1]
     step = max(2**24 // (key[:, 0].numel() * group), 1)
     splits = query.split(step * group, 1), key.split(step, 1), value.split(step, 1)
-    parts = [attention(q, k, v, keep=keep) for q, k, v in zip(*splits, strict=True)]
+    if mask is not None and mask.is_floating_point():
+        biases = mask.split(step * group, 1)
+        parts = [attention(q, k, v, bias=bias) for q, k, v, bias in zip(*splits, biases, strict=True)]
+    else:
+        parts = [attention(q, k, v, keep=mask) for q, k, v in zip(*splits, strict=True)]
     return torch.cat([out for out, _ in parts], 1), torch.cat([lse for _, lse in parts], 1)
 
 
