@@ -13,6 +13,7 @@ from attention_dispatch.backends import native
 from attention_dispatch.backends.lowering.faults import CUDNN_GENERATIONS, CUDNN_WIDEST, is_masked, trains
 from attention_dispatch.backends.lowering.tensors import HALF
 from attention_dispatch.compat.tracing import is_dynamic, is_exporting, is_jit_tracing
+from attention_dispatch.kernels.regimes import FEW_QUERIES, MANY_HEADS, SHORT
 from attention_dispatch.request import Request, is_transformed
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
@@ -23,6 +24,7 @@ PLANNED = True
 DENSE_MASK_SCORES = 2**26
 # From these sizes on, our unmasked kernels beat cuDNN on an H100. Work is query elements times keys.
 LONG_ROWS, LONG_WORK = 2048, 2**34
+TINY = 32
 
 
 class Row(NamedTuple):
@@ -44,9 +46,43 @@ def _is_beyond_cudnn(request: Request) -> bool:
     return request.dtype not in HALF or request.head_dim > CUDNN_WIDEST
 
 
-def _is_slow_on_ours(request: Request) -> bool:
-    widths = request.head_dim, request.value_dim
-    return max(widths) > 128 and (request.needs_grad or min(widths) < 256)
+def _widest(request: Request) -> int:
+    return max(request.head_dim, request.value_dim)
+
+
+def _is_wide(request: Request) -> bool:
+    return request.dtype in HALF and CUDNN_WIDEST < _widest(request) <= 512
+
+
+def _is_many_tiny(request: Request) -> bool:
+    """As a video's frames at each pixel. torch's kernels pad each to a tile of 64 or 128."""
+    if request.dtype not in HALF or _widest(request) > 128 or _is_dynamic(request):
+        return False
+    if torch.compiler.is_compiling() and is_dynamic(request.batch):
+        return False
+    return max(request.q_len, request.k_len) <= TINY and request.batch * request.heads >= MANY_HEADS
+
+
+def _is_faster_on_cudnn(request: Request) -> bool:
+    """A plan must be repaid. A batch that needs no padding suggests a fixed length."""
+    widest, k_len = _widest(request), request.k_len
+    repeats = torch.compiler.is_compiling() or request.batch > 1
+    if request.q_len <= FEW_QUERIES or not (repeats or _is_long(request)):
+        return False
+    if widest > 128:
+        if trains(request):
+            return k_len > SHORT
+        return min(request.head_dim, request.value_dim) < 256 or k_len < 1024
+    if trains(request) or not request.band.is_open or k_len <= 64:
+        return False
+    return k_len < 512 if widest > 96 else request.query.numel() * k_len < 4 * LONG_WORK
+
+
+def _is_unproven(request: Request) -> bool:
+    """Masked calls on which the code for other GPUs is not clearly ahead of torch's."""
+    if request.structure is not None or not request.band.is_plain or not is_masked(request):
+        return False
+    return request.dtype not in HALF or _widest(request) > (256 if request.needs_grad else 128)
 
 
 def _is_dynamic(request: Request) -> bool:
@@ -106,21 +142,40 @@ EVERY_GPU = (
         "is being exported", lambda r: is_exporting(), ("native", "triton"), "the program then loads anywhere"
     ),
     Row(
-        "has a mask other than is_causal",
-        is_masked,
-        ("triton", "native_efficient"),
-        "hidden tiles are skipped, and cuDNN gets some masks wrong",
+        f"has {MANY_HEADS:,} or more heads in all, of up to {TINY} tokens",
+        _is_many_tiny,
+        ("triton", "native"),
+        "our tiles fit them",
     ),
+)
+_MASKED = Row(
+    "has a mask other than is_causal",
+    is_masked,
+    ("triton", "native_efficient"),
+    "hidden tiles are skipped, and cuDNN gets some masks wrong",
+)
+_UNPROVEN = Row(
+    "has a mask tensor, and is in float32 or has heads over 128 (with gradients, over 256)",
+    _is_unproven,
+    ("native_efficient", "triton"),
+    "our code for this GPU is not clearly ahead there",
 )
 _BEYOND_CUDNN = Row(
     "is not in 16 bits, or has heads over 256", _is_beyond_cudnn, _SDPA_FIRST, "SDPA won't pick cuDNN"
 )
 HOPPER = (
+    _MASKED,
+    Row(
+        "has 16-bit heads over 256, up to 512",
+        _is_wide,
+        ("triton", "native"),
+        "SDPA has no fast kernel for them",
+    ),
     _BEYOND_CUDNN,
     Row("is compiled with dynamic lengths", _is_dynamic, _OURS_FIRST, _NEW_SHAPES),
     Row(
-        "is long, with heads over 128, and is not a forward at 256",
-        lambda r: _is_slow_on_ours(r) and _is_long(r),
+        "is long, a batch or compiled, and of a kind that cuDNN runs faster",
+        _is_faster_on_cudnn,
         ("native", "native_cudnn", *_OURS_FIRST),
         "we have no kernel as fast as cuDNN's",
     ),
@@ -130,10 +185,11 @@ HOPPER = (
         _SDPA_FIRST,
         "cuDNN is as fast, and plans the one shape once",
     ),
-    Row("has one query", lambda r: r.q_len == 1, _FLASH_FIRST, _NEW_SHAPES),
     Row("is any other", lambda r: True, _OURS_FIRST, f"they are as fast or faster, and {_NEW_SHAPES}"),
 )
 BLACKWELL = (
+    _UNPROVEN,
+    _MASKED,
     _BEYOND_CUDNN,
     Row("is compiled with dynamic lengths", _is_dynamic, ("flash_4", *_FLASH_FIRST), _NEW_SHAPES),
     Row(
@@ -144,7 +200,7 @@ BLACKWELL = (
     ),
     Row("is any other", lambda r: True, ("flash_4", *_FLASH_FIRST), _NEW_SHAPES),
 )
-OTHER_GPUS = (ELSEWHERE._replace(providers=_SDPA_FIRST),)
+OTHER_GPUS = _UNPROVEN, _MASKED, ELSEWHERE._replace(providers=_SDPA_FIRST)
 
 
 def rows_for(generation: int) -> tuple[Row, ...]:

@@ -69,7 +69,7 @@ def test_keys_expanded_over_the_heads_under_a_causal_mask(hopper, dtype):
 
 
 def test_32_bit_offsets_until_the_release_that_widened_them(hopper):
-    q, mask = strided((1, 1, 66048, 512)), strided((1, 1, 66048, 66048), dtype=torch.bool)
+    q, mask = strided((1, 1, 66048, 520)), strided((1, 1, 66048, 66048), dtype=torch.bool)
     assert choice(q, q, mask) == choice(q, q, dropout_p=0.1) == "native_math"
     faults._TORCH = 2, 14
     assert (choice(q, q, mask), choice(q, q, dropout_p=0.1)) == ("native_efficient", "native")

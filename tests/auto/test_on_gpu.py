@@ -32,7 +32,7 @@ def test_decoding_runs_alike_whatever_came_before():
         for k_len in [*range(95, 110)] * 2:
             qkv = make(1, k_len)
             assert_close("triton", {"out": attention_dispatch(*qkv)}, expected(*qkv))
-    assert {call.provider for call in calls} == {"native_flash"}
+    assert {call.provider for call in calls} == {"triton"}
 
 
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"])

@@ -27,10 +27,10 @@ def hopper():
         yield
 
 
-def explained(q_len, k_len, *, dim=128, dtype=torch.bfloat16, grad=False, masked=False, **arguments):
+def explained(q_len, k_len, *, batch=1, dim=128, dtype=torch.bfloat16, grad=False, masked=False, **arguments):
     with FakeTensorMode():
         q, k = (
-            torch.empty(1, 24, n, dim, dtype=dtype, device="cuda:0").requires_grad_(grad)
+            torch.empty(batch, 24, n, dim, dtype=dtype, device="cuda:0").requires_grad_(grad)
             for n in (q_len, k_len)
         )
         keep = torch.empty(1, 1, q_len, k_len, dtype=torch.bool, device="cuda:0") if masked else None
@@ -45,15 +45,35 @@ def chosen(*sizes, **call):
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("sizes", [(1, 4096), (4, 4096), (128, 128), (704, 704), (32768, 512), (4096, 4096)])
 def test_on_hopper_eager_calls_reach_cudnn_only_where_we_have_no_good_kernel(sizes, dim, grad):
-    expected = "native_flash" if sizes[0] == 1 else "triton"
+    expected = "triton"
     if dim == 256 and sizes == (4096, 4096) and grad:
         expected = "native_cudnn"
+    if dim == 64 and sizes == (4096, 4096) and not grad:
+        expected = "native"
     assert chosen(*sizes, dim=dim, grad=grad) == expected
     assert chosen(4096, 4096, dim=192) == "native"
 
 
+def test_on_hopper_a_batch_goes_to_cudnn_where_that_is_faster():
+    assert chosen(197, 197, batch=8, dim=64) == chosen(4096, 77, batch=2) == "native"
+    assert chosen(512, 512, batch=2, dim=256) == "native"
+    for ours in ({"grad": True}, {"is_causal": True}, {"masked": True}):
+        assert chosen(197, 197, batch=8, dim=64, **ours) == "triton"
+    assert chosen(1, 1500, batch=8, dim=64) == chosen(1024, 1024, batch=8) == "triton"
+    assert chosen(4096, 4096, batch=4, dim=64) == chosen(128, 128, dim=512) == "triton"
+
+
+@pytest.mark.parametrize("generation", [80, 89, 100])
+def test_other_gpus_get_our_kernels_only_where_they_are_clearly_ahead(generation):
+    request._generations[0] = generation
+    assert chosen(16, 16, batch=64) == chosen(704, 704, dim=256, masked=True, grad=True) == "triton"
+    assert chosen(16, 16) != "triton" and chosen(704, 704, dim=512) == "native"
+    for unproven in ({"dim": 256}, {"dtype": torch.float32}):
+        assert chosen(704, 704, masked=True, **unproven) == "native_efficient"
+
+
 def test_what_cudnn_would_not_get_stays_on_sdpa():
-    assert chosen(4096, 4096, dtype=torch.float32) == chosen(128, 128, dim=512) == "native"
+    assert chosen(4096, 4096, dtype=torch.float32) == chosen(128, 128, dim=520) == "native"
     for generation in (80, 89, 120):
         request._generations[0] = generation
         assert chosen(4096, 4096) == chosen(1, 500) == chosen(704, 704, grad=True) == "native"
@@ -94,16 +114,16 @@ def test_switching_off_one_of_torchs_kernels_removes_only_that_kernel():
         assert chosen(4096, 4096) == chosen(704, 704, masked=True) == "triton"
         assert chosen(4096, 4096, dim=256, grad=True) == "native"
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        assert (chosen(4096, 4096), chosen(1, 500)) == ("triton", "native_flash")
+        assert chosen(4096, 4096) == chosen(704, 704, dtype=torch.float32) == "triton"
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        found = explained(1, 500)
-        assert found.provider == "triton" and "switch" in found.passed_over["native_flash"]
+        found = explained(704, 704, dim=520, masked=True)
+        assert found.provider == "native_math" and "switch" in found.passed_over["native_efficient"]
     with sdpa_kernel(SDPBackend.MATH):
         assert chosen(4096, 4096) == chosen(704, 704, masked=True) == "native"
 
 
 def test_explain_gives_the_row_and_everyone_passed_over():
-    found = explained(704, 704, dim=512, masked=True, provider="fp8", attention_kwargs={"min_seq": 0})
+    found = explained(704, 704, dim=520, masked=True, provider="fp8", attention_kwargs={"min_seq": 0})
     assert (found.provider, list(found.declined), list(found.passed_over)) == (
         "native_efficient",
         ["fp8"],
