@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from attention_dispatch import record
 from attention_dispatch.bench.results import Measurement, Pass
 from attention_dispatch.errors import ProviderUnavailable, UnsupportedCall
-from attention_dispatch.utils.timing import time_alternately
+from attention_dispatch.utils.timing import as_graph, time_alternately
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Trial:
     """A workload with its tensors made.
 
     `error(result, grad_out)` judges the output, or where there is a `grad_out` the first input's gradient.
+    With `eager_and_graph`, it is timed back to back as "NAME-eager", and replayed as "NAME-graph".
     """
 
     workload: str
@@ -44,7 +45,8 @@ class Trial:
     grad_out: Tensor
     forward_flops: float
     contenders: Sequence[Contender]
-    error: Callable[[Tensor, Tensor | None], float]
+    error: Callable[[Tensor, Tensor | None], float | None]
+    eager_and_graph: bool = False
 
 
 # FlashAttention's convention: the backward's five products against the forward's two.
@@ -63,9 +65,26 @@ def measure(trial: Trial, passes: Pass, *, budget_s: float, rounds: int) -> list
         result, peak_bytes = with_peak_bytes(step, device)
         fields[name] |= {"peak_mib": peak_bytes / 2**20, "error": trial.error(result, grad_out)}
         del result
-    for name, timing in time_alternately(steps, device, budget_s=budget_s, rounds=rounds).items():
-        fields[name] |= timing._asdict()
-    return measurements(trial, passes, fields)
+
+    def timed(
+        named: Trial, calls: Mapping[str, Callable[[], object]], queued: bool = False
+    ) -> list[Measurement]:
+        timings = time_alternately(calls, device, budget_s=budget_s, rounds=rounds, back_to_back=queued)
+        figures = {name: timing._asdict() for name, timing in timings.items()}
+        return measurements(
+            named, passes, {name: own | figures.get(name, {}) for name, own in fields.items()}
+        )
+
+    if not trial.eager_and_graph:
+        return timed(trial, steps)
+    found = timed(replace(trial, workload=f"{trial.workload}-eager"), steps, queued=True)
+    graphs = {}
+    for name, step in steps.items():
+        try:
+            graphs[name] = as_graph(step, device)
+        except UnsupportedCall as error:
+            fields[name] = {"status": "declined", "reason": str(error)}
+    return found + timed(replace(trial, workload=f"{trial.workload}-graph"), graphs)
 
 
 def measurements(trial: Trial, passes: Pass, fields: Fields) -> list[Measurement]:

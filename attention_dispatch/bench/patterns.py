@@ -33,8 +33,7 @@ def hole(batch: int, length: int, device: torch.device) -> Pattern:
 def padded(batch: int, length: int, device: torch.device) -> Pattern:
     """Right padding, with lengths that rise evenly over the batch."""
     lengths = (torch.arange(1, batch + 1, device=device) * length // batch).clamp_min(1)
-    keep = torch.arange(length, device=device) < lengths[:, None]
-    return Pattern(lambda b, q_idx, k_idx: keep[b, k_idx], lambda: masks.key_padding(keep))
+    return _by_key(torch.arange(length, device=device) < lengths[:, None])
 
 
 def causal_padded(batch: int, length: int, device: torch.device) -> Pattern:
@@ -63,4 +62,45 @@ def window(batch: int, length: int, device: torch.device) -> Pattern:
     )
 
 
-PATTERNS = {hyphenated(one.__name__): one for one in (causal, hole, padded, causal_padded, packed, window)}
+def _by_key(keep: torch.Tensor) -> Pattern:
+    return Pattern(lambda b, q_idx, k_idx: keep[b, k_idx], lambda: masks.key_padding(keep))
+
+
+def _ragged_keys(batch: int, length: int, device: torch.device) -> torch.Tensor:
+    lengths = torch.linspace(length, 0.6 * length, batch, device=device).ceil()
+    return torch.arange(length, device=device) < lengths[:, None]
+
+
+def ragged(batch: int, length: int, device: torch.device) -> Pattern:
+    """Right padding of up to two fifths."""
+    return _by_key(_ragged_keys(batch, length, device))
+
+
+def left_ragged(batch: int, length: int, device: torch.device) -> Pattern:
+    return _by_key(_ragged_keys(batch, length, device).flip(1))
+
+
+def all_kept(batch: int, length: int, device: torch.device) -> Pattern:
+    return _by_key(torch.ones(batch, length, dtype=torch.bool, device=device))
+
+
+def first_quarter(batch: int, length: int, device: torch.device) -> Pattern:
+    """A static cache that is a quarter full."""
+    return _by_key((4 * torch.arange(length, device=device) < length).expand(batch, -1))
+
+
+PATTERNS = {
+    hyphenated(one.__name__): one
+    for one in (
+        causal,
+        hole,
+        padded,
+        causal_padded,
+        packed,
+        window,
+        ragged,
+        left_ragged,
+        all_kept,
+        first_quarter,
+    )
+}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.utils.text import hyphenated, suggest
@@ -12,6 +13,8 @@ class Workload:
     """`shape` is the query's. `mask` names one of `patterns.PATTERNS`.
 
     Providers get the mask as a bool tensor, or as `is_causal`, unless it is `structured`. SDPA always does.
+    A `biased` call has a bias as large as its scores instead. An `everyday` one has inputs stored as
+    (batch, length, heads, dim), as models make them, and is timed eagerly and in a CUDA graph.
     """
 
     name: str
@@ -20,6 +23,11 @@ class Workload:
     k_len: int | None = None
     mask: str | None = None
     structured: bool = False
+    biased: bool = False
+    value_dim: int | None = None
+    dropout_p: float = 0.0
+    dtype: str = "bfloat16"
+    everyday: bool = False
 
     @property
     def key_shape(self) -> tuple[int, int, int, int]:
@@ -34,6 +42,9 @@ class Workload:
             parts.append("is_causal")
         elif self.mask:
             parts.append(f"{'structured' if self.structured else 'dense'} {self.mask} mask")
+        parts += [f"value dim {self.value_dim}"] if self.value_dim else []
+        parts += ["full bias"] if self.biased else []
+        parts += [f"dropout {self.dropout_p}"] if self.dropout_p else []
         return ", ".join(parts)
 
 
@@ -64,6 +75,27 @@ _MAIN = [
     Workload("decode", (8, 32, 1, 128), kv_heads=8, k_len=4096),
     Workload("length-128", (8, 16, 128, 128)),
 ]
+_everyday = partial(Workload, everyday=True)
+_DECODE = (1, 32, 1, 128)
+_EVERYDAY = [
+    _everyday("decode-short", _DECODE, kv_heads=8, k_len=2048),
+    _everyday("decode-masked", _DECODE, kv_heads=8, k_len=32768, mask="all-kept"),
+    _everyday("decode-static", _DECODE, kv_heads=8, k_len=32768, mask="first-quarter"),
+    _everyday("decode-batch", (8, 32, 1, 128), k_len=1000, mask="left-ragged"),
+    _everyday("bert", (32, 12, 128, 64), mask="ragged", dropout_p=0.1),
+    _everyday("minilm", (64, 12, 40, 32), mask="ragged", dtype="float16"),
+    _everyday("temporal", (4096, 8, 16, 64), dtype="float16"),
+    _everyday("vit", (256, 12, 197, 64)),
+    _everyday("gpt2", (16, 12, 1024, 64), mask="causal"),
+    _everyday("t5", (1, 64, 512, 64), biased=True),
+    _everyday("sam", (1, 16, 4096, 80), biased=True),
+    _everyday("sd15", (2, 8, 4096, 40), dtype="float16"),
+    _everyday("sdxl-cross", (2, 10, 4096, 64), k_len=77, dtype="float16"),
+    _everyday("mla", (1, 32, 4096, 192), value_dim=128, mask="causal"),
+    _everyday("gemma-256", (2, 16, 4096, 256), kv_heads=8, mask="causal"),
+    _everyday("gemma-512", (1, 8, 4096, 512), kv_heads=2, mask="causal"),
+    _everyday("vae", (1, 1, 16384, 512)),
+]
 _CROSSOVER = [Workload(f"crossover-{n}", (1, 24, n, 128)) for n in (256, 512, 1024, 1536, 2048, 3072)]
 _SMALL = [
     Workload("small-plain", (1, 4, 512, 64)),
@@ -73,6 +105,7 @@ _SMALL = [
 
 GROUPS = {
     "main": _MAIN,
+    "everyday": _EVERYDAY,
     "structured": _STRUCTURED,
     "structured-padded": _STRUCTURED_PADDED,
     "flux-lengths": [*_SHORTER_FLUX, _FLUX],

@@ -19,7 +19,7 @@ COMMANDS = {
     "list": ("listing", "show each provider with its version, or why it can't be used"),
     "verify": ("verify", "check each usable provider against float64"),
     "bench": ("bench", "time providers against SDPA"),
-    "tune": ("tune", "run a script, and save the fastest provider for each of its calls"),
+    "tune": ("tune", "save the fastest provider for each of a script's calls, or of the everyday ones"),
     "plot-mask": ("plot_mask", "draw a mask with its empty, partial and full tiles"),
     "run": ("run", "start an unchanged script with the dispatcher installed"),
 }

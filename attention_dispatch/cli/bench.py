@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         type=lambda text: _DTYPES.get(hyphenated(text), hyphenated(text)),
         choices=_DTYPES.values(),
-        help="default: bfloat16 on a GPU, float32 on a CPU",
+        help="default: on a GPU the workload's, which is mostly bfloat16; on a CPU float32",
     )
 
     add = parser.add_argument_group("a shape of your own").add_argument
@@ -149,7 +149,7 @@ def _trials(args: argparse.Namespace, device: torch.device) -> runner.Trials:
             resolve(candidate.provider, candidate.options)  # Checks the name, the package and the options.
     else:
         field = candidates.unless_named(references=not on_gpu)  # They take seconds on the GPU's workloads.
-    return {one.name: partial(softmax.prepare, one, field, device, dtype) for one in chosen}
+    return {one.name: partial(softmax.prepare, one, field, device, args.dtype and dtype) for one in chosen}
 
 
 def _own_workload(shape: tuple[int, int, int, int], args: argparse.Namespace) -> workloads.Workload:
@@ -171,7 +171,7 @@ def stored_results(args: argparse.Namespace) -> Results:
     if args.workloads:
         names = set(map(hyphenated, split_commas(args.workloads)))
         names |= {one.name for group in names for one in workloads.GROUPS.get(group, [])}
-        kept = [one for one in kept if one.workload in names]
+        kept = [one for one in kept if {one.workload, re.sub("-(eager|graph)$", "", one.workload)} & names]
     if args.providers:
         labels = {candidate.label for candidate in candidates.parse(args.providers)}
         kept = [one for one in kept if one.contender in labels or one.contender in one.speedups]

@@ -19,11 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_script_arguments(parser)
 
 
-def add_script_arguments(parser: argparse.ArgumentParser) -> None:
+def add_script_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
-    parser.add_argument(
+    script = parser.add_argument(
         "script", nargs=argparse.PARSER, metavar="SCRIPT", help="a Python file, then its own arguments"
     )
+    script.required = required
 
 
 def main(args: argparse.Namespace) -> int:

@@ -34,18 +34,26 @@ def time_alternately(
     rounds: int = ROUNDS,
     calls: int | None = None,
     head_start_ms: float = 0.0,
+    back_to_back: bool = False,
 ) -> dict[str, Timing]:
     """Times callables that have each run once already, so that nothing is left to compile.
 
     They take turns, since a GPU's clock drifts with its temperature. Each gets about `budget_s` in all, but
     at least one call a round. `calls` fixes the calls a round instead, as collectives need on every rank.
     With `head_start_ms` the GPU idles that long before each call, so that Python's time does not show.
+    `back_to_back` takes the wall clock over a round's calls instead, with warm caches, so that it all shows.
     """
     on_gpu = device.type == "cuda"
     flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device) if on_gpu else None
+
+    def turn(call: Callable[[], object], count: int) -> tuple[float, float]:
+        if back_to_back and on_gpu:
+            return _by_wall_clock(call, count, device)
+        return _turn(call, count, flush, head_start_ms)
+
     counts = {}
     for name, call in contenders.items():
-        ms, host_ms = _turn(call, 1, flush, head_start_ms)
+        ms, host_ms = turn(call, 1)
         fitting = int(1e3 * budget_s / rounds / (max(ms, host_ms) + head_start_ms))
         counts[name] = calls or min(max(fitting, 1), _MOST_CALLS)
 
@@ -53,7 +61,7 @@ def time_alternately(
     turns: dict[str, list[tuple[float, float]]] = {name: [] for name in order}
     for _ in range(rounds):
         for name in order:
-            turns[name].append(_turn(contenders[name], counts[name], flush, head_start_ms))
+            turns[name].append(turn(contenders[name], counts[name]))
         shuffler.shuffle(order)  # Whoever follows a power-hungry kernel finds the clock lowered.
 
     timings = {}
@@ -86,6 +94,34 @@ def _turn(
             end.record(stream)
     stream.synchronize()
     return statistics.median(start.elapsed_time(end) for start, end in events), statistics.median(host_ms)
+
+
+def _by_wall_clock(call: Callable[[], object], count: int, device: torch.device) -> tuple[float, float]:
+    """The mean milliseconds of `count` calls: until the GPU is done, and until they are queued."""
+    with torch.autograd.set_multithreading_enabled(False):
+        call()
+        torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        queued = time.perf_counter()
+        torch.cuda.synchronize(device)
+    return 1e3 * (time.perf_counter() - start) / count, 1e3 * (queued - start) / count
+
+
+def as_graph(call: Callable[[], object], device: torch.device) -> Callable[[], None]:
+    """What replays it. `torch.cuda.graph` would first collect garbage, which takes longer than the timing."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(stream), torch.autograd.set_multithreading_enabled(False):
+        call()
+        stream.synchronize()
+        graph.capture_begin()
+        try:
+            call()
+        finally:
+            graph.capture_end()
+    return graph.replay
 
 
 def _host_ms(call: Callable[[], object]) -> float:

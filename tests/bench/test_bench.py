@@ -41,6 +41,20 @@ def test_contenders_take_turns_in_a_changing_order():
     assert timings["a"].ms == sorted(timings["a"].rounds_ms)[2]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_everyday_calls_are_judged_and_on_a_gpu_timed_in_two_ways(tmp_path, monkeypatch, capsys, device):
+    call = workloads.Workload("own", (2, 2, 24, 16), biased=True, value_dim=8, everyday=True)
+    monkeypatch.setitem(workloads.GROUPS, "everyday", [call])
+    path, chosen = str(tmp_path / "results.json"), ["--workloads", "everyday", "--providers", "auto"]
+    assert main(["bench", *chosen, "--device", device, "--budget", "0.001", "--json", path]) == 0
+    found = read_versioned(tmp_path / "results.json", Results).measurements
+    names = {"own"} if device == "cpu" else {"own-eager", "own-graph"}
+    assert {one.workload for one in found} == names and all(0 < one.error < 0.01 for one in found)
+    capsys.readouterr()
+    assert main(["bench", "--from", path, *chosen]) == 0
+    assert capsys.readouterr().out.count("full bias") == 2 * len(names)
+
+
 def test_both_passes_are_measured_against_sdpa_and_float64(tmp_path, capsys):
     found = bench(tmp_path, "--providers", "Native-Math,auto", "--mask", "causal", "--kv-heads", "2")
     assert {name for name, _ in found} == {"sdpa", "native_math", "auto"}

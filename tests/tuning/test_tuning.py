@@ -23,6 +23,7 @@ from attention_dispatch import (
 from attention_dispatch.auto.table import load
 from attention_dispatch.auto.tuning_file import Machine
 from attention_dispatch.backends import native_math
+from attention_dispatch.bench.workloads import GROUPS, Workload
 from attention_dispatch.cli import main
 from attention_dispatch.request import Result
 from attention_dispatch.scope.state import state
@@ -325,6 +326,16 @@ def test_the_command_stops_an_endless_script(path, times, installed, capsys, mon
     assert (call["query"], call["count"], call["best"]) == ([1, 2, 7, 8], 3, "times_1")
     assert f"ATTN_TUNING_FILE={path}" in capsys.readouterr().out
     assert main(["tune", "--out", str(script), str(script)]) == 2 and "not JSON" in capsys.readouterr().err
+
+
+def test_with_no_script_the_command_tunes_on_the_benchmarks_calls(path, probes, monkeypatch, capsys):
+    calls = [Workload("a", (1, 2, 9, 8), mask="ragged"), Workload("b", (1, 2, 1, 8), k_len=20)]
+    monkeypatch.setitem(GROUPS, "everyday" if torch.cuda.is_available() else "small", calls)
+    assert main(["tune", "--out", str(path), "--providers", "times_1"]) == 0
+    (machine,) = json.loads(path.read_text())["machines"]
+    found = {(call["query"][2], "grad" in call["features"]) for call in machine["calls"]}
+    assert found == {(9, False), (9, True), (1, False)}
+    assert main(["tune", "--max-error", "0.1"]) == 2 and "name its script" in capsys.readouterr().err
 
 
 def test_a_host_bound_provider_counts_as_slow(path, probes, monkeypatch):
