@@ -39,9 +39,25 @@ def start_scores(q: gl.tensor, keys: Pipeline, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _add_in_order(total: gl.tensor | None, terms: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    """Adds (ROWS, 8, COUNT) `terms` one after another.
+
+    Triton 3.8 sums in a tree. ptxas then leaves additions until the exponentials are done, with nothing
+    to hide them.
+    """
+    if COUNT == 1:
+        term = gl.convert_layout(terms.reshape([ROWS, 8]), accumulator_layout(8, 16), assert_trivial=True)
+        return term if total is None else total + term
+    else:
+        first, second = gl.split(terms.reshape([ROWS, 8, 2, COUNT // 2]).permute([0, 1, 3, 2]))
+        return _add_in_order(_add_in_order(total, first, COUNT // 2), second, COUNT // 2)
+
+
+@gluon.jit
 def _thread_sums(weights: gl.tensor) -> gl.tensor:
     """Each thread's part of its rows' sums. The four parts of a row are added once, after the last tile."""
-    sums = gl.sum(gl.sum(weights.reshape([ROWS, KEYS // 8, 4, 2]), 1), 2)
+    pairs = _add_in_order(None, weights.reshape([ROWS, KEYS // 8, 8]).permute([0, 2, 1]), KEYS // 8)
+    sums = gl.sum(pairs.reshape([ROWS, 4, 2]), 2)
     return gl.convert_layout(sums, quad_layout(), assert_trivial=True)
 
 
@@ -132,8 +148,6 @@ def consume_exact(
                 # Waiting here lets the packing fill the gaps between the exponentials.
                 acc = warpgroup_mma_wait(0, deps=[acc])
                 release(values, step)
-                if CONFIG.early_release:  # This wait is over already, but its branch pins the release.
-                    wait_ready(keys, step + 2, position + 1 < end)
                 weights, row_scale, running = softmax_step(scored, running, rules)
                 p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
                 step += 1

@@ -8,12 +8,12 @@ from attention_dispatch.kernels.portable import tiling
 from attention_dispatch.kernels.problem import Problem
 
 CONFIGS = {
-    64: Config(64, 2, 4, 4, min_saving=10, overlap=True, query_in_registers=True, early_release=True),
+    64: Config(64, 2, 4, 4, min_saving=10, overlap=True, query_in_registers=True),
     128: Config(128, 2, 3, 2, min_saving=7, overlap=True, query_in_registers=True),
     256: Config(256, 2, 1, 1, min_saving=5, overlap=False),
 }
 # A third warpgroup gains 14% on long rows. Under a mask its taller blocks lose up to 25%.
-_UNMASKED_64 = CONFIGS[64]._replace(groups=3, query_in_registers=False, early_release=False)
+_UNMASKED_64 = CONFIGS[64]._replace(groups=3, query_in_registers=False)
 
 
 def decline_any_forward(problem: Problem) -> str | None:

@@ -50,8 +50,7 @@ class Config(NamedTuple):
     """`groups` warpgroups take 64 rows each. The last wave is split if that saves `min_saving` tiles.
 
     With `overlap`, a warpgroup starts the next tile's scores with this tile's output. That takes registers,
-    and so does `query_in_registers`. With `early_release`, the values are freed before the softmax, past
-    which ptxas may otherwise sink that.
+    and so does `query_in_registers`.
     """
 
     width: int
@@ -61,7 +60,6 @@ class Config(NamedTuple):
     min_saving: int
     overlap: bool
     query_in_registers: bool = False
-    early_release: bool = False
 
 
 @gluon.jit
