@@ -86,10 +86,10 @@ def support_row(name):
         return adapter.decline(request, options) is None
 
     dtypes = [label for label, dtype in DTYPES.items() if takes(causal_call(dtype=dtype))]
-    widest = max(dim for dim in (64, 128, 192, 256, 512) if takes(causal_call(dim)))
+    widest = max(dim for dim in (64, 128, 192, 256, 512, 1024) if takes(causal_call(dim)))
     title = f"`{name}`" + (" (lossy)" if provider.lossy else "")
     marks = ["✓" if takes(request) else "" for request in probes().values()]
-    return [title, " ".join(dtypes), "any" if widest == 512 else str(widest), *marks]
+    return [title, " ".join(dtypes), "any" if widest == 1024 else str(widest), *marks]
 
 
 def real_runs(name):

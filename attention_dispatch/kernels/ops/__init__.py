@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attention_dispatch.compat.guards import is_lazy
 from attention_dispatch.compat.torch_names import dispatch_mode_count, is_deterministic
-from attention_dispatch.compat.tracing import is_dynamic
+from attention_dispatch.compat.tracing import is_dynamic, is_exporting
 from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.ops import eager, flops, library, programs
 from attention_dispatch.kernels.ops.passes import Backward, Operands, Settings
@@ -48,7 +48,7 @@ def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) ->
         flops.teach_counters()
     stacked = _stacks(request, qk)
     shape = _tile_shape(request, qk, _stacked(request.query, request.key) if stacked else request.query)
-    through_op = partial(library.attend, _settings(request, shape, qk, repair_tau), request.needs_grad)
+    through_op = partial(library.attend, _settings(request, shape, qk, repair_tau), _may_train(request))
     out, lse = _with_fitting(through_op, stacked, *request.tensors)
     return Result(out, lse if request.return_lse else None)
 
@@ -79,23 +79,22 @@ def _settings(request: Request, shape: tuple[int, ...], qk: str | None, repair_t
     return Settings(shape, request.band, request.scale, request.softcap, request.dropout_p, qk, repair_tau)
 
 
+def _may_train(request: Request) -> bool:
+    """An exported program may be trained, whatever it was traced with."""
+    return request.needs_grad or is_exporting()
+
+
 def _tile_shape(request: Request, qk: str | None, query: Tensor) -> tuple[int, ...]:
     """Of the mask tensors' analysis, or () to leave them to the pass."""
-    keep, bias, trains, q_len, k_len = (
-        request.keep,
-        request.bias,
-        request.needs_grad,
-        query.shape[2],
-        request.k_len,
-    )
+    keep, bias, q_len, k_len = request.keep, request.bias, query.shape[2], request.k_len
     if keep is None and bias is None:
         return ()
     if qk is not None or request.structure is not None:
         raw = False
     elif torch.compiler.is_compiling() and (is_dynamic(q_len) or is_dynamic(k_len)):
-        raw = not trains  # Comparing the lengths would tie the graph to them.
+        raw = not _may_train(request)  # Comparing the lengths would tie the graph to them.
     else:
-        raw = reads_masks_directly(query, k_len, keep, bias, trains)
+        raw = reads_masks_directly(query, k_len, keep, bias, _may_train(request))
     return () if raw else tile_shape(keep, bias, q_len, k_len)
 
 

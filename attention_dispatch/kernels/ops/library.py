@@ -88,7 +88,10 @@ def attend(
         list(tile_shape(keep, bias, q_len, k_len)) if analysed or structure is not None else [],
     )
     if keep is not None and not shape:
-        tiles = compact(keep).clone(memory_format=torch.contiguous_format) if trains else keep
+        # The backward needs a copy, and Inductor would drop a plain `clone`.
+        tiles = (
+            torch.ops.attention_dispatch.mask_tiles(compact(keep), None, [], q_len, k_len) if trains else keep
+        )
     elif shape:
         values, alone = None if bias is None else bias.detach(), rule is None and band.is_open
         tiles = torch.ops.attention_dispatch.mask_tiles(keep, values, shape, q_len, k_len, alone)
@@ -101,14 +104,17 @@ def attend(
 def _empty_tiles(keep: Tensor | None, bias: Tensor | None, shape: list[int], *_: Any) -> Tensor:
     source = bias if keep is None else keep
     assert source is not None
-    return empty_flat(shape, source)
+    return empty_flat(shape, source) if shape else source.new_empty(source.shape)
 
 
 @torch.library.custom_op("attention_dispatch::mask_tiles", mutates_args=())
 def _mask_tiles(
     keep: Tensor | None, bias: Tensor | None, shape: list[int], q_len: int, k_len: int, alone: bool = False
 ) -> Tensor:
+    """With no `shape`, a copy of `keep`."""
     flat = _empty_tiles(keep, bias, shape)
+    if keep is not None and not shape:
+        return flat.copy_(keep)
     try:
         with torch.cuda.device_of(flat):
             from_dense(keep, bias, q_len, k_len, unflattened(flat, shape), alone=alone)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from attention_dispatch import explain
+from attention_dispatch import attention_dispatch, attention_provider, explain
 from attention_dispatch.kernels import regimes
 from attention_dispatch.kernels.ops import programs
 from attention_dispatch.kernels.portable import backward, decode, forward, short_backward
@@ -152,8 +152,13 @@ def test_a_bias_as_large_as_the_scores_is_read_as_it_is(device, launched):
     check(q, k, v, bias=torch.randn(1, 2, 70, 300).to(q), band=CAUSAL, raw=True)
 
 
-@pytest.mark.parametrize("through_op", [False, True])
-def test_the_mask_may_change_before_the_backward(device, through_op):
+class Attention(torch.nn.Module):
+    def forward(self, q, k, v, keep):
+        return attention_dispatch(q, k, v, keep.expand(2, 1, 20, 30), provider="triton")
+
+
+@pytest.mark.parametrize("route", ["eager", "op", "inductor", "export"])
+def test_the_mask_may_change_before_the_backward(device, route):
     torch.manual_seed(0)
     qkv = [x.requires_grad_() for x in inputs(device, 20, 30, batch=2, dtype=torch.float32)]
     keep, leaves = (
@@ -161,8 +166,12 @@ def test_the_mask_may_change_before_the_backward(device, through_op):
         [x.detach().double().requires_grad_() for x in qkv],
     )
     expected = torch.autograd.grad(reference.attention(*leaves, keep=keep.clone())[0].sum(), leaves)
-    with FlopCounterMode(display=False) if through_op else torch.enable_grad():
-        out = run("triton", *qkv, keep.expand(2, 1, 20, 30))
+    attend = torch.compile(Attention(), fullgraph=True) if route == "inductor" else Attention()
+    if route == "export":
+        attend = torch.export.export(attend, (*[x.detach() for x in qkv], keep)).module()
+    mode = FlopCounterMode(display=False) if route == "op" else torch.enable_grad()
+    with mode, attention_provider("triton", fallback="error"):
+        out = attend(*qkv, keep)
     keep.fill_(True)
     for found, wanted in zip(torch.autograd.grad(out.sum(), qkv), expected, strict=True):
         assert relative_error(found, wanted) < 1e-5
