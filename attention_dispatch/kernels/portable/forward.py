@@ -51,7 +51,7 @@ def forward(problem: Problem, want_lse: bool) -> tuple[torch.Tensor, torch.Tenso
 def fill(problem: Problem, out: torch.Tensor, lse: torch.Tensor, only: torch.Tensor | None = None) -> None:
     """`only`, contiguous (batch, kv_heads), is zero for the heads to leave as they are."""
     batch, heads, q_len, _ = problem.query.shape
-    tiles = tiling.choose_forward(problem)
+    tiles = tiling.choose_forward(problem) if only is None else tiling.choose(problem).forward
     qkv = split(*problem[:3]) if tiling.splits(problem) else problem[:3]
     launch(
         _forward,

@@ -154,12 +154,12 @@ def test_a_structured_mask_is_analysed_once(make, device, launched, provider):
 
 
 def test_a_dense_mask_is_analysed_once_for_both_passes_and_never_stale(make, device, launched):
-    qkv, keep = make(), documents(40, device)[1]
+    qkv, keep = make(k_len=260), torch.rand(40, 260, device=device) < 0.7  # Short calls analyse nothing.
     for _ in range(2):
         launched.clear()
         check("triton", *qkv, keep, keep=keep)
         assert launched.count("_analyse") == 1
-        keep.data.copy_(torch.rand(40, 40) < 0.5)
+        keep.data.copy_(torch.rand(40, 260) < 0.5)
 
 
 @both_providers

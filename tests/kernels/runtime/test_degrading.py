@@ -41,9 +41,9 @@ def failing(*names):
     assert len(said) == 1 and "Cannot find ptxas" in said[0], said
 
 
-def make(grad=True):
+def make(grad=True, length=150):
     torch.manual_seed(0)
-    return inputs(2, 2, 150, 150, 64, torch.float16, "cpu", grad=grad)
+    return inputs(2, 2, length, length, 64, torch.float16, "cpu", grad=grad)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_with_no_fallback_the_error_gives_the_cause():
 @pytest.mark.slow
 def test_a_backward_that_fails_moves_to_the_portable_kernels_before_the_forward_runs():
     with failing("attention_backward") as (driver, caught):
-        out = call("triton", *make())
+        out = call("triton", *make(length=700))
         assert len(caught) == 1
         out.sum().backward()
     assert [binary.name for binary in driver.binaries] == [
@@ -84,7 +84,7 @@ def test_a_backward_that_fails_moves_to_the_portable_kernels_before_the_forward_
 
 @pytest.mark.slow
 def test_with_no_backward_at_all_the_provider_declines_only_calls_that_need_one():
-    with failing("attention_backward", "grad_query_kernel"), attention_provider("triton"), record() as calls:
+    with failing("_short_backward"), attention_provider("triton"), record() as calls:
         attention_dispatch(*make(), KEEP)
         attention_dispatch(*make(grad=False), KEEP)
     assert [each.provider for each in calls] == ["native_math", "triton"]
