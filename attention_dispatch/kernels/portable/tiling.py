@@ -116,7 +116,7 @@ _NARROW_VALUES = _tilings((128, 64, 8, 3), (128, 64, 8, 3), (32, 128, 8, 3), (64
 # These fit 99 KiB of shared memory, as on sm_86, sm_89 and sm_120.
 ANY_GPU = {
     ("half", 64): _tilings((128, 32, 4, 3, 168), (128, 32, 4, 3), (16, 128, 4, 3), (64, 64, 4, 1)),
-    ("half", 128): _tilings((128, 32, 4, 3), (64, 64, 4, 2), (32, 64, 4, 2), (64, 64, 4, 1)),
+    ("half", 128): _tilings((128, 32, 4, 3), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 1)),
     ("biased", 64): _tilings((128, 64, 4, 2), (64, 64, 4, 2), (32, 64, 4, 2), (64, 64, 4, 1)),
     ("biased", 128): _tilings((64, 32, 4, 2), (64, 32, 4, 2), (32, 64, 4, 2), (64, 64, 4, 1)),
     **{(kind, 256): _tilings(*[(32, 32, 4, 1)] * 4) for kind in ("half", "biased")},
@@ -133,7 +133,9 @@ def choose(problem: Problem) -> Tilings:
     biased = any([mask is not None and mask.shape[2] > 1 for mask in (problem.bias, problem.keep)])
     kind = "float" if problem.query.itemsize > 2 else "biased" if biased else "half"
     if not on_hopper(problem.query.get_device()):
-        return ANY_GPU["biased" if kind == "half" and problem.dropout_p else kind, width]
+        # The larger tiles leave no registers for these.
+        crowded = problem.dropout_p or problem.bias is not None or problem.softcap is not None
+        return ANY_GPU["biased" if kind == "half" and crowded else kind, width]
     if kind == "biased" and width == 64 and not problem.dropout_p:
         return _BIASED_32 if max(dims) <= 32 else _BIASED_64
     if kind == "half" and has_narrow_values(problem):
