@@ -63,7 +63,14 @@ def make_plan(
         shapes = [tuple([hint(size) for size in x.shape]) for x in (query, key)]
         given = ("causal",) if is_causal else () if attn_mask is None else ("mask",)
         features = given if normalised is None else tuple(sorted(normalised[0].features))
-        log_choice(str(query.dtype), str(query.device), *shapes, features, *describe(plan.selection))
+        log_choice(
+            torch.compiler.is_compiling(),
+            str(query.dtype),
+            str(query.device),
+            *shapes,
+            features,
+            *describe(plan.selection),
+        )
     return plan, normalised
 
 
@@ -90,10 +97,12 @@ def is_logged() -> bool:
 
 
 @constant
-def log_choice(dtype: str, device: str, query: Any, key: Any, features: Any, *described: Any) -> None:
+def log_choice(
+    traced: bool, dtype: str, device: str, query: Any, key: Any, features: Any, *described: Any
+) -> None:
     provider, rule, others, kernels = described
     call = ", ".join([f"query {query}", f"key {key}", dtype.removeprefix("torch."), device, *features])
-    compiled = " in compiled code" if torch.compiler.is_compiling() else ""
+    compiled = " in compiled code" if traced else ""
     why = [f"{name} declines: {reason}" for name, reason in others] + ([rule] if rule else [])
     # A plan that can't be kept is made again for each call.
     if log.is_new(message := "; ".join([f"{provider} runs ({call}){compiled}", *why])):

@@ -59,9 +59,8 @@ def linear_attention(
         fall_back(choice.fallback, declined)
     if is_logged():
         shapes = [tuple([hint(size) for size in x.shape]) for x in (query, key)]
-        log_choice(
-            str(query.dtype), str(query.device), *shapes, ("linear",), step.name, None, tuple(declined), ()
-        )
+        call: Any = str(query.dtype), str(query.device), *shapes, ("linear",)
+        log_choice(torch.compiler.is_compiling(), *call, step.name, None, tuple(declined), ())
     checked = choice.checks and holds_values(request.query)
     if checked:
         _check_inputs(request)
