@@ -9,9 +9,9 @@ A page asks for a section with one of these comments, and closes it with `<!-- e
     <!-- KIND: FILE ... -->
 
 The first two read the files of `bench`. SELECTION is --workloads, --providers and --pass, as
-`attention-dispatch bench --from` takes them. `--describe` adds each workload's shape, and `--brief` leaves
-out the command, for a page that links to the full figures. The other kinds are those of `TABLES`. FILE may
-hold a `*`.
+`attention-dispatch bench --from` takes them. `--describe` adds each workload's shape, `--head` names the
+first column, and `--brief` leaves out the command, for a page that links to the full figures. The other kinds
+are those of `TABLES`. FILE may hold a `*`.
 """
 
 import argparse
@@ -54,6 +54,7 @@ OPTIONS.add_argument("files", nargs="+")
 OPTIONS.add_argument("--show", choices=FIGURES)
 OPTIONS.add_argument("--against")
 OPTIONS.add_argument("--image")
+OPTIONS.add_argument("--head")
 OPTIONS.add_argument("--describe", action="store_true")
 OPTIONS.add_argument("--brief", action="store_true")
 
@@ -82,7 +83,7 @@ def section(page: Path, folder: Path, kind: str, words: list[str], draw: bool) -
         results = stored_results(cli.parse(["bench", "--from", str(files[0]), *selection]))
         if kind == "plot":
             return bench_plot(page, results, IMAGES / options.image, draw)
-        parts = [bench_table(results, options.show, options.against, options.describe)]
+        parts = [bench_table(results, options.show, options.against, options.describe, options.head)]
     return "\n\n".join(parts if options.brief else [*parts, *(source(page, path) for path in files)])
 
 
@@ -95,7 +96,9 @@ def bench_plot(page: Path, results: Results, image: Path, draw: bool) -> str:
     return f"![{title}]({link(page, image)})\n<!-- drawn from {digest} -->"
 
 
-def bench_table(results: Results, show: str | None, against: str | None, describe: bool) -> str:
+def bench_table(
+    results: Results, show: str | None, against: str | None, describe: bool, head: str | None
+) -> str:
     """A row for each workload. Without `show`: the baseline's time, and the others' speed-ups over it."""
     timed = [one for one in results.measurements if one.status == "timed"]
     baseline = against or next((name for one in timed for name in one.speedups), timed[0].contender)
@@ -114,7 +117,7 @@ def bench_table(results: Results, show: str | None, against: str | None, describ
         [label, *(" / ".join(cell(cells.get((workload, x, name))) for x in passes) for name in contenders)]
         for workload, label in {x.workload: x.description if describe else x.workload for x in timed}.items()
     ]
-    return markdown([" / ".join(map(pass_name, passes)).capitalize(), *map(code, contenders)], rows)
+    return markdown([head or " / ".join(map(pass_name, passes)).capitalize(), *map(code, contenders)], rows)
 
 
 def verify_table(paths: list[Path]) -> str:
