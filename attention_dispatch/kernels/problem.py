@@ -1,6 +1,5 @@
 """What every attention kernel takes: tensors, and masks sorted into tiles."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -20,11 +19,6 @@ SLOT_SHIFT = 2
 
 # A bias this low is a mask in all but name. A tile with it and higher ones is MASKED, with its bits set.
 FAINT_BIAS = -100.0
-
-
-def hiding_bias(dtype: torch.dtype) -> float:
-    """A bias at or under this hides its key, as in SDPA's kernels. To them, float16's minimum is ordinary."""
-    return -math.inf if dtype in (torch.float16, torch.float64) else torch.finfo(dtype).min
 
 
 class TileMask(NamedTuple):

@@ -21,6 +21,11 @@ def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
+def hiding_bias(dtype: torch.dtype) -> float:
+    """A bias at or under this hides its key, as in SDPA's kernels. To them, float16's minimum is ordinary."""
+    return -torch.inf if dtype in (torch.float16, torch.float64) else torch.finfo(dtype).min
+
+
 def is_capturing() -> bool:
     """Whether work on the GPU now goes into a CUDA graph."""
     if torch.compiler.is_compiling() or not torch.cuda.is_initialized():

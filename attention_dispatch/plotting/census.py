@@ -8,7 +8,7 @@ from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.base import AllOf, Dense, Mask
 from attention_dispatch.masks.kinds import Packed, Window
 from attention_dispatch.masks.parts import as_mask, is_causal_bias, split
-from attention_dispatch.masks.tensors import as_4d
+from attention_dispatch.masks.tensors import as_4d, hiding_bias
 from attention_dispatch.plotting.counting import Axis, block_sizes, count
 
 EMPTY, PARTIAL, FULL = range(3)
@@ -95,9 +95,7 @@ def take_census(mask: Any, q_len: int, k_len: int, tile: tuple[int, int], batch:
 
 
 def _hides(bias: torch.Tensor) -> torch.Tensor:
-    """As in the kernels: -inf, and the minimum of bfloat16 or float32, with which models mask."""
-    has_minimum = bias.dtype in (torch.bfloat16, torch.float32)
-    return bias <= (torch.finfo(bias.dtype).min if has_minimum else -torch.inf)
+    return bias <= hiding_bias(bias.dtype)
 
 
 def _check_limits(q_len: int, k_len: int, tile: tuple[int, int]) -> None:

@@ -11,7 +11,7 @@ from attention_dispatch.masks.band import Band
 from attention_dispatch.masks.base import AllOf, AnyOf, Dense, Mask
 from attention_dispatch.masks.dense import ALL_ROWS, visible
 from attention_dispatch.masks.kinds import BlockSparse, Documents, KeyPadding, Packed, PrefixLM, Window
-from attention_dispatch.masks.tensors import moved
+from attention_dispatch.masks.tensors import hiding_bias, moved
 from attention_dispatch.request import Request
 
 Mod = Callable[..., Tensor]
@@ -44,7 +44,7 @@ def row_shift(request: Request) -> Tensor | None:
         chunks = [(row_max(slice(at, at + step)), min(step, q_len - at)) for at in range(0, q_len, step)]
         maxima = torch.cat([chunk.expand(-1, -1, rows, -1) for chunk, rows in chunks], 2)
     # A row that is all at the minimum of bfloat16 or float32 is hidden, and overflows as it does in SDPA.
-    hidden = torch.finfo(bias.dtype).min if bias.dtype in (torch.bfloat16, torch.float32) else -torch.inf
+    hidden = hiding_bias(bias.dtype)
     return torch.where((maxima > hidden) & (maxima < _HUGELY_NEGATIVE), maxima, 0).float()
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.ops.passes import Operands, Settings, Tensors
 from attention_dispatch.kernels.portable.dropout import survivors
-from attention_dispatch.kernels.problem import TileMask, hiding_bias
+from attention_dispatch.kernels.problem import TileMask
 from attention_dispatch.kernels.tiles.plain import keep_of_tiles
 from attention_dispatch.kernels.tiles.storage import unflattened
+from attention_dispatch.masks.tensors import hiding_bias
 from attention_dispatch.utils.log import warn_once
 
 INPUTS = "query", "key", "value", "bias", "sinks"

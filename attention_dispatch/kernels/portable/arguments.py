@@ -8,11 +8,12 @@ from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_u
 from attention_dispatch.kernels.portable.dropout import Dropout, dropout_of
 from attention_dispatch.kernels.portable.fold import fold
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in, splits, widths
-from attention_dispatch.kernels.problem import Problem, hiding_bias
+from attention_dispatch.kernels.problem import Problem
 from attention_dispatch.kernels.regimes import SHORT, compact
 from attention_dispatch.kernels.runtime.signature import Int32
 from attention_dispatch.kernels.tiles.storage import KeyTiles
 from attention_dispatch.kernels.views import View, broadcast_strides, view
+from attention_dispatch.masks.tensors import hiding_bias
 
 
 class Config(NamedTuple):

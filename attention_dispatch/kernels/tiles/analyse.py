@@ -28,6 +28,7 @@ from attention_dispatch.kernels.tiles.words import (
     word_offsets,
 )
 from attention_dispatch.kernels.views import broadcast_strides
+from attention_dispatch.masks.tensors import hiding_bias
 
 _FAINT = tl.constexpr(FAINT_BIAS)
 _HIDDEN = tl.constexpr(-math.inf)
@@ -68,7 +69,8 @@ def from_dense(
     bias_strides, bias_aligned = _ABSENT if bias is None else _walk(bias, k_len)
     _, heads, q_tiles, _ = states.shape
     by_row = q_tiles > 1 or (q_len <= TILE_ROWS and (keep_strides.row or bias_strides.row))
-    in_half = bias is not None and bias.dtype == torch.float16
+    hiding = -math.inf if bias is None else hiding_bias(bias.dtype)
+    revives = alone and bias is not None and bias.dtype == torch.float16
 
     def analyse(programs: int, revive: bool) -> None:
         launch(
@@ -77,7 +79,7 @@ def from_dense(
             *(keep, bias, states, bits, keep_strides, bias_strides, heads),
             q_len if by_row else TILE_ROWS,  # A key mask has one row tile, filled with its one row.
             k_len,
-            -math.inf if bias is None or (in_half and not alone) else _minimum(bias.dtype),
+            torch.finfo(torch.float16).min if revives else hiding,
             KEEP_ALIGNED=keep_aligned,
             BIAS_ALIGNED=bias_aligned,
             REVIVE=revive,
@@ -85,16 +87,12 @@ def from_dense(
         )
 
     analyse(states.numel(), revive=False)
-    if in_half and alone:
+    if revives:
         analyse(states.numel() // states.shape[3], revive=True)
     if keep is not None and bias is None and heads == 1 and not by_row and keep_strides.key == 1:
         tiles = KeyTiles(states, bits)
         tiles.keys = keep
     return tiles
-
-
-def _minimum(dtype: torch.dtype) -> float:
-    return -math.inf if dtype == torch.float64 else torch.finfo(dtype).min
 
 
 def _walk(mask: torch.Tensor, k_len: int) -> tuple[Strides, bool]:

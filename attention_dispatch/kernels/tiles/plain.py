@@ -12,8 +12,8 @@ from attention_dispatch.kernels.problem import (
     TILE_KEYS,
     TILE_ROWS,
     TileMask,
-    hiding_bias,
 )
+from attention_dispatch.masks.tensors import hiding_bias
 
 
 def fill(keep: Tensor | None, bias: Tensor | None, tiles: TileMask) -> TileMask:
