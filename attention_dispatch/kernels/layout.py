@@ -33,5 +33,5 @@ def conform(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def padded_width(problem: Problem) -> int:
-    size = max(problem.key.shape[3], problem.value.shape[3])
+    size = problem.widest
     return 64 if size <= 64 else 128 if size <= 128 else 256 if size <= 256 else 512

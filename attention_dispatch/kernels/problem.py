@@ -78,6 +78,11 @@ class Problem(NamedTuple):
     keep: torch.Tensor | None = None
 
     @property
+    def widest(self) -> int:
+        """The larger of the head size and the value size."""
+        return max(self.key.shape[3], self.value.shape[3])
+
+    @property
     def has_raw_mask(self) -> bool:
         return self.tiles is None and (self.keep is not None or self.bias is not None)
 

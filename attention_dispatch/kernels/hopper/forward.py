@@ -24,7 +24,7 @@ def decline_any_forward(problem: Problem) -> str | None:
 
 def _few_keys(problem: Problem) -> int:
     """Up to this many, the portable kernel's smaller tiles are mostly faster."""
-    dim = max(problem.query.shape[3], problem.value.shape[3])
+    dim = problem.widest
     return 640 if dim <= 64 else 256 if dim <= 80 else 64 if dim <= 128 else 0
 
 

@@ -10,6 +10,7 @@ from attention_dispatch.kernels import problem
 from attention_dispatch.kernels.hopper.tile_scheduler import EMPTY, KEYS, ROWS, Lists, Shape, Work
 from attention_dispatch.kernels.online_softmax import power_of_two_under
 from attention_dispatch.kernels.runtime.signature import Int
+from attention_dispatch.kernels.tiles.words import is_biased
 
 MASKED = gl.constexpr(problem.MASKED)
 BIASED = gl.constexpr(problem.BIASED)
@@ -200,7 +201,7 @@ def finish_scores(
         scores = products.to(gl.float32)
         if EXACT:
             scale = power_of_two_under(scale)
-        if (state != EMPTY) & (state & BIASED != 0):
+        if is_biased(state):
             bias = _load_bias(scores, work, _afresh(row), _afresh(key), rules)
             bias = bias.to(gl.float32) * (1 / unit_of(rules) if EXACT else 1.0)
             scores, scale = scores * scale[:, None] + bias, gl.full_like(scale, 1.0)

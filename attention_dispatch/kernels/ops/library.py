@@ -83,18 +83,13 @@ def attend(
     rule = None if structure is None else rule_of(structure, q_len, k_len, query.device)
     if structure is not None and rule is None:  # An op can't take a Python function, such as a mask_mod.
         keep = visible(OPEN, structure, keep, structure.batch, structure.heads, q_len, k_len, query.device)
-    tiles, shape = (
-        None,
-        list(tile_shape(keep, bias, q_len, k_len)) if analysed or structure is not None else [],
-    )
-    if keep is not None and not shape:
-        # The backward needs a copy, and Inductor would drop a plain `clone`.
-        tiles = (
-            torch.ops.attention_dispatch.mask_tiles(compact(keep), None, [], q_len, k_len) if trains else keep
-        )
-    elif shape:
+    shape = list(tile_shape(keep, bias, q_len, k_len)) if analysed or structure is not None else []
+    tiles = keep
+    if shape:
         values, alone = None if bias is None else bias.detach(), rule is None and band.is_open
         tiles = torch.ops.attention_dispatch.mask_tiles(keep, values, shape, q_len, k_len, alone)
+    elif keep is not None and trains:  # The backward needs a copy, and Inductor would drop a plain `clone`.
+        tiles = torch.ops.attention_dispatch.mask_tiles(compact(keep), None, [], q_len, k_len)
     term_sizes, tensors = ([], []) if rule is None else rule
     return torch.ops.attention_dispatch.attention(
         query, key, value, bias, sinks, seed, tiles, tensors, shape, term_sizes, *band, *numbers

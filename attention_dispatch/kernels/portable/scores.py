@@ -7,7 +7,7 @@ from attention_dispatch.kernels.online_softmax import INFINITY, LOG2_E
 from attention_dispatch.kernels.portable.arguments import Scoring, Sizes
 from attention_dispatch.kernels.portable.block_info import Place
 from attention_dispatch.kernels.portable.mask import hide, hide_transposed
-from attention_dispatch.kernels.tiles.words import BIASED, EMPTY
+from attention_dispatch.kernels.tiles.words import is_biased
 from attention_dispatch.kernels.views import View, locate, matrix
 
 
@@ -53,11 +53,6 @@ def _load_mask(
 
 
 @triton.jit
-def _is_biased(state: tl.tensor) -> tl.tensor:
-    return (state != EMPTY) & (state & BIASED != 0)
-
-
-@triton.jit
 def load_masks(
     scoring: Scoring, sizes: Sizes, place: Place, CONFIG: tl.constexpr, TRANSPOSED: tl.constexpr = False
 ) -> tl.tuple:
@@ -69,7 +64,7 @@ def load_masks(
     bias, keep = always, always
     if scoring.bias is not None:
         wanted = (
-            always if scoring.bits is None else _is_biased(place.top_state) | _is_biased(place.bottom_state)
+            always if scoring.bits is None else is_biased(place.top_state) | is_biased(place.bottom_state)
         )
         bias = _load_mask(
             scoring.bias,

@@ -60,7 +60,7 @@ def blocks_in(length: int, size: int) -> int:
 
 def decline(problem: Problem) -> str | None:
     most = MAX_DIM if problem.query.itemsize == 2 else MAX_DIM // 2
-    if max(problem.query.shape[3], problem.value.shape[3]) > most:
+    if problem.widest > most:
         return f"the head size is over {most}"
     return "it has no float64" if problem.query.dtype == torch.float64 else None
 
@@ -105,9 +105,9 @@ HOPPER = {
     ("split", 64): _tilings((128, 64, 8, 2), (128, 32, 8, 2), (32, 128, 8, 2), (64, 64, 4, 1)),
     ("split", 128): _tilings((128, 32, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (64, 32, 4, 1)),
     ("half", 512): _tilings((64, 32, 8, 2), (64, 32, 8, 1), (32, 32, 8, 2), (32, 32, 4, 1), (32, 64, 8, 2)),
-    ("biased", 512): _tilings((64, 32, 8, 2), (64, 32, 8, 1), (32, 32, 8, 2), (32, 32, 4, 1), (32, 64, 8, 2)),
     ("float", 256): _tilings(*[(32, 32, 4, 1)] * 4),
 }
+HOPPER["biased", 512] = HOPPER["half", 512]
 # Without dropout, more of these fit in the 128 registers that allow four programs to a multiprocessor.
 _BIASED_32 = _tilings((64, 64, 4, 3, 128), (64, 64, 4, 2, 128), (32, 64, 4, 2, 128), (64, 64, 4, 2))
 _BIASED_64 = HOPPER["biased", 64]._replace(forward=_BIASED_32.forward)
@@ -129,7 +129,7 @@ ANY_GPU = {
 
 def choose(problem: Problem) -> Tilings:
     """A mask that is read as a matrix takes registers and shared memory, whether it is a bias or not."""
-    width, dims = padded_width(problem), (problem.query.shape[3], problem.value.shape[3])
+    width = padded_width(problem)
     biased = any([mask is not None and mask.shape[2] > 1 for mask in (problem.bias, problem.keep)])
     kind = "float" if problem.query.itemsize > 2 else "biased" if biased else "half"
     if not on_hopper(problem.query.get_device()):
@@ -137,7 +137,7 @@ def choose(problem: Problem) -> Tilings:
         crowded = problem.dropout_p or problem.bias is not None or problem.softcap is not None
         return ANY_GPU["biased" if kind == "half" and crowded else kind, width]
     if kind == "biased" and width == 64 and not problem.dropout_p:
-        return _BIASED_32 if max(dims) <= 32 else _BIASED_64
+        return _BIASED_32 if problem.widest <= 32 else _BIASED_64
     if kind == "half" and has_narrow_values(problem):
         return _NARROW_VALUES
     return HOPPER.get(("split" if splits(problem) else kind, width)) or ANY_GPU[kind, width]
@@ -173,7 +173,7 @@ def _one_block_of_keys(problem: Problem) -> bool:
 
 def choose_forward(problem: Problem) -> Tiling:
     query, k_len, width = problem.query, problem.key.shape[2], padded_width(problem)
-    dim, hopper = max(query.shape[3], problem.value.shape[3]), on_hopper(query.get_device())
+    dim, hopper = problem.widest, on_hopper(query.get_device())
     if problem.tiles is not None or width * query.itemsize > 256 or splits(problem):
         return choose(problem).forward
     if k_len > regimes.SHORT:

@@ -63,6 +63,11 @@ def is_masked(state: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def is_biased(state: tl.tensor) -> tl.tensor:
+    return (state != EMPTY) & (state & BIASED != 0)
+
+
+@triton.jit
 def slot_start(state: tl.tensor) -> tl.tensor:
     """int64: the bits of a long mask pass 2**31 words."""
     return (state >> SLOT_SHIFT).to(tl.int64) * (ROWS * WORDS)
