@@ -60,17 +60,9 @@ def make_plan(
             order = sdpa_layout.order_of(request, leading) if chain.first == "auto" else None
             plan = Plan(selection, order=order)
     if logs and is_logged() and kind is None:
-        shapes = [tuple([hint(size) for size in x.shape]) for x in (query, key)]
         given = ("causal",) if is_causal else () if attn_mask is None else ("mask",)
         features = given if normalised is None else tuple(sorted(normalised[0].features))
-        log_choice(
-            torch.compiler.is_compiling(),
-            str(query.dtype),
-            str(query.device),
-            *shapes,
-            features,
-            *describe(plan.selection),
-        )
+        log_choice(query, key, features, *describe(plan.selection))
     return plan, normalised
 
 
@@ -78,9 +70,10 @@ def _row_without_request(query: Tensor, scale: Any) -> rules.Row | None:
     """Where `auto` leaves any call in SDPA's form to SDPA, whose own errors and leniency then hold."""
     if is_jit_tracing():  # It makes a tensor of each size.
         return rules.TRACED
+    if query.is_cuda or state.tuning is not None:
+        return None
     ordinary = scale is None or (isinstance(scale, (int, float)) and scale > 0)
-    ordinary = ordinary and state.tuning is None and is_on("math")
-    return rules.ELSEWHERE if ordinary and not query.is_cuda else None
+    return rules.ELSEWHERE if ordinary and is_on("math") else None
 
 
 def describe(selection: Selection) -> tuple[str, str | None, Declined, tuple[str, ...]]:
@@ -96,10 +89,14 @@ def is_logged() -> bool:
     return log.logger.isEnabledFor(logging.INFO)
 
 
+def log_choice(query: Tensor, key: Tensor, features: tuple[str, ...], *described: Any) -> None:
+    """`described` is as from `describe`."""
+    shapes = [tuple([hint(size) for size in x.shape]) for x in (query, key)]
+    _log(torch.compiler.is_compiling(), str(query.dtype), str(query.device), *shapes, features, *described)
+
+
 @constant
-def log_choice(
-    traced: bool, dtype: str, device: str, query: Any, key: Any, features: Any, *described: Any
-) -> None:
+def _log(traced: bool, dtype: str, device: str, query: Any, key: Any, features: Any, *described: Any) -> None:
     provider, rule, others, kernels = described
     call = ", ".join([f"query {query}", f"key {key}", dtype.removeprefix("torch."), device, *features])
     compiled = " in compiled code" if traced else ""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from attention_dispatch.compat.torch_names import is_any_autocast_enabled, may_have_tangents
-from attention_dispatch.compat.tracing import hint, in_torch_func
+from attention_dispatch.compat.tracing import in_torch_func
 from attention_dispatch.dispatch.checks import holds_values
 from attention_dispatch.dispatch.fallback import fall_back
 from attention_dispatch.dispatch.plan import is_logged, log_choice
@@ -58,9 +58,7 @@ def linear_attention(
     if fell_back:
         fall_back(choice.fallback, declined)
     if is_logged():
-        shapes = [tuple([hint(size) for size in x.shape]) for x in (query, key)]
-        call: Any = str(query.dtype), str(query.device), *shapes, ("linear",)
-        log_choice(torch.compiler.is_compiling(), *call, step.name, None, tuple(declined), ())
+        log_choice(query, key, ("linear",), step.name, None, tuple(declined), ())
     checked = choice.checks and holds_values(request.query)
     if checked:
         _check_inputs(request)
