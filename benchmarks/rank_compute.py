@@ -1,7 +1,7 @@
 """What one rank of a context-parallel call computes and sends, measured on one device.
 
 The ranks run in turn in one process, through the real code, with the transfers replaced by a recording of
-what the other ranks sent. So packing and merging count, and the time on the wire does not. The host queues
+what the other ranks sent. So packing and merging count, and the wire's time and NCCL's do not. The host queues
 its work ahead, as it does behind a model's other layers, and is timed apart. From the bytes, and a link speed
 that you assume, it estimates the speed-up on that many GPUs:
 
@@ -24,7 +24,8 @@ from attention_dispatch.bench import softmax, workloads
 from attention_dispatch.bench.measure import Trial
 from attention_dispatch.bench.results import Pass
 from attention_dispatch.cli.arguments import at_least, output_file, seconds
-from attention_dispatch.parallel.attention.context import ContextParallel
+from attention_dispatch.parallel.attention.context import SM_MARGIN, ContextParallel
+from attention_dispatch.parallel.attention.sharded import Setup
 from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import even_lengths, positions, spans_of
 from attention_dispatch.parallel.comm.ranks import Ranks
@@ -32,6 +33,10 @@ from attention_dispatch.utils.environment import Environment, choose_device, des
 from attention_dispatch.utils.files import write_atomically
 from attention_dispatch.utils.text import table
 from attention_dispatch.utils.timing import time_alternately
+
+STRATEGIES = ["ring", "ulysses", "auto"]
+# A transfer takes a round to be recorded, and in the hybrid a result follows from three in a row.
+_ROUNDS = 4
 
 
 class Share(BaseModel):
@@ -48,9 +53,9 @@ class Share(BaseModel):
     error: float
 
     def estimated_speedup(self, gb_per_s: float) -> float:
-        """The ring's transfers run under its blocks. Ulysses waits for its own."""
+        """The ring's transfers run under its blocks. Ulysses waits for its own, as the hybrid does for most."""
         wire_ms = self.sent_mb / gb_per_s
-        if self.strategy == "ulysses":
+        if self.strategy != "ring":
             return self.whole_ms / (self.rank_ms + wire_ms)
         return self.whole_ms / max(self.rank_ms, wire_ms + self.rank_ms / self.ranks)
 
@@ -65,7 +70,7 @@ class Shares(BaseModel):
 
 
 class RecordedGroup(Group):
-    """Receives what the others last sent at this point. The slices are alike, and so are the notes."""
+    """Receives what the others last sent at this point."""
 
     def __init__(self, rank: int, size: int, post: dict[tuple[int, int, int], torch.Tensor]) -> None:
         super().__init__()
@@ -74,10 +79,7 @@ class RecordedGroup(Group):
         self.replaying = False
         self.transfers = self.sent_bytes = 0
 
-    def share(self, note: Any) -> list[Any]:
-        return [note] * self.size
-
-    def start(self, buffer: torch.Tensor, send_bytes: list[int], receive_bytes: list[int]) -> Any:
+    def exchange(self, buffer: torch.Tensor, send_bytes: list[int], receive_bytes: list[int]) -> Any:
         number, self.transfers = self.transfers, self.transfers + 1
         self.sent_bytes += sum(send_bytes) - send_bytes[self.rank]
         if not self.replaying:
@@ -90,6 +92,13 @@ class RecordedGroup(Group):
         return SimpleNamespace(wait=lambda: self.received[number])
 
 
+class AlikeRanks(Ranks):
+    """The slices are alike, and so are the notes."""
+
+    def post(self, note: bytes, device: torch.device | None) -> Callable[[], bytes]:
+        return lambda: note * self.size
+
+
 def step_on(tensors: Sequence[torch.Tensor], passes: Pass, causal: bool) -> Callable[[], torch.Tensor]:
     qkv = [x.detach().requires_grad_(passes != "forward") for x in tensors[:3]]
 
@@ -100,13 +109,13 @@ def step_on(tensors: Sequence[torch.Tensor], passes: Pass, causal: bool) -> Call
     return step
 
 
-def measure(trial: Trial, causal: bool, passes: Pass, strategy: str, size: int, budget_s: float) -> Any:
-    tensors, device = (*trial.inputs, trial.grad_out), trial.grad_out.device
-    layout = "zigzag" if causal else "contiguous"
+def recorded(trial: Trial, causal: bool, passes: Pass, setup: Setup, size: int) -> tuple[Any, ...]:
+    """The first rank's step, which has the most heads, its group, and the error of all the ranks' result."""
+    tensors, device, layout = (*trial.inputs, trial.grad_out), trial.grad_out.device, setup.layout
     post: dict[tuple[int, int, int], torch.Tensor] = {}
 
     def rank_step(group: RecordedGroup) -> Callable[[], torch.Tensor]:
-        context = ContextParallel(Ranks([group]), strategy, layout)
+        context = ContextParallel(AlikeRanks([group]), setup)
         step = step_on([context.split(x, 2) for x in tensors], passes, causal)
 
         def run() -> torch.Tensor:
@@ -118,17 +127,22 @@ def measure(trial: Trial, causal: bool, passes: Pass, strategy: str, size: int, 
 
     groups = [RecordedGroup(rank, size, post) for rank in range(size)]
     steps = [rank_step(group) for group in groups]
-    for _ in range(3):  # Inputs arrive in the second round, and what was made from them in the third.
+    for _ in range(_ROUNDS):
         slices = [step() for step in steps]
     spans = spans_of(even_lengths(trial.shape[2], size, layout), layout)
     order = torch.cat([positions(own, device) for own in spans]).argsort()
     error = trial.error(torch.cat(slices, 2)[:, :, order], None if passes == "forward" else trial.grad_out)
+    groups[0].replaying = True
+    return steps[0], groups[0], error
 
-    groups[0].replaying = True  # No rank has more heads than the first.
-    whole = step_on(tensors, passes, causal)
+
+def measure(trial: Trial, causal: bool, passes: Pass, setup: Setup, size: int, budget_s: float) -> Any:
+    device = trial.grad_out.device
+    step, group, error = recorded(trial, causal, passes, setup, size)
+    whole = step_on((*trial.inputs, trial.grad_out), passes, causal)
     whole()
     # As many calls as ranks, so that both contenders load the GPU for as long, and its clock falls alike.
-    contenders = {"whole": whole, "rank": lambda: [steps[0]() for _ in range(size)]}
+    contenders = {"whole": whole, "rank": lambda: [step() for _ in range(size)]}
     eager = time_alternately({"rank": contenders["rank"]}, device, rounds=1, calls=1)["rank"]
     lead_ms = 1.5e-3 * (eager.host_us or 0)
     timings = time_alternately(contenders, device, budget_s=budget_s, head_start_ms=lead_ms)
@@ -137,7 +151,7 @@ def measure(trial: Trial, causal: bool, passes: Pass, strategy: str, size: int, 
         "whole_ms": timings["whole"].ms,
         "rank_ms": timings["rank"].ms / size,
         "host_ms": host_us and host_us / 1e3 / size,
-        "sent_mb": groups[0].sent_bytes / 1e6,
+        "sent_mb": group.sent_bytes / 1e6,
         "error": error,
     }
 
@@ -163,7 +177,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--workload", default="wan", choices=plain)
     parser.add_argument("--providers", nargs="+", default=["triton", "fp8"], metavar="NAME")
-    parser.add_argument("--strategies", nargs="+", default=["ring", "ulysses"], choices=["ring", "ulysses"])
+    parser.add_argument("--strategies", nargs="+", default=STRATEGIES, choices=STRATEGIES)
+    parser.add_argument("--sm-margin", type=at_least(0), default=SM_MARGIN, metavar="N")
     parser.add_argument("--ranks", nargs="+", type=at_least(2), default=[4, 8], metavar="N")
     parser.add_argument("--links", nargs="+", type=float, default=[300, 40], metavar="GB_PER_S")
     parser.add_argument("--budget", type=seconds, default=0.1, metavar="SECONDS")
@@ -178,8 +193,10 @@ def main() -> None:
     for case in itertools.product(
         args.providers, ("forward", "forward+backward"), args.strategies, args.ranks
     ):
-        with attention_provider(case[0], fallback="error"):
-            figures = measure(trial, workload.mask == "causal", *case[1:], args.budget)
+        (provider, passes, strategy, size), causal = case, workload.mask == "causal"
+        setup = Setup(strategy, "zigzag" if causal else "contiguous", args.sm_margin)
+        with attention_provider(provider, fallback="error"):
+            figures = measure(trial, causal, passes, setup, size, args.budget)
         shares.append(Share(**dict(zip(Share.model_fields, case, strict=False)), **figures))
     print(describe(device), trial.description, report(shares, args.links), sep="\n")
     if args.json:

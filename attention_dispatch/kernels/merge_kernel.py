@@ -1,6 +1,7 @@
 """`merge` in one pass over memory."""
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +9,10 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.problem import Part
+from attention_dispatch.kernels.runtime import compiler
 from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.runtime.program import Program, draw_up, layouts_of
 from attention_dispatch.kernels.runtime.signature import Int64
-from attention_dispatch.kernels.runtime.sizes import fixed
 
 _TILE_ELEMENTS = 2048  # 16 a thread: enough loads in flight to fill the memory bus.
 
@@ -24,29 +26,42 @@ class _Described(NamedTuple):
 
 
 def merge_fused(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
+    tensors = [out, *[x for part in parts for x in (part.out, part.lse.float())]]
+    with torch.cuda.device(out.get_device()):
+        program = _program(layouts_of(tensors), tuple([part.start for part in parts]), out.device)
+        return program(*tensors)[0]
+
+
+@lru_cache(256)
+def _program(layouts: tuple[Any, ...], starts: tuple[int, ...], device: torch.device) -> Program:
+    program = Program(*draw_up(partial(_launch, starts), layouts, device))
+    compiler.require(program.binaries)
+    return program
+
+
+def _launch(starts: Sequence[int], out: torch.Tensor, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """`tensors` are each part's output and float32 LSE. Returns the whole's LSE."""
     batch, heads, q_len, value_dim = out.shape
     lse = out.new_empty((batch, heads, q_len), dtype=torch.float32)
-    width = triton.next_power_of_2(fixed(value_dim))
+    width = triton.next_power_of_2(value_dim)
     rows = max(1, _TILE_ELEMENTS // width)
-    with torch.cuda.device(out.get_device()):
-        launch(
-            _merge,
-            (batch * heads * -(-q_len // rows),),
-            _described(Part(out, lse)),
-            tuple(map(_described, parts)),
-            heads,
-            q_len,
-            DIM=value_dim,
-            ROWS=rows,
-            WIDTH=width,
-        )
-    return lse
+    launch(
+        _merge,
+        (batch * heads * -(-q_len // rows),),
+        _described(out, lse, 0),
+        tuple(map(_described, tensors[::2], tensors[1::2], starts)),
+        heads,
+        q_len,
+        DIM=value_dim,
+        ROWS=rows,
+        WIDTH=width,
+    )
+    return [lse]
 
 
-def _described(part: Part) -> _Described:
-    out = part.out if part.out.stride(3) == 1 else part.out.contiguous()
-    lse = part.lse if part.lse.dtype == torch.float32 else part.lse.float()
-    return _Described(out, lse.contiguous(), part.start, out.shape[2], out.stride()[:3])
+def _described(out: torch.Tensor, lse: torch.Tensor, start: int) -> _Described:
+    out = out if out.stride(3) == 1 else out.contiguous()
+    return _Described(out, lse.contiguous(), start, out.shape[2], out.stride()[:3])
 
 
 @triton.jit

@@ -1,13 +1,14 @@
 """Attention calls on slices, judged against float64 on the whole sequence."""
 
 import math
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
 
 from attention_dispatch import attention_dispatch, masks, parallel, record
 from tests import reference
-from tests.parallel.worlds import mesh_for
+from tests.parallel.worlds import mesh_for, own_device
 
 FLOAT32_ROUNDING = 20 * torch.finfo(torch.float32).eps
 
@@ -25,7 +26,7 @@ def positions(length, layout, lengths=None):
 
 
 def summed(tensor):
-    tensor = tensor.detach().double().cpu().contiguous()
+    tensor = tensor.detach().double().to(own_device()).contiguous()
     dist.all_reduce(tensor)
     return tensor
 
@@ -113,6 +114,7 @@ def errors_of(
     device="cpu",
     options=None,
     wrap=lambda attend: attend,
+    recorded=True,
 ):
     """The relative errors of the whole result and its gradients, and the providers that ran on this rank."""
     k_len, kv_heads = k_len or length, kv_heads or heads
@@ -147,7 +149,8 @@ def errors_of(
                 **arguments,
             )
 
-    with record() as calls, parallel.context_parallel(mesh_for(strategy), strategy=strategy, layout=layout):
+    block = parallel.context_parallel(mesh_for(strategy), strategy=strategy, layout=layout)
+    with record() if recorded else nullcontext([]) as calls, block:
         result = wrap(attend)(*slices)
     out, row_lse = result if lse else (result, None)
     loss(out, row_lse, rows).backward()

@@ -27,7 +27,7 @@ from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.request import Result
 from tests import reference
 from tests.parallel.cases import FLOAT32_ROUNDING, check, errors_of, positions, summed
-from tests.parallel.worlds import SETUPS, mesh, mesh_for, on_ranks, world
+from tests.parallel.worlds import SETUPS, forget_calls, mesh, mesh_for, on_ranks, world
 
 pytestmark = pytest.mark.slow
 
@@ -93,7 +93,7 @@ def test_keys_that_every_rank_holds(layout):
 def test_a_call_that_is_not_split_talks_to_nobody():
     q = torch.randn(1, 2, 5 + dist.get_rank(), 8)
     unsplit = parallel.CPAttention(whole=" All")
-    with parallel.context_parallel(mesh()), mock.patch.object(Group, "share", None), unsplit:
+    with parallel.context_parallel(mesh()), mock.patch.object(Group, "exchange", None), unsplit:
         out = attention_dispatch(q, q, q, is_causal=True)
     assert reference.relative_error(out, reference.attention(q, q, q, causal=True)[0]) < FLOAT32_ROUNDING
 
@@ -159,9 +159,10 @@ def test_the_ring_passes_over_a_provider_with_no_backward():
 
 
 @on_ranks(size=4)
-def test_auto_takes_ulysses_unless_heads_do_not_divide_and_the_provider_has_an_lse():
+def test_auto_gives_ulysses_the_ranks_that_heads_divide_among_if_the_provider_has_an_lse():
     assert check("auto", heads=8, provider="native_math") == ["native_math"]
-    assert check("auto", heads=6, provider="native_math") == ["native_math"] * 4
+    assert check("auto", heads=6, provider="native_math") == ["native_math"] * 2
+    assert check("auto", heads=5, provider="native_math") == ["native_math"] * 4
     assert check("auto", heads=6, provider="native", lse=False) == ["native"]
 
 
@@ -228,6 +229,7 @@ def test_a_ring_that_forgets_to_rotate_fails_these_tests():
 
     with mock.patch.object(Ring, "send", keep_own):
         errors, _ = errors_of("ring", length=99)
+    forget_calls()
     assert min(errors.values()) > 1000 * FLOAT32_ROUNDING, errors
     check("ring", length=99)
 
@@ -235,6 +237,7 @@ def test_a_ring_that_forgets_to_rotate_fails_these_tests():
 def _watched(layout, **arguments):
     """What one forward pass of the ring does, in order: its requests, and its transfers' starts and ends."""
     events, start = [], Group.start
+    forget_calls()  # A rank may start on the call that it expects.
 
     def watched_start(group, buffer, send_bytes, receive_bytes):
         events.append(("start", sum(receive_bytes)))
@@ -259,6 +262,39 @@ def _watched(layout, **arguments):
 @on_ranks(size=4)
 def test_each_transfer_runs_under_a_block():
     assert _watched("contiguous")[0] == ["start", "run", "wait"] * 3 + ["run"]
+
+
+@on_ranks(size=4)
+def test_blocks_leave_multiprocessors_free_while_a_transfer_is_in_flight():
+    margins = []
+
+    def run(request, options):
+        margins.append(request.sm_margin)
+        return native_math.run(request, options)
+
+    register_provider(
+        "watched", SimpleNamespace(decline=native_math.decline, run=run, FEATURES={"lse"}), replace=True
+    )
+    # In the backward of a longer ring, gradients are still on their way under the last block.
+    for strategy, expected in [("ring", [5, 5, 5, 0] + [5] * 4), ("auto", [5, 0] * 2), ("ulysses", [0])]:
+        margins.clear()
+        with attention_provider("watched"), parallel.context_parallel(mesh(), strategy=strategy, sm_margin=5):
+            attention_dispatch(*torch.randn(3, 1, 6, 16, 8, requires_grad=True)).sum().backward()
+        assert margins == expected, strategy
+
+
+@on_ranks(size=4)
+def test_a_hybrid_from_one_dimension():
+    for layout in LAYOUTS:
+        for mask in ("causal", "window", "key_mask", "documents", "sinks"):
+            check("auto", layout, mask, kv_heads=3)
+    check("auto", mask="causal", length=24, lengths=[0, 19, 0, 5])
+    rows = torch.arange(16)[:, None] // 8
+    keep = torch.stack([rows == rows.T] * 3 + [rows >= -rows.T] * 3)  # Only one of the rings has to turn.
+    q = torch.randn(1, 6, 16, 8)
+    with parallel.context_parallel(mesh()) as cp:
+        out = cp.gather(attention_dispatch(*[cp.split(q, 2)] * 3, attn_mask=keep), 2)
+    assert reference.relative_error(out, reference.attention(q, q, q, keep=keep)[0]) < FLOAT32_ROUNDING
 
 
 @on_ranks(size=4)

@@ -19,16 +19,14 @@ from attention_dispatch import (
 from attention_dispatch.parallel import CPAttention, ParamId, context_parallel
 from attention_dispatch.parallel.comm.group import Group
 from tests.parallel.cases import check
-from tests.parallel.worlds import World, mesh, mesh_for, on_ranks
+from tests.parallel.worlds import World, mesh, mesh_for, on_ranks, own_device
 
 pytestmark = pytest.mark.slow
 
 
 def attend(shape=(2, 4, 8, 16), dtype=torch.float32, trained=False, k_shape=None, **arguments):
-    query, key = (
-        torch.randn(shape, dtype=dtype, requires_grad=trained),
-        torch.randn(k_shape or shape, dtype=dtype),
-    )
+    query = torch.randn(shape, dtype=dtype, device=own_device(), requires_grad=trained)
+    key = torch.randn(k_shape or shape, dtype=dtype, device=own_device())
     return attention_dispatch(query, key, key, **arguments)
 
 
@@ -41,7 +39,7 @@ def test_ranks_that_disagree_all_get_the_same_clear_error(strategy):
         ({"shape": (2, 4, 8, 32)}, "the head sizes"),
         (
             {"dtype": torch.bfloat16},
-            "the dtype: rank 0 has torch.float32 on cpu and rank 3 has torch.bfloat16",
+            "the dtype: rank 0 has torch.float32 on \\w+ and rank 3 has torch.bfloat16",
         ),
         ({"provider": "native_math"}, "the provider: rank 0 has auto and rank 3 has native_math"),
         ({"is_causal": True}, "is_causal"),
@@ -101,6 +99,7 @@ def test_bad_settings_name_the_fix():
         (lambda: context_parallel(mesh(2, 2), strategy="ring"), "takes a 1-D mesh"),
         (lambda: context_parallel(mesh(2, 2, names=("dp", "cp"))), r"as in mesh\['cp'\]"),
         (lambda: context_parallel(dist.group.WORLD), "pass a DeviceMesh"),
+        (lambda: context_parallel(mesh(), sm_margin=-1), "pass 0 or more"),
         (lambda: CPAttention(whole="key"), "pass 'keys', 'all' or None"),
         (lambda: CPAttention(whole_prefix=-1), "is not a length"),
         (lambda: ParamId(), "names nothing"),

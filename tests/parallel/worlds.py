@@ -1,4 +1,7 @@
-"""Runs a test's body on every rank of a gloo world of real processes, which later tests use again."""
+"""Runs a test's body on every rank of a world of real processes, which later tests use again.
+
+They talk over gloo on the CPU, and over NCCL on GPUs.
+"""
 
 import datetime
 import functools
@@ -18,6 +21,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import attention_dispatch
+from attention_dispatch.parallel.comm import agreement
 
 SETUPS = [(size, strategy) for size in (2, 3, 4) for strategy in ("ring", "ulysses")] + [(4, "hybrid")]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -43,7 +47,7 @@ class World:
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = (rank, size, os.path.join(self.folder.name, "store"), timeout_s, theirs)
+            arguments = (rank, size, os.path.join(self.folder.name, "store"), timeout_s, device, theirs)
             self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             theirs.close()
@@ -102,20 +106,41 @@ def on_ranks(test=None, *, size=None, device="cpu"):
     return on_each_rank
 
 
+def own_device():
+    return "cuda" if dist.get_backend() == "nccl" else "cpu"
+
+
 @functools.cache
-def mesh(*shape, names=None, device="cpu"):
-    return init_device_mesh(device, shape or (dist.get_world_size(),), mesh_dim_names=names)
+def mesh(*shape, names=None):
+    return init_device_mesh(own_device(), shape or (dist.get_world_size(),), mesh_dim_names=names)
 
 
 def mesh_for(strategy):
     return mesh(2, dist.get_world_size() // 2) if strategy == "hybrid" else mesh()
 
 
-def _serve(rank, size, store, timeout_s, pipe):
+def forget_calls():
+    agreement._histories.clear()
+
+
+def _take_a_gpu(rank, size):
+    os.environ |= {"NCCL_SOCKET_IFNAME": LOOPBACK, "NCCL_IB_DISABLE": "1"}
+    os.environ["GLOO_SOCKET_IFNAME"] = "none"  # So that opening a gloo group fails.
+    os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "500"  # The watchdog's pause before it ends a rank.
+    if (
+        torch.cuda.device_count() < size
+    ):  # NCCL lets ranks share a GPU only if they seem to be on other hosts.
+        os.environ["NCCL_HOSTID"] = f"rank-{rank}"
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def _serve(rank, size, store, timeout_s, device, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    if device == "cuda":
+        _take_a_gpu(rank, size)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=timeout_s)
-    dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", f"file://{store}", timeout, size, rank)
     warnings.simplefilter("error", attention_dispatch.FallbackWarning)
     while True:
         module, name, arguments = pipe.recv()

@@ -1,7 +1,8 @@
 """From each rank's arguments to one call on the whole sequence, which the ranks agree on."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+import uuid
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,81 +16,131 @@ from attention_dispatch.masks.base import Mask
 from attention_dispatch.masks.parts import as_mask, is_causal_bias
 from attention_dispatch.parallel.attention.marks import CPAttention
 from attention_dispatch.parallel.attention.masking import Masking
-from attention_dispatch.parallel.comm.layout import Spans, even_ranges, joined, length, spans_of, take
+from attention_dispatch.parallel.comm.agreement import Agreement
+from attention_dispatch.parallel.comm.layout import (
+    Spans,
+    even_ranges,
+    even_sizes,
+    joined,
+    length,
+    spans_of,
+    take,
+)
 from attention_dispatch.parallel.comm.ranks import Ranks, require_same
 from attention_dispatch.request import Arguments, Request
 from attention_dispatch.scope.state import Choice
 
 
-@dataclass(frozen=True)
-class SplitCall:
+class SplitCall(NamedTuple):
     """`request` holds this rank's tensors, at its spans, and no mask. Of a whole prefix it holds a share."""
 
     request: Request
     masking: Masking
     q_spans: list[Spans]
     k_spans: list[Spans]
-    leading: Leading | None
+    agreement: Agreement
 
 
-def agree(
-    ranks: Ranks, layout: str, mark: CPAttention, setup: str, arguments: Arguments, choice: Choice
+class Note(NamedTuple):
+    """What a rank tells the others. `facts` must be the same on all. `private` only tells calls apart."""
+
+    facts: dict[str, str]
+    split_prefix: int
+    q_len: int
+    k_len: int
+    mask_keys: int | None
+    private: tuple[Any, ...]
+
+
+def own_request(mark: CPAttention, arguments: Arguments, choice: Choice) -> tuple[Request, Leading | None]:
+    """This rank's tensors, checked, with no mask."""
+    if kind := sdpa_only_kind(arguments):
+        raise UnsupportedCall(
+            f"context parallelism can't take {kind}; pass each rank's slice as a plain tensor"
+        )
+    request, leading = normalise(arguments._replace(attn_mask=None, is_causal=False))
+    prefix = sum(mark.prefixes)
+    if prefix > request.q_len or (mark.whole != "keys" and prefix > request.k_len):
+        raise InvalidArguments(
+            f"the prefix has {prefix} tokens, but the call has {request.q_len} queries and "
+            f"{request.k_len} keys; pass the prefix followed by this rank's slice"
+        )
+    if choice.checks and checks.can_read_values(request):
+        checks.check_inputs(request)
+    return request, leading
+
+
+def note_on(
+    request: Request, arguments: Arguments, choice: Choice, mark: CPAttention, setup: str, ring_size: int
+) -> Note:
+    mask, (whole_prefix, split_prefix) = arguments.attn_mask, mark.prefixes
+    facts = {"the set-up": f"{setup}, whole={mark.whole}, whole_prefix={whole_prefix}"}
+    facts |= _facts(request, arguments, choice)
+    if mark.whole == "keys":
+        facts["the length of the whole keys"] = str(request.k_len)
+    identity = None
+    if ring_size > 1:
+        facts["the size of the ring"] = str(ring_size)
+        facts["whether the mask can change"] = str(can_change(mask))
+        if isinstance(mask, Mask) and mask.is_fixed and mask.tensors():  # They decide which keys travel.
+            identity = mask.cache.get("identity") or mask.cache.setdefault("identity", uuid.uuid4().hex)
+    mask_keys = mask.shape[-1] if _is_per_key(mask) else None
+    return Note(facts, split_prefix, request.q_len, request.k_len, mask_keys, (choice.fallback, identity))
+
+
+def can_change(mask: Any) -> bool:
+    """Whether it may hide other blocks in a later call with the same note."""
+    if isinstance(mask, Mask):
+        return not mask.is_fixed
+    return mask is not None and not (isinstance(mask, Tensor) and is_causal_bias(mask))
+
+
+def split_call(
+    ranks: Ranks, layout: str, mark: CPAttention, request: Request, arguments: Arguments, agreement: Agreement
 ) -> SplitCall:
-    assert isinstance(mark.whole_prefix, int) and isinstance(mark.split_prefix, int)
-    whole_prefix, prefix = mark.whole_prefix, mark.whole_prefix + mark.split_prefix
-    keys_are_split = mark.whole != "keys"
-
-    def describe() -> tuple[tuple[Request, Leading | None], Any]:
-        if kind := sdpa_only_kind(arguments):
-            raise UnsupportedCall(
-                f"context parallelism can't take {kind}; pass each rank's slice as a plain tensor"
-            )
-        request, leading = normalise(arguments._replace(attn_mask=None, is_causal=False))
-        if prefix > request.q_len or (keys_are_split and prefix > request.k_len):
-            raise InvalidArguments(
-                f"the prefix has {prefix} tokens, but the call has {request.q_len} queries and "
-                f"{request.k_len} keys; pass the prefix followed by this rank's slice"
-            )
-        if choice.checks and checks.can_read_values(request):
-            checks.check_inputs(request)
-        facts = {"the set-up": f"{setup}, whole={mark.whole}, whole_prefix={whole_prefix}"}
-        facts |= _facts(request, arguments, choice)
-        if not keys_are_split:
-            facts["the length of the whole keys"] = str(request.k_len)
-        mask_keys = arguments.attn_mask.shape[-1] if _is_per_key(arguments.attn_mask) else None
-        return (request, leading), [facts, mark.split_prefix, request.q_len, request.k_len, mask_keys]
-
-    (request, leading), notes = ranks.together(describe)
-    require_same([note[0] for note in notes])
-    _, split_prefixes, q_lens, k_lens, mask_keys = zip(*notes, strict=True)
-
-    shares = even_ranges(whole_prefix, ranks.size)
-
-    def spans_for(lengths: tuple[int, ...]) -> list[Spans]:
-        rest = [n - whole_prefix - own for n, own in zip(lengths, split_prefixes, strict=True)]
-        return spans_of(rest, layout, [*map(len, shares)] if whole_prefix else split_prefixes)
+    whole_prefix, keys_are_split = mark.prefixes[0], mark.whole != "keys"
+    if agreement.is_new:
+        require_same([note[0] for note in agreement.notes])  # First, since another rank's may be a gather's.
+        agreement.kept["spans"] = _spans([Note(*note) for note in agreement.notes], layout, mark)
+    q_spans, k_spans, q_len, k_len, mask_is_split = agreement.kept["spans"]
 
     def own_share(tensor: Tensor, dim: int) -> Tensor:
         if not whole_prefix:
             return tensor
-        return take(tensor, dim, joined((shares[ranks.rank], range(whole_prefix, tensor.shape[dim]))))
+        share = even_ranges(whole_prefix, ranks.size)[ranks.rank]
+        return take(tensor, dim, joined((share, range(whole_prefix, tensor.shape[dim]))))
 
-    q_spans, k_spans = spans_for(q_lens), [joined([range(request.k_len)])] * ranks.size
-    k_len = request.k_len
     if whole_prefix:
         request = replace(request, query=own_share(request.query, 2))
-    if keys_are_split:
-        k_spans = q_spans if k_lens == q_lens else spans_for(k_lens)
-        k_len = sum(map(length, k_spans))
-        if whole_prefix:
+        if keys_are_split:
             request = replace(request, key=own_share(request.key, 2), value=own_share(request.value, 2))
-    if keys_are_split and mask_keys == k_lens:
+    if mask_is_split:
         whole_mask = ranks.gather(own_share(arguments.attn_mask, -1), -1, k_spans)
         arguments = arguments._replace(attn_mask=whole_mask)
-    elif len(set(mask_keys)) > 1:
+    return SplitCall(request, _masking(arguments, q_len, k_len), q_spans, k_spans, agreement)
+
+
+def _spans(notes: list[Note], layout: str, mark: CPAttention) -> tuple[Any, ...]:
+    """Each rank's queries and keys, their whole lengths, and whether each has a slice of a key mask."""
+    _, split_prefixes, q_lens, k_lens, mask_keys, _ = zip(*notes, strict=True)
+    whole_prefix = mark.prefixes[0]
+
+    def spans_for(lengths: tuple[int, ...]) -> tuple[list[Spans], int]:
+        rest = [n - whole_prefix - own for n, own in zip(lengths, split_prefixes, strict=True)]
+        spans = spans_of(
+            rest, layout, even_sizes(whole_prefix, len(notes)) if whole_prefix else split_prefixes
+        )
+        return spans, sum(map(length, spans))
+
+    q_spans, q_len = spans_for(q_lens)
+    if mark.whole == "keys":
+        k_spans, k_len = [joined([range(k_lens[0])])] * len(notes), k_lens[0]
+    else:
+        k_spans, k_len = spans_for(k_lens)
+    mask_is_split = mark.whole != "keys" and mask_keys == k_lens
+    if not mask_is_split:
         require_same([{"the key mask's length": size} for size in mask_keys])
-    masking = _masking(arguments, sum(map(length, q_spans)), k_len)
-    return SplitCall(request, masking, q_spans, k_spans, leading)
+    return q_spans, k_spans, q_len, k_len, mask_is_split
 
 
 def _facts(request: Request, arguments: Arguments, choice: Choice) -> dict[str, str]:

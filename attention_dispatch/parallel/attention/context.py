@@ -5,28 +5,31 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.distributed.device_mesh import DeviceMesh
 
 from attention_dispatch.compat.torch_names import disable_dynamo
-from attention_dispatch.dispatch import checks, execution
+from attention_dispatch.compat.tracing import assign, constant
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.parallel.attention import strategies
-from attention_dispatch.parallel.attention.call import agree
+from attention_dispatch.parallel.attention import compiled
 from attention_dispatch.parallel.attention.marks import CPAttention
-from attention_dispatch.parallel.comm.group import ALONE, Group
-from attention_dispatch.parallel.comm.layout import LAYOUTS, even_lengths, even_ranges, joined, spans_of, take
+from attention_dispatch.parallel.attention.sharded import Setup, attend
+from attention_dispatch.parallel.comm.agreement import Agreement, agreed
+from attention_dispatch.parallel.comm.layout import LAYOUTS, even_lengths, spans_of, take
 from attention_dispatch.parallel.comm.ranks import Ranks, require_same
-from attention_dispatch.request import Arguments, Request
+from attention_dispatch.request import Arguments
 from attention_dispatch.scope import checkpointing
 from attention_dispatch.scope.blocks import bind_choice, is_routed
 from attention_dispatch.scope.state import Choice, state
 from attention_dispatch.utils.text import suggest
 
 STRATEGIES = ("auto", "ring", "ulysses", "hybrid")
+# Two of the clusters of four blocks in which NCCL launches on Hopper. Its best value depends on the links.
+SM_MARGIN = 8
 
 
 def context_parallel(
-    mesh: DeviceMesh, *, strategy: str = "auto", layout: str = "contiguous"
+    mesh: DeviceMesh, *, strategy: str = "auto", layout: str = "contiguous", sm_margin: int = SM_MARGIN
 ) -> "ContextParallel":
     """In this block each rank passes attention its slice of the sequence, and gets its slice of the result.
 
@@ -36,8 +39,11 @@ def context_parallel(
         mesh: The ranks that share the sequence: one dimension, or (ring, ulysses) for the hybrid.
         strategy: `"ring"`, `"ulysses"`, `"hybrid"` or `"auto"`.
         layout: `"contiguous"`, or `"zigzag"`, which gives each rank the same work under a causal mask.
+        sm_margin: The multiprocessors that our kernels leave to NCCL while the ring has a transfer in flight.
     """
     strategy, layout = _one_of("strategy", strategy, STRATEGIES), _one_of("layout", layout, LAYOUTS)
+    if type(sm_margin) is not int or sm_margin < 0:
+        raise InvalidArguments(f"sm_margin={sm_margin!r} is not a count of multiprocessors; pass 0 or more")
     ranks = Ranks.of(mesh)
     if mesh.ndim == 2 and strategy in ("ring", "ulysses"):
         raise InvalidArguments(f"strategy {strategy!r} takes a 1-D mesh; pass one, or use strategy 'hybrid'")
@@ -46,24 +52,29 @@ def context_parallel(
             "strategy 'hybrid' takes a 2-D mesh; make one with the dimensions (ring, ulysses)"
         )
     names = mesh.mesh_dim_names or ("",)
-    return ContextParallel(ranks, strategy, layout, ulysses_first="ulysses" in names[0].lower())
+    return ContextParallel(ranks, Setup(strategy, layout, sm_margin, "ulysses" in names[0].lower()))
 
 
 class ContextParallel:
     """What `context_parallel` returns. `split` and `gather` also work outside the block."""
 
-    def __init__(self, ranks: Ranks, strategy: str, layout: str, ulysses_first: bool = False) -> None:
-        self._ranks, self._strategy, self._layout = ranks, strategy, layout
-        self._ulysses_first = ulysses_first
+    def __init__(self, ranks: Ranks, setup: Setup) -> None:
+        self._ranks, self._setup = ranks, setup
 
     def __enter__(self) -> "ContextParallel":
-        state.interceptor = Sharding(self, outer=state.interceptor)
-        checkpointing.enter_block(state.interceptor, bind_choice)
+        sharding = Sharding(self, state.interceptor, CPAttention(), Tally())
+        assign(state, "interceptor", sharding)
+        if is_dynamo_compiling():
+            _keep_through_checkpoints()
+        else:
+            checkpointing.enter_block(sharding, bind_choice)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         sharding: Any = state.interceptor
-        state.interceptor = sharding.outer
+        assign(state, "interceptor", sharding.outer)
+        if is_dynamo_compiling():
+            return
         checkpointing.leave_block(sharding)
         if error_type is None and not sharding.tally.calls and not is_routed():
             warnings.warn(
@@ -75,55 +86,31 @@ class ContextParallel:
     @disable_dynamo
     def split(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
         """This rank's slice of a tensor that every rank holds whole. The length need not divide."""
-        lengths = even_lengths(tensor.shape[dim], self._ranks.size, self._layout)
-        return take(tensor, dim, spans_of(lengths, self._layout)[self._ranks.rank]).contiguous()
+        lengths = even_lengths(tensor.shape[dim], self._ranks.size, self._setup.layout)
+        return take(tensor, dim, spans_of(lengths, self._setup.layout)[self._ranks.rank]).contiguous()
 
     @disable_dynamo
     def gather(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
         """The whole tensor, from each rank's slice. A slice's gradient is the sum of every rank's."""
+        ranks, layout = self._ranks, self._setup.layout
 
         def describe() -> tuple[None, Any]:
             shape: list[Any] = list(tensor.shape)
             size, shape[dim] = shape[dim], "slice"
             trained = tensor.requires_grad and torch.is_grad_enabled()
             text = f"{tensor.dtype} ({', '.join(map(str, shape))}){' with a gradient' if trained else ''}"
-            return None, [{"the set-up": f"a gather, {self._layout}", "the tensor to gather": text}, size]
+            return None, [{"the set-up": f"a gather, {layout}", "the tensor to gather": text}, size]
 
-        _, notes = self._ranks.together(describe)
-        require_same([note[0] for note in notes])
-        return self._ranks.gather(tensor, dim, spans_of([note[1] for note in notes], self._layout))
+        def proceed(_: None, agreement: Agreement) -> torch.Tensor:
+            require_same([note[0] for note in agreement.notes])
+            return ranks.gather(tensor, dim, spans_of([note[1] for note in agreement.notes], layout))
 
-    def _attend(self, mark: CPAttention, arguments: Arguments, choice: Choice) -> Any:
-        ranks = self._ranks
-        call = agree(ranks, self._layout, mark, f"{self._strategy}, {self._layout}", arguments, choice)
-        if mark.whole == "keys":
-            result = strategies.attend_whole_keys(call, ranks, choice)
-        else:
-            result = strategies.attend(call, ranks, *self._groups(call.request, choice), choice)
-        tensors: list[Any] = list(result if arguments.return_lse else result[:1])
-        if isinstance(mark.whole_prefix, int) and mark.whole_prefix:
-            tensors = [self._with_whole_prefix(x, mark.whole_prefix) for x in tensors]
-        if choice.checks and checks.can_read_values(call.request):
-            checks.check_output(tensors[0], execution.chain_of(choice).provider)
-        if call.leading is not None:
-            tensors = [x.reshape(*call.leading, *x.shape[2:]) for x in tensors]
-        return tuple(tensors) if arguments.return_lse else tensors[0]
+        return agreed(ranks, getattr(tensor, "device", None), describe, proceed)
 
-    def _groups(self, request: Request, choice: Choice) -> tuple[Group, Group]:
-        """The ring's group and Ulysses'."""
-        first, *rest = self._ranks.groups
-        if rest:
-            return (rest[0], first) if self._ulysses_first else (first, rest[0])
-        auto = self._strategy == "auto"
-        is_ring = strategies.prefers_ring(request, first.size, choice) if auto else self._strategy == "ring"
-        return (first, ALONE) if is_ring else (ALONE, first)
 
-    def _with_whole_prefix(self, result: torch.Tensor, prefix: int) -> torch.Tensor:
-        """Each rank has attended for a share of the prefix, so that no work is repeated."""
-        shares = even_ranges(prefix, self._ranks.size)
-        share = len(shares[self._ranks.rank])
-        own, rest = result.split([share, result.shape[2] - share], 2)
-        return torch.cat([self._ranks.gather(own, 2, [joined([each]) for each in shares]), rest], 2)
+@constant
+def _keep_through_checkpoints() -> None:
+    checkpointing.bind_recomputes(bind_choice)
 
 
 @dataclass
@@ -140,12 +127,16 @@ class Sharding:
     mark: CPAttention = CPAttention()
     tally: Tally = field(default_factory=Tally)
 
-    @disable_dynamo
     def __call__(self, arguments: Arguments, choice: Choice) -> Any:
+        ranks, setup = self.context._ranks, self.context._setup
+        if is_dynamo_compiling() and compiled.can_trace(arguments):
+            return compiled.attend(ranks, setup, self.mark, arguments, choice)
+        return self._eager(arguments, choice)
+
+    @disable_dynamo
+    def _eager(self, arguments: Arguments, choice: Choice) -> Any:
         self.tally.calls += 1
-        if self.mark.whole == "all" or self.context._ranks.size == 1:
-            return execution.run(arguments, choice, execution.chain_of(choice))
-        return self.context._attend(self.mark, arguments, choice)
+        return attend(self.context._ranks, self.context._setup, self.mark, arguments, choice)
 
 
 def _one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:

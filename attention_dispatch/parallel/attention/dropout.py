@@ -5,14 +5,14 @@ from contextlib import contextmanager
 
 import torch
 
-from attention_dispatch.request import Request
+
+def draw_seed(device: torch.device | str = "cpu") -> torch.Tensor:
+    """Each rank draws once a call, so ranks that were seeded alike stay in step."""
+    return torch.randint(2**62, (), device=device)
 
 
-def draw_seed(request: Request, rank: int) -> int | None:
-    """Each rank draws once, so ranks that were seeded alike stay in step."""
-    if request.dropout_p == 0:
-        return None
-    return int(torch.randint(2**62, (), device="cpu")) + (rank << 16)
+def own_seed(drawn: torch.Tensor | None, rank: int) -> int:
+    return int(draw_seed() if drawn is None else drawn) + (rank << 16)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """How a call's sequence differs from one slice a rank."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
+from attention_dispatch.compat.tracing import assign
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.scope.state import state
 
@@ -53,14 +54,20 @@ class CPAttention:
                 "a prefix is whole or split; pass only one of whole_prefix and split_prefix"
             )
 
+    @property
+    def prefixes(self) -> tuple[int, int]:
+        """The whole and the split one's length, once a plan has measured them."""
+        assert isinstance(self.whole_prefix, int) and isinstance(self.split_prefix, int)
+        return self.whole_prefix, self.split_prefix
+
     def __enter__(self) -> None:
         if isinstance(self.whole_prefix, ParamId) or isinstance(self.split_prefix, ParamId):
             raise InvalidArguments("a ParamId has a meaning only in a plan; pass the prefix's length")
         sharding: Any = state.interceptor
         if hasattr(sharding, "mark"):
-            state.interceptor = replace(sharding, mark=self, outer=sharding)
+            assign(state, "interceptor", type(sharding)(sharding.context, sharding, self, sharding.tally))
 
     def __exit__(self, *_: object) -> None:
         sharding: Any = state.interceptor
         if hasattr(sharding, "mark"):
-            state.interceptor = sharding.outer
+            assign(state, "interceptor", sharding.outer)

@@ -5,42 +5,44 @@ keys that a mask hides from a rank never travel to it, and gradients are summed 
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from attention_dispatch.dispatch import execution
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.merge import MOST_PARTS, merge, share
 from attention_dispatch.kernels.problem import Part
 from attention_dispatch.parallel.attention.dropout import seeded
 from attention_dispatch.parallel.attention.masking import Masking
-from attention_dispatch.parallel.attention.ring_gradients import Merged, block_gradients
-from attention_dispatch.parallel.attention.schedule import Schedule, part
-from attention_dispatch.parallel.comm.group import Form, Group, Transfer, pack, room_for, unpack
-from attention_dispatch.request import Request, Result
+from attention_dispatch.parallel.attention.ring_gradients import Merged, Sum, block_gradients
+from attention_dispatch.parallel.attention.schedule import Piece
+from attention_dispatch.parallel.comm.group import Group, Transfer
+from attention_dispatch.parallel.comm.wire import pack, room_for, unpack
+from attention_dispatch.request import Request, Result, make_request
 
 
-@dataclass(frozen=True)
-class Ring:
-    """One call. `busy[rank][step]` says whether that rank has work at that step."""
+class Ring(NamedTuple):
+    """One call. `busy[rank][step]` says whether that rank has work at that step, and all take the `steps`."""
 
     group: Group
-    schedule: Schedule
+    pieces: Sequence[Sequence[Piece]]
     busy: Sequence[Sequence[bool]]
+    steps: Sequence[int]
     k_lens: Sequence[int]
     seed: int | None
+    sm_margin: int
 
     def attend(self, request: Request, masking: Masking) -> Result:
         # Tensors reach the backward through autograd alone, so that checkpointing can free them.
-        nothing = request.query.new_empty(0)
-        settings = replace(request, query=nothing, key=nothing, value=nothing, sinks=None)
+        nothing = dict.fromkeys(("query", "key", "value"), request.query.new_empty(0))
+        settings = make_request({**vars(request), **nothing, "sinks": None})
         tensors = (*request.qkv, masking.keep, masking.bias, request.sinks)
-        return Result(*_RingAttention.apply(self, settings, replace(masking, keep=None, bias=None), *tensors))
+        return Result(*_RingAttention.apply(self, settings, _holding(masking, None, None), *tensors))
 
     def source(self, step: int) -> int:
         """The rank whose keys this one has at a step."""
@@ -50,31 +52,46 @@ class Ring:
         """The rank that has this one's keys at a step."""
         return (self.group.rank + step) % self.group.size
 
-    def forms(self, key: Tensor, value: Tensor, owner: int, needed: bool) -> list[Form]:
-        k_len = self.k_lens[owner] if needed else 0
-        return [Form((*x.shape[:2], k_len, x.shape[3]), x.dtype) for x in (key, value)]
+    def bundled(self, pair: Sequence[Any]) -> list[Sequence[Any]]:
+        """A key and value travel as one, in half the transfers. Between two ranks that isn't worth a copy."""
+        return [pair] if self.group.size > 2 else [pair[:1], pair[1:]]
 
-    def send(self, buffer: Tensor, to: int, sender: int, incoming: Sequence[Form]) -> Transfer:
+    def send(self, buffer: Tensor, to: int, sender: int, incoming_bytes: int) -> Transfer:
         send_bytes, receive_bytes = [0] * self.group.size, [0] * self.group.size
-        send_bytes[to], receive_bytes[sender] = len(buffer), room_for(incoming)
+        send_bytes[to], receive_bytes[sender] = buffer.numel(), incoming_bytes
         return self.group.start(buffer, send_bytes, receive_bytes)
 
+    def swap(
+        self, buffers: Sequence[Tensor], to: int, sender: int, like: Sequence[Tensor], k_len: int
+    ) -> Callable[[], list[Tensor]]:
+        """Starts to send packed bundles. The result waits for a key and value of this length."""
+        dtype, (batch, heads, _, head_dim) = like[0].dtype, like[0].shape
+        bundles = self.bundled([(batch, heads, k_len, head_dim), (batch, heads, k_len, like[1].shape[3])])
+        started = [
+            (self.send(buffer, to, sender, room_for(shapes, dtype)), shapes)
+            for buffer, shapes in zip(buffers, bundles, strict=True)
+        ]
+        return lambda: [x for transfer, shapes in started for x in unpack(transfer.wait(), shapes, dtype)]
+
     def rotate(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, list[Tensor]]]:
-        """Each step at which some rank works, with its key and value. The next step's are on their way."""
-        buffer = pack([key, value], key.device)
-        step, held = 0, [key, value]
-        for following in range(1, self.group.size):
-            if not any(steps[following] for steps in self.busy):
-                continue
+        """Each step with its key and value. The next step's are on their way."""
+        buffers = [*map(pack, self.bundled([key, value]))] if len(self.steps) > 1 else []
+        held = [key, value]
+        for step, following in pairwise(self.steps):
             reader, source = self.reader(following), self.source(following)
-            forms = self.forms(key, value, source, self.busy[self.group.rank][following])
-            is_wanted = self.busy[reader][following]
-            transfer = self.send(buffer if is_wanted else buffer[:0], reader, source, forms)
+            k_len = self.k_lens[source] if self.busy[self.group.rank][following] else 0
+            wanted = buffers if self.busy[reader][following] else [buffer[:0] for buffer in buffers]
+            arrival = self.swap(wanted, reader, source, held, k_len)
             yield step, held
-            step = following
-            held[:] = unpack(transfer.wait(), forms)  # In place, which frees the caller's too.
-        del buffer
-        yield step, held
+            held[:] = arrival()  # In place, which frees the caller's too.
+        buffers = wanted = arrival = None  # type: ignore[assignment]
+        yield self.steps[-1], held
+
+
+def _holding(masking: Masking, keep: Tensor | None, bias: Tensor | None) -> Masking:
+    return (
+        masking if masking.keep is keep and masking.bias is bias else replace(masking, keep=keep, bias=bias)
+    )
 
 
 class _RingAttention(torch.autograd.Function):
@@ -82,17 +99,18 @@ class _RingAttention(torch.autograd.Function):
     def forward(ctx: Any, ring: Ring, settings: Request, masking: Masking, *tensors: Any) -> Any:
         query, key, value, keep, bias, sinks = tensors
         ctx.call = ring, settings, masking
-        masking = replace(masking, keep=keep, bias=bias)
+        masking = _holding(masking, keep, bias)
         merged: list[Part] = []
         fresh: list[Part] = []
         number = 0
         for step, held in ring.rotate(key, value):
-            for task, provider in ring.schedule[step]:
+            sm_margin = 0 if step == ring.steps[-1] else ring.sm_margin
+            for piece in ring.pieces[step]:
                 if len(fresh) == MOST_PARTS - 1:
                     merged, fresh = [_summed(merged, fresh, query)], []
                 with seeded(query.device, ring.seed, number):
-                    request, first_row = task.request(settings, masking, query, *held), task.block.rows.start
-                    fresh.append(Part(*execution.run_step(provider, request), first_row))  # type: ignore[arg-type]
+                    out, lse = piece.forward(settings, masking, query, *held, sm_margin=sm_margin)
+                fresh.append(Part(out, lse, piece.task.block.rows.start))
                 number += 1
         if sinks is not None or not fresh:
             if len(merged + fresh) == MOST_PARTS:
@@ -111,59 +129,54 @@ class _RingAttention(torch.autograd.Function):
         query, key, value, keep, bias, sinks, out, lse = ctx.saved_tensors
         if bias is not None:
             bias = bias.detach().requires_grad_(ctx.needs_input_grad[7])
-        masking = replace(masking, keep=keep, bias=bias)
+        masking = _holding(masking, keep, bias)
         whole = Merged(out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse)
-        grad_query, grad_key, grad_value = (torch.zeros_like(x, dtype=lse.dtype) for x in (query, key, value))
+        grad_query, own = Sum(query), [Sum(key), Sum(value)]
         grad_bias = torch.zeros_like(bias, dtype=lse.dtype) if ctx.needs_input_grad[7] else None
-        returning: list[tuple[Transfer, list[Form]]] = []
+        returning: list[Callable[[], list[Tensor]]] = []
         number = 0
 
         def receive() -> None:
-            transfer, forms = returning.pop()
-            for total, grad in zip((grad_key, grad_value), unpack(transfer.wait(), forms), strict=True):
+            for total, grad in zip(own, returning.pop()(), strict=True):
                 if grad.numel():
-                    total += grad
+                    total.add(grad)
 
-        def differentiate(step: int, held: list[Tensor]) -> list[Tensor]:
-            """Adds this step's gradients to those that stay here, and returns those of `held`."""
+        def differentiate(step: int, held: list[Tensor], totals: list[Sum]) -> list[Sum]:
+            """Adds this step's gradients to the query's and the bias's, and to `totals` those of `held`."""
             nonlocal number
-            tasks = ring.schedule[step]
-            whole_slice = len(tasks) == 1 and part(held[0], tasks[0][0].block.keys) is held[0]
-            totals = (
-                [grad_key, grad_value] if step == 0 else [] if whole_slice else [*map(torch.zeros_like, held)]
-            )
-            for task, provider in tasks:
+            sm_margin = 0 if step == ring.steps[-1] and not returning else ring.sm_margin
+            for piece in ring.pieces[step]:
                 with seeded(query.device, ring.seed, number):
-                    grads = block_gradients(task, provider, settings, masking, (query, *held), whole)
+                    grads = block_gradients(piece, settings, masking, (query, *held), whole, sm_margin)
                 number += 1
-                part(grad_query, task.block.rows).add_(grads[0])
+                grad_query.add(grads[0], piece.task.block.rows)
                 if grad_bias is not None:
                     grad_bias.add_(grads[3])
-                if not totals:
-                    return [grads[1], grads[2]]
                 for total, grad in zip(totals, grads[1:3], strict=True):
-                    part(total, task.block.keys).add_(grad)
+                    total.add(grad, piece.task.block.keys)
             return totals
 
         for step, held in ring.rotate(key, value):
             if step == 0:
-                differentiate(step, held)
+                differentiate(step, held, own)
                 continue
-            buffer = pack(differentiate(step, held), key.device)
+            theirs = [total.result() for total in differentiate(step, held, [*map(Sum, held)])]
+            buffers = [*map(pack, ring.bundled(theirs))]
+            del theirs
             if returning:
                 receive()
             reader = ring.reader(step)
-            forms = ring.forms(key, value, ring.group.rank, ring.busy[reader][step])
-            returning.append((ring.send(buffer, ring.source(step), reader, forms), forms))
-            del buffer
+            k_len = key.shape[2] if ring.busy[reader][step] else 0
+            returning.append(ring.swap(buffers, ring.source(step), reader, held, k_len))
+            del buffers
         if returning:
             receive()
 
         grad_sinks = None
         if ctx.needs_input_grad[8]:
             grad_sinks = -(share(sinks[:, None], lse) * whole.delta).sum((0, 2))
-        # Autograd casts each gradient to its input's dtype.
-        return None, None, None, grad_query, grad_key, grad_value, None, grad_bias, grad_sinks
+        grads = [total.result() for total in (grad_query, *own)]
+        return None, None, None, *grads, None, grad_bias, grad_sinks  # Autograd casts the last two.
 
 
 def _summed(merged: list[Part], fresh: list[Part], query: Tensor) -> Part:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -10,9 +10,8 @@ from torch import Tensor
 from attention_dispatch.dispatch import execution
 from attention_dispatch.kernels.merge import share
 from attention_dispatch.parallel.attention.masking import Masking
-from attention_dispatch.parallel.attention.schedule import Task, part
+from attention_dispatch.parallel.attention.schedule import Piece, part
 from attention_dispatch.request import Request
-from attention_dispatch.scope.chains import Step
 
 
 @dataclass(frozen=True)
@@ -30,23 +29,52 @@ class Merged:
         return delta if self.grad_lse is None else delta - self.grad_lse
 
 
+class Sum:
+    """Of gradients for a tensor or for some of its rows, rounded once."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.like = like
+        self.terms: list[Tensor] = []
+        self.total: Tensor | None = None
+
+    def add(self, grad: Tensor, rows: slice | None = None) -> None:
+        wide = torch.promote_types(self.like.dtype, torch.float32)
+        if self.total is None:
+            # torch adds two 16-bit terms in float32, which saves the passes over a wide sum.
+            if grad.shape == self.like.shape and len(self.terms) < (1 if grad.dtype == wide else 2):
+                return self.terms.append(grad)
+            if self.terms:
+                self.total = self.terms.pop().to(wide, copy=True)
+            else:
+                self.total = torch.zeros_like(self.like, dtype=wide)
+            if self.terms:
+                self.total += self.terms.pop()
+        (self.total if rows is None else part(self.total, rows)).add_(grad)
+
+    def result(self) -> Tensor:
+        if self.total is None and not self.terms:
+            return torch.zeros_like(self.like)
+        return (reduce(torch.add, self.terms) if self.total is None else self.total).to(self.like.dtype)
+
+
 def block_gradients(
-    task: Task, provider: Step, settings: Request, masking: Masking, qkv: Sequence[Tensor], whole: Merged
+    piece: Piece, settings: Request, masking: Masking, qkv: Sequence[Tensor], whole: Merged, sm_margin: int
 ) -> tuple[Tensor, ...]:
     """The gradients of the block's query, key and value, then of the whole bias if it needs one."""
-    rows = task.block.rows
+    task, provider, rows = piece.task, piece.provider, piece.task.block.rows
     trained = [masking.bias] if masking.bias is not None and masking.bias.requires_grad else []
     adapter, options = provider.adapter, provider.options
     if hasattr(adapter, "gradients") and not trained and settings.dropout_p == 0:
         # Given the whole row's LSE, a flash backward yields just the block's share, with no second forward.
-        request = task.request(settings, masking, *qkv)
+        request = task.request(settings, masking, *qkv, sm_margin=sm_margin)
         merged = (whole.out, whole.lse, whole.grad_out, whole.grad_lse)
         grads = adapter.gradients(request, options, *(x if x is None else part(x, rows) for x in merged))
         if grads is not None:
             return tuple(grads)
 
     with torch.enable_grad():
-        request = task.request(settings, masking, *(x.detach().requires_grad_() for x in qkv))
+        leaves = [x.detach().requires_grad_() for x in qkv]
+        request = task.request(settings, masking, *leaves, sm_margin=sm_margin)
         out, lse = execution.run_step(provider, request)
     assert lse is not None
     # The whole is the sum of `weight * out` over blocks, and each weight depends on every block's LSE.

@@ -1,18 +1,19 @@
 """Runs an agreed call. Ring and Ulysses are the hybrid with one of its two groups left out."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
 from attention_dispatch.backends.lowering.flex_mods import holds_parameters
 from attention_dispatch.dispatch import execution
-from attention_dispatch.masks.band import OPEN
+from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.masks.parts import trimmed
 from attention_dispatch.parallel.attention import schedule
 from attention_dispatch.parallel.attention.blocks import shifted
 from attention_dispatch.parallel.attention.call import SplitCall
-from attention_dispatch.parallel.attention.dropout import draw_seed, seeded
+from attention_dispatch.parallel.attention.dropout import seeded
 from attention_dispatch.parallel.attention.masking import Masking
 from attention_dispatch.parallel.attention.ring import Ring
 from attention_dispatch.parallel.attention.ulysses import Ulysses
@@ -23,55 +24,88 @@ from attention_dispatch.request import Request, Result
 from attention_dispatch.scope.state import Choice
 
 
-def prefers_ring(request: Request, size: int, choice: Choice) -> bool:
-    """Ulysses runs one large kernel and merges nothing, but leaves ranks idle unless the heads divide."""
+class Settings(NamedTuple):
+    """What one rank runs a call with. With `fixed_mask`, its note tells which blocks the mask hides."""
+
+    choice: Choice
+    seed: int | None
+    sm_margin: int
+    fixed_mask: bool
+
+
+def ring_size_for_auto(request: Request, size: int, choice: Choice) -> int:
+    """Ulysses runs large kernels and merges nothing, so it takes as many ranks as the heads divide among."""
     if request.heads % size == 0:
-        return False
+        return 1
     first = next((step for step in execution.chain_of(choice).steps if step.problem is None), None)
     gives_lse = first is None or "lse" in getattr(first.adapter, "FEATURES", ())
-    return gives_lse and not holds_parameters(request)
+    return size // math.gcd(request.heads, size) if gives_lse and not holds_parameters(request) else 1
 
 
-def attend(call: SplitCall, ranks: Ranks, ring: Group, ulysses: Group, choice: Choice) -> Result:
-    request, masking = call.request, call.masking
+def attend(call: SplitCall, ranks: Ranks, ring: Group, ulysses: Group, settings: Settings) -> Result:
+    request, masking, kept = call.request, call.masking, call.agreement.kept
     if request.batch * request.heads * request.value_dim * masking.q_len * masking.k_len == 0:
         return _nothing(request, masking)
-    seed = draw_seed(request, ranks.rank)
-    all_to_all = None
-    if ulysses.size > 1:
-        peers = ranks.along(ulysses)
-        all_to_all = Ulysses(
-            ulysses, request, [call.q_spans[n] for n in peers], [call.k_spans[n] for n in peers]
-        )
-        request, masking = all_to_all.scatter(), masking.for_heads(all_to_all.heads)
-    rows, all_keys = ranks.pooled(call.q_spans, ulysses)[ranks.rank], ranks.pooled(call.k_spans, ulysses)
-
+    if call.agreement.is_new:
+        all_keys = ranks.pooled(call.k_spans, ulysses)
+        kept["rows"] = ranks.pooled(call.q_spans, ulysses)[ranks.rank]
+        kept["keys"] = [all_keys[peer] for peer in ranks.along(ring)]
+        if ulysses.size > 1:
+            spans = ([each[peer] for peer in ranks.along(ulysses)] for each in (call.q_spans, call.k_spans))
+            kept["ulysses"] = Ulysses(ulysses.rank, request, *spans)
+    all_to_all = kept.get("ulysses")
+    if all_to_all is not None:
+        request, masking = all_to_all.scatter(ulysses, request), masking.for_heads(all_to_all.heads)
     if ring.size == 1:
-        result, _ = ranks.together(lambda: (_on_all_keys(request, masking, rows, choice, seed), None))
+        result = _local(call, ranks, lambda: _on_all_keys(request, masking, kept["rows"], settings))
     else:
-        k_spans = [all_keys[peer] for peer in ranks.along(ring)]
-
-        def plan() -> tuple[schedule.Schedule, Any]:
-            steps = schedule.plan(ring, request, masking, rows, k_spans, choice)
-            return steps, [int(bool(tasks)) for tasks in steps]
-
-        steps, notes = ranks.together(plan)
-        busy = [notes[peer] for peer in ranks.along(ring)]
-        result = Ring(ring, steps, busy, [length(spans) for spans in k_spans], seed).attend(request, masking)
-    return result if all_to_all is None else all_to_all.collect(result)
+        result = _ring_for(call, ranks, ring, request, masking, settings).attend(request, masking)
+    return result if all_to_all is None else all_to_all.collect(ulysses, call.request, result)
 
 
-def attend_whole_keys(call: SplitCall, ranks: Ranks, choice: Choice) -> Result:
-    seed = draw_seed(call.request, ranks.rank)
+def attend_whole_keys(call: SplitCall, ranks: Ranks, settings: Settings) -> Result:
     rows = call.q_spans[ranks.rank]
-    return ranks.together(lambda: (_on_all_keys(call.request, call.masking, rows, choice, seed), None))[0]
+    return _local(call, ranks, lambda: _on_all_keys(call.request, call.masking, rows, settings))
 
 
-def _on_all_keys(request: Request, masking: Masking, rows: Spans, choice: Choice, seed: int | None) -> Result:
+def _local(call: SplitCall, ranks: Ranks, step: Callable[[], Result]) -> Result:
+    """In a new call, a provider that fails on one rank stops them all."""
+    if call.agreement.is_new:
+        return ranks.together(lambda: (step(), None), call.request.device)[0]
+    return step()
+
+
+def _ring_for(
+    call: SplitCall, ranks: Ranks, group: Group, request: Request, masking: Masking, settings: Settings
+) -> Ring:
+    agreement, kept = call.agreement, call.agreement.kept
+    if agreement.is_new:
+        agreement.varies = masking.has_tensors and not settings.fixed_mask
+
+    def plan() -> tuple[schedule.Schedule, Any]:
+        earlier = None if agreement.varies else kept.get("schedule")
+        own = schedule.plan(group, request, masking, kept["rows"], kept["keys"], settings.choice, earlier)
+        return own, [int(bool(pieces)) for pieces in own.steps]
+
+    if agreement.is_new or agreement.varies:
+        kept["schedule"], notes = ranks.together(plan, request.device)
+        # All rings take the same steps, since they may share a communicator.
+        steps = [step for step in range(1, group.size) if any(note[step] for note in notes)]
+        kept["traffic"] = (
+            [notes[peer] for peer in ranks.along(group)],
+            [0, *steps],
+            [*map(length, kept["keys"])],
+        )
+    else:
+        kept["schedule"], _ = plan()
+    return Ring(group, kept["schedule"].steps, *kept["traffic"], settings.seed, settings.sm_margin)
+
+
+def _on_all_keys(request: Request, masking: Masking, rows: Spans, settings: Settings) -> Result:
     if request.is_empty:
         return _nothing(request, masking)
-    keys = (range(masking.k_len),)
-    with seeded(request.device, seed):
+    keys, choice = (range(masking.k_len),), settings.choice
+    with seeded(request.device, settings.seed):
         if masking.band.is_open:
             return _serve(masking.applied(request, rows, keys, OPEN), choice)
         results = []
@@ -86,7 +120,11 @@ def _on_all_keys(request: Request, masking: Masking, rows: Spans, choice: Choice
 
 
 def _serve(request: Request, choice: Choice) -> Result:
-    return execution.run_step(execution.choose(request, choice), request)
+    if request.band not in (OPEN, CAUSAL) or any([x is not None for x in request.tensors[3:6]]):
+        return execution.run_step(execution.choose(request, choice), request)
+    # As an ordinary call, whose plan is kept.
+    found = execution.run(schedule.as_arguments(request), choice, execution.chain_of(choice))
+    return Result(*found) if request.return_lse else Result(found)
 
 
 def _nothing(request: Request, masking: Masking) -> Result:

@@ -1,96 +1,155 @@
-"""A differentiable all-to-all between any parts of tensors: Ulysses' transposes, and gathers.
+"""A differentiable all-to-all from slices of the sequence to shares of the heads, and back.
 
 Its backward is its transpose. So, as with every gradient here, a rank receives the gradient of the sum of all
 ranks' losses.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from attention_dispatch.parallel.comm.group import Group, forms_of, pack, room_for, unpack
-from attention_dispatch.parallel.comm.layout import Spans, joined, length, located
-
-Part = tuple[slice, ...]
-
-
-class Side(NamedTuple):
-    """A tensor's shape, and for each rank the parts of it that travel. Together they cover it."""
-
-    shape: Sequence[int]
-    parts: Sequence[Sequence[Part]]
-    overlaps: bool = False
+from attention_dispatch.parallel.comm.group import Group
+from attention_dispatch.parallel.comm.layout import Spans, length
+from attention_dispatch.parallel.comm.wire import pack, unpack, widened
 
 
-class Route(NamedTuple):
-    source: Side
-    target: Side
+class _Run(NamedTuple):
+    """Neighbouring ranks whose heads one copy moves: `size` each, `step` apart, from `first` on."""
 
-    def reversed(self) -> "Route":
-        return Route(self.target, self.source)
-
-
-def all_to_all(group: Group, routes: Sequence[Route], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tensors if group.size == 1 else _AllToAll.apply(group, routes, *tensors)
+    first: int
+    size: int
+    step: int
+    ranks: int
 
 
-def gather(group: Group, tensor: torch.Tensor, dim: int, spans: Sequence[Spans]) -> torch.Tensor:
+class Route:
+    """For each rank of a group, the heads that it takes and the positions that it gives.
+
+    A slice is (batch, every head, own positions, dim), and a share (batch, own heads, every position, dim).
+    """
+
+    def __init__(self, rank: int, heads: Sequence[range], spans: Sequence[Spans]) -> None:
+        self.rank, self.counts, self.lengths = rank, [*map(len, heads)], [*map(length, spans)]
+        self.total = max(each.stop for each in heads)
+        self.overlaps = sum(self.counts) > self.total
+        self.runs: list[_Run] = []
+        for each in filter(None, heads):
+            first, size, step, ranks = self.runs[-1] if self.runs else (0, 0, 0, 0)
+            step = each.start - first if ranks == 1 else step
+            if len(each) == size and step in (0, size) and each.start == first + ranks * step:
+                self.runs[-1] = _Run(first, size, step, ranks + 1)
+            else:
+                self.runs.append(_Run(each.start, len(each), 0, 1))
+        self.arriving = [span for held in spans for span in held]
+        self.rising = sorted(self.arriving, key=lambda span: span.start)
+
+    def to_share(self, group: Group, tensor: Tensor) -> Callable[[], Tensor]:
+        """Starts to send a slice. The result waits for the share."""
+        (batch, _, own, dim), dtype, source = tensor.shape, tensor.dtype, widened(tensor)
+        buffer = source.new_empty(batch * sum(self.counts) * own * source.shape[3])
+        for sent, part in self._pairs(buffer, source):
+            sent.copy_(part)
+        transfer = group.start(buffer.view(torch.uint8), *self._bytes(tensor))
+        shape = batch, self.counts[self.rank], sum(self.lengths), dim
+        return lambda: _reordered(unpack(transfer.wait(), [shape], dtype)[0], self.arriving, self.rising)
+
+    def to_slice(self, group: Group, share: Tensor, tokens_first: bool) -> Callable[[], Tensor]:
+        """The transpose. With `tokens_first`, the slice is (batch, length, heads, dim) in memory."""
+        received, sent = self._bytes(share)
+        transfer = group.start(pack([_reordered(share, self.rising, self.arriving)]), sent, received)
+        shape = share.shape[0], self.total, self.lengths[self.rank], share.shape[3]
+        order = (0, 2, 1, 3) if tokens_first else (0, 1, 2, 3)
+        result = torch.empty_permuted(shape, order, dtype=share.dtype, device=share.device)
+
+        def finish() -> Tensor:
+            target = result.zero_() if self.overlaps else widened(result)
+            for arrived, part in self._pairs(transfer.wait().view(target.dtype), target):
+                if not self.overlaps:
+                    part.copy_(arrived)
+                elif part.stride(0):
+                    part.add_(arrived)
+                else:
+                    part[0].add_(arrived.sum(0))
+            return result
+
+        return finish
+
+    def _bytes(self, tensor: Tensor) -> tuple[list[int], list[int]]:
+        """What each rank gets of this one's slice, and gives to its share."""
+        row = tensor.shape[0] * tensor.shape[3] * tensor.itemsize
+        per_head, per_token = row * self.lengths[self.rank], row * self.counts[self.rank]
+        return [per_head * n for n in self.counts], [per_token * n for n in self.lengths]
+
+    def _pairs(self, buffer: Tensor, tensor: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each run's place in the buffer, and in the slice."""
+        (batch, _, own, dim), strides = tensor.shape, tensor.stride()
+        at, start = buffer.storage_offset(), tensor.storage_offset()
+        for first, size, step, ranks in self.runs:
+            shape, token = (ranks, batch, size, own, dim), batch * size * dim
+            yield (
+                buffer.as_strided(shape, (own * token, size * dim, dim, token, 1), at),
+                tensor.as_strided(shape, (step * strides[1], *strides), start + first * strides[1]),
+            )
+            at += ranks * own * token
+
+
+def _reordered(share: Tensor, held: list[range], wanted: list[range]) -> Tensor:
+    if held == wanted:
+        return share
+    parts = dict(zip(held, share.permute(2, 0, 1, 3).split([*map(len, held)]), strict=True))
+    return torch.cat([parts[span] for span in wanted]).permute(1, 2, 0, 3)
+
+
+def to_shares(group: Group, routes: Sequence[Route], *slices: Tensor) -> tuple[Tensor, ...]:
+    return _AllToAll.apply(group, routes, [has_tokens_first(x) for x in slices], True, *slices)
+
+
+def to_slices(group: Group, route: Route, tokens_first: bool, *shares: Tensor) -> tuple[Tensor, ...]:
+    return _AllToAll.apply(group, [route] * len(shares), [tokens_first] * len(shares), False, *shares)
+
+
+def has_tokens_first(tensor: Tensor) -> bool:
+    """Results keep (batch, length, heads, dim) in memory, so that the model's next reshape is free."""
+    return tensor.dim() == 4 and tensor.stride(3) == 1 and 0 < tensor.stride(1) < tensor.stride(2)
+
+
+def gather(group: Group, tensor: Tensor, dim: int, spans: Sequence[Spans]) -> Tensor:
     """The group's slices in the order of their positions, which `spans` gives for each rank."""
+    if group.size == 1:
+        return tensor
     dim %= tensor.dim()
-    union = joined(span for held in spans for span in held)
-    before = (slice(None),) * dim
-    mine = [(*before, place) for place in located(spans[group.rank], spans[group.rank])]
-    theirs = [[(*before, place) for place in located(held, union)] for held in spans]
-    shape = (*tensor.shape[:dim], length(union), *tensor.shape[dim + 1 :])
-    route = Route(Side(tensor.shape, [mine] * group.size, overlaps=True), Side(shape, theirs))
-    return all_to_all(group, [route], tensor)[0]
+    before, own, after = tensor.shape[:dim], tensor.shape[dim], tensor.shape[dim + 1 :]
+    one_head = tensor.reshape(math.prod(before), 1, own, math.prod(after))
+    (whole,) = to_shares(group, [Route(group.rank, [range(1)] * group.size, spans)], one_head)
+    whole = whole.reshape(*before, whole.shape[2], *after)
+    return (
+        whole.transpose(1, 2).contiguous().transpose(1, 2) if has_tokens_first(tensor) else whole.contiguous()
+    )
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, group: Group, routes: Sequence[Route], *tensors: torch.Tensor) -> Any:
-        ctx.group, ctx.routes = group, routes
+    def forward(ctx: Any, group: Group, routes: Any, orders: Any, are_slices: bool, *tensors: Tensor) -> Any:
+        ctx.transpose = group, routes, orders, not are_slices
         # Checkpointing recomputes when a saved tensor is first read, and as far as the last one saved. A rank
         # with no heads saves nothing else, and must make the same transfers as the others.
         ctx.save_for_backward(torch.empty(0))
-        return _move(group, routes, tensors)
+        return _move(group, routes, orders, are_slices, *tensors)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+    def backward(ctx: Any, *grads: Tensor) -> Any:
         _ = ctx.saved_tensors
-        return None, None, *_move(ctx.group, [route.reversed() for route in ctx.routes], grads)
+        return None, None, None, None, *_move(*ctx.transpose, *grads)
 
 
-def _move(group: Group, routes: Sequence[Route], tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    results = tuple(_allocate(route.target, x) for route, x in zip(routes, tensors, strict=True))
-    outgoing = _by_rank([route.source for route in routes], tensors)
-    incoming = _by_rank([route.target for route in routes], results)
-    buffer = group.start(
-        pack([part for parts in outgoing for part in parts], tensors[0].device),
-        [room_for(forms_of(parts)) for parts in outgoing],
-        [room_for(forms_of(parts)) for parts in incoming],
-    ).wait()
-    places = [place for parts in incoming for place in parts]
-    summed = [r.target.overlaps for rank in range(group.size) for r in routes for _ in r.target.parts[rank]]
-    for place, part, add in zip(places, unpack(buffer, forms_of(places)), summed, strict=True):
-        (place.add_ if add else place.copy_)(part)
-    return results
-
-
-def _by_rank(sides: Sequence[Side], tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-    return [
-        [x[part] for side, x in zip(sides, tensors, strict=True) for part in side.parts[rank]]
-        for rank in range(len(sides[0].parts))
+def _move(group: Group, routes: Any, orders: Any, are_slices: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+    started = [
+        route.to_share(group, x) if are_slices else route.to_slice(group, x, tokens_first)
+        for route, tokens_first, x in zip(routes, orders, tensors, strict=True)
     ]
-
-
-def _allocate(side: Side, like: torch.Tensor) -> torch.Tensor:
-    """Keeps (batch, length, heads, dim) in memory as it is, so that the model's next reshape is free."""
-    order = list(range(like.dim()))
-    if like.dim() == 4 and like.stride(3) == 1 and 0 < like.stride(1) < like.stride(2):
-        order = [0, 2, 1, 3]
-    result = torch.empty_permuted(side.shape, order, dtype=like.dtype, device=like.device)
-    return result.zero_() if side.overlaps else result
+    return tuple([finish().detach() for finish in started])  # Autograd lets nobody write to a view.

@@ -25,6 +25,10 @@ def average_gradients(module: torch.nn.Module, mesh: DeviceMesh) -> None:
         if count:
             grad = parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             shards.append((grad.to_local() if hasattr(grad, "to_local") else grad).div_(mesh.size()))
+    packed = [shard.contiguous() for shard in shards]  # NCCL takes no other strides.
     for group in mesh.get_all_groups():
-        for work in [dist.all_reduce(shard, group=group, async_op=True) for shard in shards]:
+        for work in [dist.all_reduce(each, group=group, async_op=True) for each in packed]:
             work.wait()
+    for shard, summed in zip(shards, packed, strict=True):
+        if summed is not shard:
+            shard.copy_(summed)

@@ -1,5 +1,6 @@
 """The ranks that share a sequence, and how they keep in step."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -8,13 +9,16 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from attention_dispatch import errors
+from attention_dispatch.compat.distributed_names import group_named
 from attention_dispatch.errors import AttentionError, InvalidArguments
+from attention_dispatch.parallel.comm import notes
 from attention_dispatch.parallel.comm.all_to_all import gather
 from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import Spans, joined
 
 Value = TypeVar("Value")
 
+_NOTE_BYTES = 1024  # Enough for a call's description; a longer note takes a second round.
 _OTHER_PARALLELISM = re.compile(r"(^|_)(dp|ddp|fsdp|data|batch|tp|pp|ep)(_|$)|^replicate$|^shard$", re.I)
 
 
@@ -25,6 +29,7 @@ class Ranks:
         self.groups = tuple(groups)
         self.rank = sum(group.rank * group.stride for group in groups)
         self.size = groups[0].size * groups[0].stride
+        self.name = "\n".join([group.process_group.group_name for group in groups if group.process_group])
 
     @classmethod
     def of(cls, mesh: DeviceMesh) -> "Ranks":
@@ -38,8 +43,16 @@ class Ranks:
                 f"mesh has the dimensions {names or tuple(mesh.shape)}, and all its ranks would share "
                 "one sequence; pass only the one or two that do, as in mesh['cp'] or mesh['ring', 'ulysses']"
             )
-        strides = [*mesh.shape[1:], 1]
-        return cls([Group(mesh.get_group(dim), stride) for dim, stride in enumerate(strides)])
+        return cls._over([mesh.get_group(dim) for dim in range(mesh.ndim)])
+
+    @classmethod
+    def named(cls, name: str) -> "Ranks":
+        return cls._over([group_named(each) for each in name.split("\n")])
+
+    @classmethod
+    def _over(cls, process_groups: Sequence[Any]) -> "Ranks":
+        strides = [each.size() for each in process_groups[1:]] + [1]
+        return cls([Group(each, stride) for each, stride in zip(process_groups, strides, strict=True)])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
         return self  # A copy of a model runs on the same ranks.
@@ -63,28 +76,50 @@ class Ranks:
             spans = self.pooled(spans, group)
         return tensor
 
-    def share(self, note: Any) -> list[Any]:
-        notes = [note]
-        for group in reversed(self.groups):
-            notes = [each for shared in group.share(notes) for each in shared]
-        return notes
+    def post(self, note: bytes, device: torch.device | None) -> Callable[[], bytes]:
+        groups = [group for group in self.groups if group.size > 1]
+        return notes.post(groups, note, device) if groups else lambda: note
 
-    def together(self, step: Callable[[], tuple[Value, Any]]) -> tuple[Value, list[Any]]:
+    def share(self, note: Any, device: torch.device | None = None) -> list[Any]:
+        """Every rank's note, each made of JSON's types. The host waits for them."""
+        text = json.dumps(note).encode()
+        framed, size = len(text).to_bytes(4, "little") + text, _NOTE_BYTES
+        while True:
+            everyone = self.post(framed[:size].ljust(size), device)()
+            frames = [everyone[start : start + size] for start in range(0, len(everyone), size)]
+            longest = 4 + max(int.from_bytes(frame[:4], "little") for frame in frames)
+            if longest <= size:
+                return [json.loads(frame[4:]) for frame in frames]
+            size = longest
+
+    def together(
+        self, step: Callable[[], tuple[Value, Any]], device: torch.device
+    ) -> tuple[Value, list[Any]]:
         """Runs a local step that gives a value and a note, and returns it with every rank's note.
 
         If the step fails on one rank it raises on all, which would otherwise wait for that one's transfers.
         """
-        try:
-            value, note = step()
-        except Exception as error:
-            self.share({"failed": [type(error).__name__, str(error)]})
-            raise
-        reports = self.share({"note": note})
-        for rank, report in enumerate(reports):
-            if "failed" in report:
-                kind, message = report["failed"]
+        value, report, error = attempted(step)
+        return value, self.share_report(report, error, device)
+
+    def share_report(self, report: Any, error: Exception | None, device: torch.device | None) -> list[Any]:
+        reports = self.share(report, device)
+        if error is not None:
+            raise error
+        for rank, each in enumerate(reports):
+            if "failed" in each:
+                kind, message = each["failed"]
                 raise getattr(errors, kind, AttentionError)(f"context rank {rank} raised {kind}: {message}")
-        return value, [report["note"] for report in reports]
+        return [each["note"] for each in reports]
+
+
+def attempted(step: Callable[[], tuple[Any, Any]]) -> tuple[Any, dict[str, Any], Exception | None]:
+    """The step's value, what to tell the other ranks, and its error."""
+    try:
+        value, note = step()
+    except Exception as error:
+        return None, {"failed": [type(error).__name__, str(error)]}, error
+    return value, {"note": note}, None
 
 
 def require_same(facts: Sequence[dict[str, Any]]) -> None:

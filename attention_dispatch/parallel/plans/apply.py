@@ -9,7 +9,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from attention_dispatch.compat.torch_names import disable_dynamo
 from attention_dispatch.errors import AttentionError, InvalidArguments
-from attention_dispatch.parallel.attention.context import ContextParallel, Sharding, context_parallel
+from attention_dispatch.parallel.attention.context import (
+    SM_MARGIN,
+    ContextParallel,
+    Sharding,
+    context_parallel,
+)
 from attention_dispatch.parallel.plans.entries import ModulePlan, Plan, uncompiled_frame
 from attention_dispatch.parallel.plans.model_plans import plan_for
 from attention_dispatch.scope.blocks import is_routed, note_choice_on
@@ -29,6 +34,7 @@ def apply_context_parallel(
     strategy: str = "auto",
     layout: str = "contiguous",
     gather_logits: bool = True,
+    sm_margin: int = SM_MARGIN,
 ) -> "ContextParallelHandle":
     """Runs the module's forward under `context_parallel`, splitting and gathering as `plan` says.
 
@@ -41,7 +47,7 @@ def apply_context_parallel(
             logits, which saves most of their memory. The loss is still that of the whole sequence.
     """
     require_module("apply_context_parallel", module, "pipe.transformer")
-    context = context_parallel(mesh, strategy=strategy, layout=layout)
+    context = context_parallel(mesh, strategy=strategy, layout=layout, sm_margin=sm_margin)
     module = getattr(module, "_orig_mod", module)
     if any("_context_parallel" in vars(each) for each in module.modules()):
         raise InvalidArguments("this module is already context parallel; call remove() on the earlier handle")

@@ -1,0 +1,146 @@
+"""How ranks agree on a call without waiting for each other.
+
+A rank can't tell from its own slice that a call is an earlier one, as only another's length may have changed.
+So each sends a hash of its call ahead of the data, and all start on the call that their common history
+predicts. They read the hashes once that work is queued. A rank that has another call sends zeros, so sizes
+always match, and then all drop the result and start again.
+"""
+
+import hashlib
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from attention_dispatch.compat.distributed_names import saving_hook
+from attention_dispatch.compat.torch_names import dispatch_mode_count
+from attention_dispatch.parallel.comm.ranks import Ranks, attempted
+
+Value, Outcome = TypeVar("Value"), TypeVar("Outcome")
+
+_HASH_BYTES, _STATE_BYTES = 12, 4
+_MOST_AGREEMENTS = 256  # A byte numbers each.
+_LONGEST_MATCH = 512  # Calls: those of a deep model's training step.
+
+
+@dataclass
+class Agreement:
+    """One call, by every rank's note. `kept` is for whatever follows from those.
+
+    A call's transfers must follow from the notes too, unless it says that it `varies`. Only if it does, or
+    `is_new`, may it wait for the other ranks.
+    """
+
+    hashes: tuple[bytes, ...]
+    notes: list[Any]
+    is_new: bool = True
+    varies: bool = False
+    transfers: list[tuple[Any, ...]] = field(default_factory=list)
+    kept: dict[str, Any] = field(default_factory=dict)
+
+
+class IgnoresOrder:
+    """A hook on saved tensors that does not mind being shown some more."""
+
+
+class History:
+    """The same on every rank."""
+
+    def __init__(self) -> None:
+        self.agreements: list[Agreement] = []
+        self.numbers: dict[tuple[bytes, ...], int] = {}
+        self.calls = b""
+
+    def add(self, agreement: Agreement) -> None:
+        if agreement.hashes not in self.numbers:
+            if len(self.agreements) == _MOST_AGREEMENTS:
+                self.agreements, self.numbers, self.calls = [], {}, b""
+            self.numbers[agreement.hashes] = len(self.agreements)
+            self.agreements.append(agreement)
+        self.calls = self.calls[-4 * _LONGEST_MATCH :] + bytes([self.numbers[agreement.hashes]])
+
+    def predicted(self) -> Agreement | None:
+        """What followed when the latest calls were last made, or else the latest again."""
+        calls, size = self.calls, _LONGEST_MATCH
+        while size:
+            if (start := calls.rfind(calls[-size:], 0, len(calls) - 1)) >= 0 and size < len(calls):
+                return self.agreements[calls[start + size]]
+            size //= 2
+        return self.agreements[calls[-1]] if calls else None
+
+
+_histories: WeakKeyDictionary[Any, dict[str, History]] = WeakKeyDictionary()
+
+
+def history_of(ranks: Ranks) -> History:
+    by_mesh = _histories.setdefault(ranks.groups[0].process_group or ranks, {})
+    return by_mesh.get(ranks.name) or by_mesh.setdefault(ranks.name, History())
+
+
+def agreed(
+    ranks: Ranks,
+    device: torch.device | None,
+    describe: Callable[[], tuple[Value, Any]],
+    proceed: Callable[[Value, Agreement], Outcome],
+) -> Outcome:
+    """`describe` gives a value and this rank's note. If it fails on one rank, this raises on all.
+
+    `proceed` makes the call. It may first be run in vain, on zeros from other ranks.
+    """
+    history, (value, report, error) = history_of(ranks), attempted(describe)
+    own = hashlib.blake2b(repr(report).encode(), digest_size=_HASH_BYTES).digest()
+    state = zlib.crc32(history.calls).to_bytes(_STATE_BYTES, "little")
+    read = ranks.post(own + state, device)
+
+    guess = history.predicted()
+    if guess is not None and guess.varies:
+        guess = None
+    if guess and guess.hashes[ranks.rank] == own and _may_run_in_vain():
+        outcome = proceed(value, guess)
+        if (hashes := _hashes(read(), state)) == guess.hashes:
+            history.add(guess)
+            return outcome
+        del outcome
+    else:
+        hashes = _hashes(read(), state)
+        if guess and hashes != guess.hashes and set(enumerate(hashes)) & set(enumerate(guess.hashes)):
+            for index, where, sent, received in guess.transfers:
+                zeros = torch.zeros(sum(sent), dtype=torch.uint8, device=where)
+                ranks.groups[index].exchange(zeros, sent, received).wait()
+
+    if hashes in history.numbers:
+        history.add(agreement := history.agreements[history.numbers[hashes]])
+        return proceed(value, agreement)
+    agreement = Agreement(hashes, ranks.share_report(report, error, device))
+    for index, group in enumerate(ranks.groups):
+        group.on_start = partial(lambda *transfer: agreement.transfers.append(transfer), index)
+    try:
+        outcome = proceed(value, agreement)
+    finally:
+        for group in ranks.groups:
+            group.on_start = None
+    agreement.is_new = False
+    history.add(agreement)
+    return outcome
+
+
+def _may_run_in_vain() -> bool:
+    """A checkpoint would take that run's tensors, or its operators, for the real ones."""
+    hook = saving_hook()
+    return (hook is None or isinstance(hook, IgnoresOrder)) and not dispatch_mode_count()
+
+
+def _hashes(notes: bytes, state: bytes) -> tuple[bytes, ...]:
+    step = _HASH_BYTES + _STATE_BYTES
+    starts = range(0, len(notes), step)
+    if any([notes[start + _HASH_BYTES : start + step] != state for start in starts]):
+        raise dist.DistError(
+            "context parallelism: the ranks are out of step, as after an error that only some of them met; "
+            "start the job again"
+        )
+    return tuple([notes[start : start + _HASH_BYTES] for start in starts])
