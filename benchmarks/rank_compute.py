@@ -1,9 +1,9 @@
 """What one rank of a context-parallel call computes and sends, measured on one device.
 
 The ranks run in turn in one process, through the real code, with the transfers replaced by a recording of
-what the other ranks sent. So packing and merging count, and the wire's time and NCCL's do not. The host queues
-its work ahead, as it does behind a model's other layers, and is timed apart. From the bytes, and a link speed
-that you assume, it estimates the speed-up on that many GPUs:
+what the other ranks sent. So packing and merging count, and neither the wire nor NCCL's own calls do. The
+host queues its work ahead, as it does behind a model's other layers, and is timed apart. From the bytes, and
+a link speed that you assume, it estimates the speed-up on that many GPUs:
 
     python benchmarks/rank_compute.py --json benchmarks/results/rank-compute.json
 """
@@ -53,7 +53,7 @@ class Share(BaseModel):
     error: float
 
     def estimated_speedup(self, gb_per_s: float) -> float:
-        """The ring's transfers run under its blocks. Ulysses waits for its own, as the hybrid does for most."""
+        """The ring's transfers run under its blocks. Ulysses waits for its own. A hybrid counts as that."""
         wire_ms = self.sent_mb / gb_per_s
         if self.strategy != "ring":
             return self.whole_ms / (self.rank_ms + wire_ms)

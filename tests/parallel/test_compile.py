@@ -1,5 +1,6 @@
 """Attention on slices compiles with no graph break, and is still right."""
 
+import copy
 import gc
 from functools import partial
 
@@ -11,9 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from attention_dispatch import InvalidArguments, attention_dispatch, install, parallel
 from attention_dispatch.parallel.attention import compiled
 from tests import reference
+from tests.parallel import models
 from tests.parallel.cases import FLOAT32_ROUNDING, check, summed
 from tests.parallel.test_agreement import watching
-from tests.parallel.worlds import forget_calls, mesh, on_ranks, own_device
+from tests.parallel.worlds import forget_calls, mesh, on_ranks, own_device, world
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +58,7 @@ def test_a_score_mod_breaks_the_graph_and_is_right():
 @on_ranks(size=2)
 def test_a_layer_that_enters_the_block_at_lengths_that_change_on_one_rank(strategy, backend):
     install()
-    cp = parallel.context_parallel(mesh(), strategy=strategy)
+    ranks, cp = mesh(), parallel.context_parallel(mesh())
     weight = torch.randn(3, 32, 32).div(6).to(own_device()).requires_grad_()
 
     def layer(x, weight, attend):
@@ -64,7 +66,7 @@ def test_a_layer_that_enters_the_block_at_lengths_that_change_on_one_rank(strate
         return attend(q, k, v).transpose(1, 2).flatten(2) @ weight[0]
 
     def attend(*qkv):
-        with cp:
+        with parallel.context_parallel(ranks, strategy=strategy):
             return F.scaled_dot_product_attention(*qkv, is_causal=True)
 
     def exact(*qkv):
@@ -72,7 +74,7 @@ def test_a_layer_that_enters_the_block_at_lengths_that_change_on_one_rank(strate
 
     on_slices = whole_graph(partial(layer, attend=attend), backend)
     forget_calls()
-    for length in (16, 16, 17, 18, 16, 16, 16):
+    for length in (16, 17, 18, 16, 16, 16, 16):
         x = torch.randn(2, length, 32).to(own_device())
         with watching() as events:
             out = on_slices(cp.split(x, 1), weight)
@@ -98,6 +100,24 @@ def test_one_graph_serves_every_entry_and_mistakes_raise_on_all_ranks():
     assert len(graphs) == 1
     with parallel.context_parallel(mesh()), pytest.raises(InvalidArguments, match="the same head size"):
         attend(q, q[..., : 8 - 4 * mesh().get_rank()], q)
+
+
+def compile_each_block(name):
+    model, inputs = getattr(models, name)()
+    twin, graphs = copy.deepcopy(model), []
+    torch.compiler.reset()
+    for block in model.modules():
+        if type(block).__name__.endswith("TransformerBlock"):
+            block.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    models.check_model(model, inputs, "ulysses", twin=twin)
+    return [graph.code.count("attention_dispatch.on_slices") for graph in graphs]
+
+
+@pytest.mark.parametrize("name, calls", [("wan", 2), ("flux", 1)])
+def test_a_planned_models_blocks_are_one_graph_each(name, calls):
+    pytest.importorskip("diffusers")
+    for counts in world(2).run(compile_each_block, name=name):
+        assert set(counts) == {calls} and len(counts) <= 2
 
 
 @on_ranks(size=2)

@@ -77,7 +77,9 @@ def as_arguments(request: Request) -> Arguments:
     """Of a request whose only mask, if any, is the causal one."""
     is_causal, has_groups = request.band == CAUSAL, request.heads != request.kv_heads
     settings = request.dropout_p, is_causal, request.scale, has_groups, request.softcap
-    return Arguments(*request.qkv, None, *settings, request.sinks, request.score_mod, request.return_lse)
+    return Arguments._make(
+        (*request.qkv, None, *settings, request.sinks, request.score_mod, request.return_lse)
+    )
 
 
 def plan(
@@ -136,7 +138,7 @@ def _tasks(group: Group, masking: Masking, rows: Spans, k_spans: Sequence[Spans]
 
 
 def _selection(request: Request, masking: Masking, choice: Choice) -> Selection | None:
-    """That of an ordinary call on this rank's tensors: one object, until something that planning reads changes.
+    """That of an ordinary call on this rank's tensors: one object, until what planning reads changes.
 
     None if there is anything to tell of each block.
     """

@@ -98,7 +98,8 @@ def _ring_for(
         )
     else:
         kept["schedule"], _ = plan()
-    return Ring(group, kept["schedule"].steps, *kept["traffic"], settings.seed, settings.sm_margin)
+    busy, steps, k_lens = kept["traffic"]
+    return Ring(group, kept["schedule"].steps, busy, steps, k_lens, settings.seed, settings.sm_margin)
 
 
 def _on_all_keys(request: Request, masking: Masking, rows: Spans, settings: Settings) -> Result:

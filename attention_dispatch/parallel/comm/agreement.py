@@ -21,7 +21,8 @@ from attention_dispatch.compat.distributed_names import saving_hook
 from attention_dispatch.compat.torch_names import dispatch_mode_count
 from attention_dispatch.parallel.comm.ranks import Ranks, attempted
 
-Value, Outcome = TypeVar("Value"), TypeVar("Outcome")
+Value = TypeVar("Value")
+Outcome = TypeVar("Outcome")
 
 _HASH_BYTES, _STATE_BYTES = 12, 4
 _MOST_AGREEMENTS = 256  # A byte numbers each.

@@ -49,7 +49,7 @@ def unpack(buffer: Tensor, shapes: Sequence[Shape], dtype: torch.dtype) -> list[
 def widened(tensor: Tensor) -> Tensor:
     """In elements of 16 bytes, if it has that form. torch's strided copy takes its time for each element."""
     batch, head, row, element = tensor.stride()
-    steps = batch | head | row | tensor.shape[3] | tensor.storage_offset()
+    steps = batch | head | row | tensor.shape[3] | int(tensor.storage_offset())
     if element != 1 or (steps * tensor.itemsize | tensor.data_ptr()) % _ALIGNMENT:
         return tensor
     return tensor if tensor.is_neg() or tensor.is_conj() or not tensor.numel() else tensor.view(_WIDEST)

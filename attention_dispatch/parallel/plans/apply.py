@@ -15,7 +15,7 @@ from attention_dispatch.parallel.attention.context import (
     Sharding,
     context_parallel,
 )
-from attention_dispatch.parallel.plans.entries import ModulePlan, Plan, uncompiled_frame
+from attention_dispatch.parallel.plans.entries import Inputs, ModulePlan, Plan, uncompiled_frame
 from attention_dispatch.parallel.plans.model_plans import plan_for
 from attention_dispatch.scope.blocks import is_routed, note_choice_on
 from attention_dispatch.scope.modules import require_module
@@ -74,7 +74,12 @@ def apply_context_parallel(
             entries.setdefault(name, []).append(entry)
     # Every entry is checked before any module is changed.
     plans = {name: ModulePlan(name, named[name], own) for name, own in entries.items()}
-    forwards = [_PlannedForward(named[name], own, context, name == "") for name, own in plans.items()]
+    forwards = [
+        (_MarkedForward if name and own.only_marks else _PlannedForward)(
+            named[name], own, context, name == ""
+        )
+        for name, own in plans.items()
+    ]
     return ContextParallelHandle(forwards)
 
 
@@ -98,6 +103,7 @@ class _PlannedForward:
     ) -> None:
         self.module, self.plan, self.context, self.is_root = module, plan, context, is_root
         self.replaced = vars(module).get("forward")
+        self.traceable = self.__wrapped__  # Dynamo can't look into a class that is allowed in its graphs.
         self.removed = False
         vars(module).update(forward=self, _context_parallel=True)
         note_choice_on(module)
@@ -127,6 +133,22 @@ class _PlannedForward:
             del own["forward"]
             if self.replaced is not None:
                 own["forward"] = self.replaced
+
+
+class _MarkedForward(_PlannedForward):
+    """It splits and gathers nothing, so the layer round it can compile as one graph."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self.traceable if torch.compiler.is_dynamo_compiling() else self.__wrapped__
+        sharding, mark = state.interceptor, self.plan.mark
+        if (
+            self.removed
+            or mark is None
+            or not (isinstance(sharding, Sharding) and sharding.context is self.context)
+        ):
+            return forward(*args, **kwargs)
+        with self.plan.measured(mark, Inputs(self.plan.positions, args, kwargs)):
+            return forward(*args, **kwargs)
 
 
 @disable_dynamo

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -116,6 +116,10 @@ class ModulePlan:
                     f"{self.name} has no argument {param}; its arguments are {', '.join(names)}"
                 )
 
+    @property
+    def only_marks(self) -> bool:
+        return self.mark is not None and not (self.inputs or self.outputs or self.around)
+
     def _add(self, entry: Any) -> None:
         position = 0
         for item in entry if isinstance(entry, list | tuple) else [entry]:
@@ -145,7 +149,7 @@ class ModulePlan:
     @uncompiled_frame
     def _proceed(self, context: ContextParallel, forward: Callable[..., Any], inputs: Inputs) -> Any:
         self._split_inputs(context, inputs)
-        with nullcontext() if self.mark is None else self._measured(self.mark, inputs):
+        with nullcontext() if self.mark is None else self._measured_eagerly(self.mark, inputs):
             output = forward(*inputs.args, **inputs.kwargs)
         for param, action in self.outputs:
             output = self._changed(output, param, action, context)
@@ -157,15 +161,17 @@ class ModulePlan:
             if (value := inputs.get(param)) is not None:
                 inputs.set(param, self._each(value, split, context, f"argument {_label(param)}"))
 
-    @disable_dynamo
-    def _measured(self, mark: CPAttention, inputs: Inputs) -> CPAttention:
+    def measured(self, mark: CPAttention, inputs: Inputs) -> CPAttention:
         def measure(size: int | ParamId) -> int:
             if not isinstance(size, ParamId):
                 return size
             tensor = inputs.get(size)
             return 0 if tensor is None else tensor.shape[1]
 
-        return replace(mark, whole_prefix=measure(mark.whole_prefix), split_prefix=measure(mark.split_prefix))
+        whole_prefix, split_prefix = measure(mark.whole_prefix), measure(mark.split_prefix)
+        return CPAttention(whole=mark.whole, whole_prefix=whole_prefix, split_prefix=split_prefix)
+
+    _measured_eagerly = disable_dynamo(measured)
 
     def _each(self, value: Any, action: CPInput | CPOutput, context: ContextParallel, what: str) -> Any:
         if isinstance(value, torch.Tensor):

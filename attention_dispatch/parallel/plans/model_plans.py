@@ -27,7 +27,7 @@ class _FluxInputs(Around):
                 "can't tell apart; run it without context parallelism"
             )
         # Attention takes a split prefix in rank order, whatever the layout of the rest.
-        in_rank_order = ContextParallel(context._ranks, "auto", "contiguous")
+        in_rank_order = ContextParallel(context._ranks, context._setup._replace(layout="contiguous"))
         for name in ("encoder_hidden_states", "txt_ids"):
             inputs.set(name, in_rank_order.split(inputs.get(name), -2))
         return proceed()
