@@ -14,7 +14,7 @@ MOST_PARTS = 9
 
 def merge(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
     """Fills `out`, which may be the first part's, and returns the LSE. Nothing is differentiated."""
-    if out.is_cuda and out.dtype != torch.float64:
+    if out.is_cuda and out.numel() and out.dtype != torch.float64:
         try:
             from attention_dispatch.kernels.merge_kernel import merge_fused
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from attention_dispatch import InvalidArguments, attention_dispatch, install, parallel
+from attention_dispatch import InvalidArguments, attention_dispatch, attention_provider, install, parallel
 from attention_dispatch.parallel.attention import compiled
 from tests import reference
 from tests.parallel import models
@@ -76,7 +76,7 @@ def test_a_layer_that_enters_the_block_at_lengths_that_change_on_one_rank(strate
     forget_calls()
     for length in (16, 17, 18, 16, 16, 16, 16):
         x = torch.randn(2, length, 32).to(own_device())
-        with watching() as events:
+        with watching() as events, attention_provider("native_math"):
             out = on_slices(cp.split(x, 1), weight)
         expected = layer(x.double(), weight.double(), exact)
         found, wanted = (torch.autograd.grad(y.square().sum(), weight)[0] for y in (out, expected))

@@ -11,6 +11,7 @@ from attention_dispatch.kernels.merge import merge
 from attention_dispatch.kernels.problem import Part
 from attention_dispatch.masks.band import Band
 from attention_dispatch.parallel.attention.blocks import visible_blocks
+from attention_dispatch.parallel.comm import wire
 from attention_dispatch.parallel.comm.layout import LAYOUTS, even_lengths, narrowed, spans_of
 from tests import reference
 
@@ -80,3 +81,20 @@ def check_merge(merging, count, dtype, value_dim, device):
 )
 def test_merged_parts_equal_the_whole(count, dtype, dim, device):
     check_merge(merge, count, dtype, dim, device)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.lists(st.tuples(*[st.integers(0, 3)] * 3, st.sampled_from([0, 1, 3, 8, 16])), min_size=1, max_size=2),
+    st.permutations(range(4)),
+    st.sampled_from([torch.bool, torch.bfloat16, torch.float64]),
+    st.integers(0, 1),
+)
+def test_tensors_of_any_layout_survive_the_wire(shapes, order, dtype, offset):
+    tensors = []
+    for shape in shapes:
+        values = torch.randint(0, 2 if dtype == torch.bool else 200, (math.prod(shape) + offset,)).to(dtype)
+        tensors.append(values[offset:].as_strided(shape, torch.empty_permuted(shape, order).stride()))
+    buffer = wire.pack(tensors).clone()
+    assert len(buffer) == wire.room_for(shapes, dtype)
+    assert all(map(torch.equal, wire.unpack(buffer, shapes, dtype), tensors))

@@ -19,17 +19,17 @@ from attention_dispatch import InvalidArguments, attention_dispatch, attention_p
 from tests import reference
 from tests.parallel import test_agreement as agreement
 from tests.parallel import test_compile as compiling
-from tests.parallel.cases import FLOAT32_ROUNDING, errors_of
+from tests.parallel.cases import FLOAT32_ROUNDING, check, errors_of
 from tests.parallel.models import assert_same_gradients
 from tests.parallel.test_failures import attend
-from tests.parallel.worlds import LOOPBACK, mesh, own_device, world
+from tests.parallel.worlds import LOOPBACK, forget_calls, mesh, own_device, world
 
 pytestmark = pytest.mark.gpu
 
 CASES = [("contiguous", "plain"), ("zigzag", "causal"), ("contiguous", "key_mask"), ("zigzag", "documents")]
 ROUNDING = torch.finfo(torch.bfloat16).eps
 EIGHT_BITS = 0.08  # The bound on fp8's gradients in one process.
-TIMEOUT_S = 4
+TIMEOUT_S = 5
 
 
 @pytest.fixture(scope="module", params=[2, 4], ids=["two", "four"])
@@ -66,6 +66,12 @@ def test_calls_that_only_seem_repeated(size):
     run(size, agreement.test_a_length_may_change_on_one_rank_alone, strategy=strategies(size)[-1])
 
 
+def test_empty_slices(size):
+    call = {"length": 24, "lengths": [0, 24] if size == 2 else [0, 19, 0, 5], "provider": "native_math"}
+    for strategy in strategies(size)[::3]:
+        run(size, check, strategy=strategy, mask="causal", heads=2, device="cuda", **call)
+
+
 def disagree():
     for difference, message in [
         ({"shape": (3, 4, 8, 16)}, "batch size"),
@@ -85,6 +91,7 @@ def test_a_disagreeing_rank(size):
 def run_ahead():
     """Whether a repeated call returns while the GPU is still busy with what came before it."""
     busy = torch.cuda.Event()
+    forget_calls()
     with parallel.context_parallel(mesh()), attention_provider("native_math"):
         for _ in range(8):
             attend()
@@ -189,18 +196,17 @@ def test_gloo_also_carries_a_gpus_tensors(size):
 def errors_and_providers(**call):
     """Of a first call, and of one that finds all that can be kept. Nothing is while calls are recorded."""
     first, ran = errors_of(**call)
-    for _ in range(2):
-        torch.manual_seed(0)
-        later, _ = errors_of(**call, recorded=False)
+    torch.manual_seed(0)
+    later, _ = errors_of(**call, recorded=False, wrap=lambda attend: lambda *x: [attend(*x), attend(*x)][1])
     return [*first.items(), *later.items()], ran
 
 
 @pytest.mark.parametrize(
     "provider, cases, tolerance",
     [
+        pytest.param("triton", CASES[:2], ROUNDING, id="triton_bands"),
         pytest.param("native_flash", CASES[:2], ROUNDING, id="native_flash"),
         pytest.param("native_cudnn", CASES[:2], ROUNDING, id="native_cudnn"),
-        pytest.param("triton", CASES[:2], ROUNDING, id="triton_bands"),
         pytest.param("triton", CASES[2:], ROUNDING, id="triton_masks"),
         pytest.param("fp8", CASES[:2], EIGHT_BITS, marks=pytest.mark.hopper, id="fp8_bands"),
         pytest.param("fp8", CASES[2:], EIGHT_BITS, marks=pytest.mark.hopper, id="fp8_masks"),

@@ -1,7 +1,7 @@
 """Dropout that differs between ranks and blocks, and that the ring's backward can repeat."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -15,17 +15,18 @@ def own_seed(drawn: torch.Tensor | None, rank: int) -> int:
     return int(draw_seed() if drawn is None else drawn) + (rank << 16)
 
 
+def seeded(device: torch.device, seed: int | None, block: int = 0) -> AbstractContextManager[None]:
+    return nullcontext() if seed is None else _seeded(device, seed + block)
+
+
 @contextmanager
-def seeded(device: torch.device, seed: int | None, block: int = 0) -> Iterator[None]:
-    if seed is None:
-        yield
-        return
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
     if device.type == "cpu":
         generator = torch.default_generator
     else:
         generator = torch.get_device_module(device).default_generators[device.index]
     before = generator.get_state()
-    generator.manual_seed(seed + block)
+    generator.manual_seed(seed)
     try:
         yield
     finally:

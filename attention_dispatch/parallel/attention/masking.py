@@ -47,6 +47,8 @@ class Masking:
 
     def applied(self, request: Request, rows: Spans, keys: Spans, band: Band, **changes: Any) -> Request:
         """`request` with `changes`, for queries and keys at these positions, which see the band as `band`."""
+        if not (self.has_tensors or self.score_mod):
+            return make_request({**vars(request), "band": band, **changes})
         if length(rows) == self.q_len and length(keys) == self.k_len:
             structure, score_mod = self.structure, self.score_mod
         else:

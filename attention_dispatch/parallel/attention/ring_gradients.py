@@ -38,11 +38,11 @@ class Sum:
         self.total: Tensor | None = None
 
     def add(self, grad: Tensor, rows: slice | None = None) -> None:
-        wide = torch.promote_types(self.like.dtype, torch.float32)
         if self.total is None:
             # torch adds two 16-bit terms in float32, which saves the passes over a wide sum.
-            if grad.shape == self.like.shape and len(self.terms) < (1 if grad.dtype == wide else 2):
+            if grad.shape == self.like.shape and len(self.terms) < (2 if grad.itemsize == 2 else 1):
                 return self.terms.append(grad)
+            wide = torch.promote_types(self.like.dtype, torch.float32)
             if self.terms:
                 self.total = self.terms.pop().to(wide, copy=True)
             else:
@@ -52,9 +52,9 @@ class Sum:
         (self.total if rows is None else part(self.total, rows)).add_(grad)
 
     def result(self) -> Tensor:
-        if self.total is None and not self.terms:
-            return torch.zeros_like(self.like)
-        return (reduce(torch.add, self.terms) if self.total is None else self.total).to(self.like.dtype)
+        if self.total is not None:
+            return self.total.to(self.like.dtype)
+        return reduce(torch.add, self.terms) if self.terms else torch.zeros_like(self.like)
 
 
 def block_gradients(
@@ -67,8 +67,10 @@ def block_gradients(
     if hasattr(adapter, "gradients") and not trained and settings.dropout_p == 0:
         # Given the whole row's LSE, a flash backward yields just the block's share, with no second forward.
         request = task.request(settings, masking, *qkv, sm_margin=sm_margin)
-        merged = (whole.out, whole.lse, whole.grad_out, whole.grad_lse)
-        grads = adapter.gradients(request, options, *(x if x is None else part(x, rows) for x in merged))
+        merged = [whole.out, whole.lse, whole.grad_out, whole.grad_lse]
+        if request.q_len < whole.out.shape[2]:
+            merged = [x if x is None else x[:, :, rows] for x in merged]
+        grads = adapter.gradients(request, options, *merged)
         if grads is not None:
             return tuple(grads)
 

@@ -36,9 +36,9 @@ class Task(NamedTuple):
         return part(query, rows), part(key, keys), part(value, keys)
 
     def request(self, whole: Request, masking: Masking, *qkv: Tensor, sm_margin: int = 0) -> Request:
-        own = dict(zip(("query", "key", "value"), self.tensors(*qkv), strict=True))
-        rest = {"sinks": None, "return_lse": True, "sm_margin": sm_margin}
-        return masking.applied(whole, self.rows, self.keys, self.block.band, **own, **rest)
+        query, key, value = self.tensors(*qkv)
+        own = {"query": query, "key": key, "value": value, "sinks": None, "sm_margin": sm_margin}
+        return masking.applied(whole, self.rows, self.keys, self.block.band, **own, return_lse=True)
 
 
 @dataclass

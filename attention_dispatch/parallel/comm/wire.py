@@ -20,11 +20,12 @@ def pack(tensors: Sequence[Tensor]) -> Tensor:
     first = tensors[0]
     if len(tensors) == 1 and first.permute(2, 0, 1, 3).is_contiguous() and not first.is_neg():
         return first.as_strided((first.numel(),), (1,)).view(torch.uint8)
-    shapes = [x.shape for x in tensors]
-    buffer = first.new_empty(room_for(shapes, first.dtype), dtype=torch.uint8)
-    for place, tensor in zip(unpack(buffer, shapes, first.dtype), tensors, strict=True):
-        wide = widened(tensor)
-        (place if wide is tensor else place.view(_WIDEST)).copy_(wide)
+    wide = [*map(widened, tensors)]
+    sources = wide if all([x.dtype == _WIDEST for x in wide]) else tensors
+    shapes, dtype = [x.shape for x in sources], sources[0].dtype
+    buffer = first.new_empty(room_for(shapes, dtype), dtype=torch.uint8)
+    for place, source in zip(unpack(buffer, shapes, dtype), sources, strict=True):
+        place.copy_(source)
     return buffer
 
 
@@ -37,11 +38,11 @@ def room_for(shapes: Sequence[Shape], dtype: torch.dtype) -> int:
 
 def unpack(buffer: Tensor, shapes: Sequence[Shape], dtype: torch.dtype) -> list[Tensor]:
     typed, tensors, used = buffer.view(dtype), [], 0
+    start, step = typed.storage_offset(), _ALIGNMENT // dtype.itemsize
     for shape in shapes:
         batch, heads, length, dim = shape
-        used += -used % (_ALIGNMENT // dtype.itemsize)
-        strides = heads * dim, dim, batch * heads * dim, 1
-        tensors.append(typed.as_strided(shape, strides, typed.storage_offset() + used))
+        used += -used % step
+        tensors.append(typed.as_strided(shape, (heads * dim, dim, batch * heads * dim, 1), start + used))
         used += batch * heads * length * dim
     return tensors
 
