@@ -1,7 +1,7 @@
 """`context_parallel`: the block inside which attention calls take and return slices."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -123,9 +123,9 @@ class Sharding:
     """The interceptor of one entry into a block. `outer` is the one to put back."""
 
     context: ContextParallel
-    outer: Any = None
-    mark: CPAttention = CPAttention()
-    tally: Tally = field(default_factory=Tally)
+    outer: Any
+    mark: CPAttention
+    tally: Tally
 
     def __call__(self, arguments: Arguments, choice: Choice) -> Any:
         ranks, setup = self.context._ranks, self.context._setup
