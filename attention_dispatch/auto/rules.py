@@ -24,6 +24,7 @@ PLANNED = True
 DENSE_MASK_SCORES = 2**26
 # From these sizes on, our unmasked kernels beat cuDNN on an H100. Work is query elements times keys.
 LONG_ROWS, LONG_WORK = 2048, 2**34
+HOST_BOUND_WORK = 2**29  # Under this the host sets the pace, and SDPA takes longer there.
 TINY = 32
 
 
@@ -72,10 +73,11 @@ def _is_faster_on_cudnn(request: Request) -> bool:
     if widest > 128:
         if trains(request):
             return k_len > SHORT
-        return min(request.head_dim, request.value_dim) < 256 or k_len < 1024
-    if trains(request) or not request.band.is_open or k_len <= 64:
+        return k_len < 1024 or (request.head_dim, request.value_dim) not in ((192, 128), (256, 256))
+    work = request.query.numel() * k_len
+    if trains(request) or not request.band.is_open or k_len <= 64 or work < HOST_BOUND_WORK:
         return False
-    return k_len < 512 if widest > 96 else request.query.numel() * k_len < 4 * LONG_WORK
+    return k_len < 512 if widest > 96 else work < 4 * LONG_WORK
 
 
 def _is_unproven(request: Request) -> bool:

@@ -34,7 +34,9 @@ def decline(request: Request, options: None) -> str | None:
         return reason
     if _cudnn_version() < 90000:
         return "this torch has no cuDNN 9; use provider 'native_flash'"
-    wide = request.capability == (9, 0) and request.head_dim == request.value_dim
+    wide = request.capability == (9, 0) and (
+        request.head_dim == request.value_dim or (request.head_dim, request.value_dim) == (192, 128)
+    )
     limit = 256 if wide and _cudnn_version() >= 91000 else 128
     if request.head_dim > limit or request.value_dim > limit:
         return f"the head size is over {limit}; use provider 'auto'"

@@ -246,6 +246,6 @@ def consume_8bit(
         whole_sum = gl.convert_layout(gl.max(row_sum, 1), ROW, assert_trivial=True)
         weight = gl.where(whole_sum == 0, 0.0, running.v_scale / whole_sum)
         lse = running.anchor + offset * rules.scale, gl.log(whole_sum * (1 / TOP_VALUE))
-        store_block(acc, weight, lse, read_work(queries, turn), shape, results, GROUP)
+        store_block(acc, weight, lse, read_work(queries, turn), shape, results, GROUP, CONFIG.groups)
         turn += 1
     tma.store_wait(0)

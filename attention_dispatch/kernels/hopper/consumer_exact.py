@@ -10,6 +10,7 @@ from attention_dispatch.kernels.hopper.pipeline import (
     Pipeline,
     hidden_zero,
     matrix,
+    part_of,
     release,
     tile_of,
     wait_ready,
@@ -35,7 +36,16 @@ from attention_dispatch.kernels.online_softmax import log_row_sum, lowest_score,
 @gluon.jit
 def start_scores(q: gl.tensor, keys: Pipeline, step: gl.tensor) -> gl.tensor:
     zeros = gl.zeros([ROWS, KEYS], gl.float32, accumulator_layout(KEYS, 16))
-    return warpgroup_mma(q, tile_of(keys, step).permute([1, 0]), zeros, use_acc=False, is_async=True)
+    PART: gl.constexpr = keys.buffers.shape[4]
+    if q.shape[1] == PART:
+        return warpgroup_mma(q, tile_of(keys, step).permute([1, 0]), zeros, use_acc=False, is_async=True)
+    else:
+        products = zeros
+        for part in gl.static_range(keys.buffers.shape[0] // keys.ready.shape[0]):
+            k = tile_of(part_of(keys, part), step).permute([1, 0])
+            q_part = q.slice(part * PART, PART, 1)
+            products = warpgroup_mma(q_part, k, products, use_acc=part > 0, is_async=True)
+        return products
 
 
 @gluon.jit
@@ -90,6 +100,27 @@ def rescale(acc: gl.tensor, row_scale: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def end_block(
+    acc: gl.tensor,
+    running: gl.tuple,
+    queries: Queries,
+    turn: gl.tensor,
+    rules: Rules,
+    results: Results,
+    GROUP: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> None:
+    row_max, excess, sums = running
+    row_sum = gl.convert_layout(gl.sum(sums, 1), row_max.type.layout, assert_trivial=True)
+    weight = gl.where(row_sum == 0, 0.0, 1 / row_sum)
+    lse = row_max * unit_of(rules), log_row_sum(row_sum, excess)
+    store_block(acc, weight, lse, read_work(queries, turn), rules.shape, results, GROUP, CONFIG.groups)
+    if CONFIG.stages_in_query:
+        tma.store_wait(0)
+        mbarrier.arrive(queries.free.index(0))
+
+
+@gluon.jit
 def consume_exact(
     queries: Queries,
     keys: Pipeline,
@@ -135,6 +166,8 @@ def consume_exact(
             # Each round starts the next tile's scores and this tile's output. Barriers are read under them.
             for position in range(work.begin + 1, end):
                 entry = next_entry
+                if CONFIG.part_width:
+                    q = matrix(queries.buffers, GROUP + hidden_zero(step))
                 products = start_scores(q, keys, step + 1)
                 acc = rescale(acc, row_scale)
                 wait_ready(values, step)
@@ -151,7 +184,7 @@ def consume_exact(
                 weights, row_scale, running = softmax_step(scored, running, rules)
                 p = gl.convert_layout(weights.to(DTYPE), WEIGHTS, assert_trivial=True)
                 step += 1
-            if not CONFIG.query_in_registers:
+            if not CONFIG.query_in_registers and not CONFIG.stages_in_query:
                 mbarrier.arrive(queries.free.index(0))
             acc = rescale(acc, row_scale)
             wait_ready(values, step)
@@ -181,16 +214,9 @@ def consume_exact(
                 release(values, step)
                 entry = next_entry
                 step += 1
-            if not CONFIG.query_in_registers and WIDTH < 256:
+            if not CONFIG.query_in_registers and not CONFIG.stages_in_query:
                 mbarrier.arrive(queries.free.index(0))
 
-        row_max, excess, sums = running
-        row_sum = gl.convert_layout(gl.sum(sums, 1), ROW, assert_trivial=True)
-        weight = gl.where(row_sum == 0, 0.0, 1 / row_sum)
-        lse = row_max * unit_of(rules), log_row_sum(row_sum, excess)
-        store_block(acc, weight, lse, read_work(queries, turn), rules.shape, results, GROUP)
-        if WIDTH == 256:  # The output was staged in the query's buffer.
-            tma.store_wait(0)
-            mbarrier.arrive(queries.free.index(0))
+        end_block(acc, running, queries, turn, rules, results, GROUP, CONFIG)
         turn += 1
     tma.store_wait(0)

@@ -36,12 +36,14 @@ def store_block(
     shape: Shape,
     results: Results,
     GROUP: gl.constexpr,
+    GROUPS: gl.constexpr,
 ) -> None:
     """Stores `acc * weight`. In a row with no key, `weight` is 0 and the log-sum-exp is -inf.
 
     That comes in two parts, the row's maximum and the rest, since a huge one would swallow a split's weight.
     """
     FLOATS: gl.constexpr = gl.pointer_type(gl.float32)
+    OWN: gl.constexpr = results.staging.shape[0] // GROUPS * GROUP
     row_max, log_sum = lse
     if (results.sinks != 0) & (work.slot < 0):
         share, row_max, log_sum = add_sink(row_max, log_sum, gl.load(results.sinks.to(FLOATS) + work.head))
@@ -50,20 +52,20 @@ def store_block(
     out = (acc * weight[:, None]).to(results.out.dtype)
     tma.store_wait(0)
     sync_warps()
-    matrix(results.staging, GROUP).store(out)
+    matrix(results.staging, OWN).store(out)
     fence_async_shared()
     sync_warps()
     rows = GROUP * ROWS + gl.arange(0, ROWS, row_max.type.layout)
     if work.slot < 0:
         at = (work.batch, work.head, work.row + GROUP * ROWS, 0)
-        tma_store(results.out, at, results.staging.index(GROUP))
+        tma_store(results.out, at, results.staging.index(OWN))
         if results.lse != 0:
             first = (work.batch * shape.heads + work.head).to(gl.int64) * shape.q_len + work.row
             gl.store(results.lse.to(FLOATS) + first + rows, row_max + log_sum, work.row + rows < shape.q_len)
     else:
         at = (0, work.slot, GROUP * ROWS, 0)
-        tma_store(results.split_out, at, results.staging.index(GROUP))
-        pairs = results.split_lse.to(FLOATS) + 2 * (work.slot * results.staging.shape[0] * ROWS + rows)
+        tma_store(results.split_out, at, results.staging.index(OWN))
+        pairs = results.split_lse.to(FLOATS) + 2 * (work.slot * GROUPS * ROWS + rows)
         gl.store(pairs, row_max)
         gl.store(pairs + 1, log_sum)
 

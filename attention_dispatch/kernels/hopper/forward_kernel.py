@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from attention_dispatch.kernels.fp8.quantise import Quantised
 from attention_dispatch.kernels.hopper.consumer_8bit import consume_8bit
 from attention_dispatch.kernels.hopper.consumer_exact import consume_exact
+from attention_dispatch.kernels.hopper.consumer_wide import consume_wide
 from attention_dispatch.kernels.hopper.epilogue import Results, combine_kernel
 from attention_dispatch.kernels.hopper.pipeline import (
     KEYS_FREE,
@@ -18,6 +19,7 @@ from attention_dispatch.kernels.hopper.pipeline import (
     beside,
     buffers_for,
     make_pipeline,
+    recast,
     within,
 )
 from attention_dispatch.kernels.hopper.producer import MEANS, Tiles, produce
@@ -37,6 +39,7 @@ from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Problem
 from attention_dispatch.kernels.runtime.driver import multiprocessors
 from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.runtime.signature import Address
+from attention_dispatch.kernels.runtime.sizes import fixed
 from attention_dispatch.kernels.runtime.tma import TmaDescriptor
 from attention_dispatch.kernels.tiles.lists import by_query, partial_then_whole
 from attention_dispatch.kernels.views import broadcast_strides, rows_of
@@ -44,13 +47,17 @@ from attention_dispatch.kernels.views import broadcast_strides, rows_of
 # Of keys and values in use at once. The H100's 50 MB are two halves that mirror reads.
 _L2_BUDGET = 16 * 2**20
 _MERGE_STRIP = 16
+_WIDE_SLOTS = 192  # 12 MiB.
 
 
 class Config(NamedTuple):
     """`groups` warpgroups take 64 rows each. The last wave is split if that saves `min_saving` tiles.
 
     With `overlap`, a warpgroup starts the next tile's scores with this tile's output. That takes registers,
-    and so does `query_in_registers`.
+    and so does `query_in_registers`. With `stages_in_query`, the output leaves through the query's buffer.
+
+    With a `part_width`, queries may be twice as wide as the output, and keys come in `key_parts` blocks of
+    columns. With no `value_stages`, a stage holds one such block, or as many bytes of values.
     """
 
     width: int
@@ -60,6 +67,9 @@ class Config(NamedTuple):
     min_saving: int
     overlap: bool
     query_in_registers: bool = False
+    stages_in_query: bool = False
+    part_width: int = 0
+    key_parts: int = 1
 
 
 @gluon.jit
@@ -72,7 +82,9 @@ def consume(
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    if pipelines.key.buffers.dtype == queries.buffers.dtype:
+    if CONFIG.value_stages == 0:
+        consume_wide(queries, pipelines.key, pipelines.value, rules, results, GROUP, CONFIG)
+    elif pipelines.key.buffers.dtype == queries.buffers.dtype:
         consume_exact(queries, pipelines.key, pipelines.value, rules, results, GROUP, CONFIG)
     else:
         consume_8bit(queries, pipelines, rules, results, rounding, GROUP, CONFIG)
@@ -113,9 +125,13 @@ def attention_forward(
 
     queries = Queries(buffers_for(q_desc, GROUPS), barriers(1, 1), barriers(1, GROUPS), make_notes())
     descs = Tiles(k_desc, v_desc, means_desc, k16_desc, v16_desc)
-    if k16_desc is None:
+    if CONFIG.value_stages == 0:
         wide: gl.constexpr = None
         keys = make_pipeline(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
+        values = within(keys, v_desc, 0)
+    elif k16_desc is None:
+        wide: gl.constexpr = None
+        keys = make_pipeline(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE, CONFIG.key_parts)
         values = (
             make_pipeline(v_desc, CONFIG.value_stages, GROUPS, VALUES_FREE)
             if stats is None
@@ -130,7 +146,7 @@ def attention_forward(
     else:
         rounded_queries, ones = rounding_buffers(k_desc, GROUPS)
         rounding = Rounding(stats, spoilt, rounded_queries, ones, tau, repairs)
-    staging = queries.buffers if CONFIG.width == 256 else buffers_for(out_desc, GROUPS)
+    staging = recast(queries.buffers, out_desc) if CONFIG.stages_in_query else buffers_for(out_desc, GROUPS)
     results = Results(out_desc, split_desc, staging, lse, split_lse, sinks)
     fence_async_shared()
     # All above overlaps the end of the kernel before, and the merge may be queued behind this one at once.
@@ -143,7 +159,7 @@ def attention_forward(
             [
                 (consume, (queries, pipelines, rules, results, rounding, gl.constexpr(0), CONFIG)),
                 (consume, (queries, pipelines, rules, results, rounding, gl.constexpr(1), CONFIG)),
-                (produce, (q_desc, descs, queries, pipelines, shape, lists, partial_counts, order)),
+                (produce, (q_desc, descs, queries, pipelines, shape, lists, partial_counts, order, CONFIG)),
             ],
             [4, 1],
             [240, 24],
@@ -154,7 +170,7 @@ def attention_forward(
                 (consume, (queries, pipelines, rules, results, rounding, gl.constexpr(0), CONFIG)),
                 (consume, (queries, pipelines, rules, results, rounding, gl.constexpr(1), CONFIG)),
                 (consume, (queries, pipelines, rules, results, rounding, gl.constexpr(2), CONFIG)),
-                (produce, (q_desc, descs, queries, pipelines, shape, lists, partial_counts, order)),
+                (produce, (q_desc, descs, queries, pipelines, shape, lists, partial_counts, order, CONFIG)),
             ],
             [4, 4, 1],
             [160, 160, 32],
@@ -204,56 +220,67 @@ def run(
     lse = query.new_empty((batch, heads, q_len), dtype=torch.float32) if want_lse else None
     lse_at, sinks_at = Address(lse), Address(problem.sinks)
 
+    # Registers hold no more than `width` columns of the output. Each further launch computes the scores again.
+    columns = range(0, fixed(value_dim), width)
     counter, section = None, 1
     one_list = problem.band.is_open and (tiles is None or tiles.states.numel() == k_tiles)
     if one_list and repairs is None and means is None:
         # Splits may take under half the memory of keys and values, as their 8-bit forms take the other half.
         max_slots = 7 * batch * kv_heads * k_len // (8 * block_rows)
+        if width * len(columns) > 256:  # Often one head, with too few blocks for the GPU.
+            max_slots = max(max_slots, _WIDE_SLOTS)
         split = split_last_wave(items, k_tiles, programs, config.min_saving, max_slots)
     else:
         split = Split(min(items, programs), items, 0, 0)
         fitting = max(_L2_BUDGET // (2 * k_len * width * key.itemsize), 1)
         section = min(fitting * (heads // kv_heads), batch * heads)
         if items > programs:
-            counter = query.new_full((1,), 0, dtype=torch.int32)
+            counter = query.new_full((len(columns),), 0, dtype=torch.int32)
     split_out, split_lse_at = out, Address(None)
     if split.slots:  # The float32 log-sum-exps follow the splits, to save an allocation.
         split_out = query.new_empty((1, split.slots + -(-4 * split.slots // width), block_rows, width))
         split_lse_at = Address(split_out, 2 * split.slots * block_rows * width)
 
-    row_block, key_block = (1, 1, TILE_ROWS, width), (1, 1, TILE_KEYS, width)
-    launch(
-        attention_forward,
-        (split.programs,),
-        TmaDescriptor(query, row_block),
-        TmaDescriptor(key, key_block),
-        TmaDescriptor(value, key_block if stats is None else (1, 1, width, TILE_KEYS)),
-        None if means is None else TmaDescriptor(means, (1, 1, MEANS.value, width)),
-        *(TmaDescriptor(x, key_block) if reads_16bit else None for x in (problem.key, problem.value)),
-        TmaDescriptor(out, row_block),
-        TmaDescriptor(split_out, row_block),
-        *(lse_at, split_lse_at, sinks_at, k_len, *problem.band.bounds(q_len, k_len)),
-        Order(Address(counter), section, split.whole, split.share),
-        float(problem.scale),
-        None if problem.softcap is None else float(problem.softcap),
-        *_list_arguments(problem, config.groups, means is not None),
-        _bias_argument(problem.bias),
-        *(stats, spoilt, tau, repairs),
-        CONFIG=config,
-        num_warps=4,
-        maxnreg=168 if config.groups == 2 else 128,
-        launch_pdl=True,
-    )
-    if split.slots:
+    lists, part = _list_arguments(problem, config.groups, means is not None), config.part_width
+    row_block, key_block = (1, 1, TILE_ROWS, width), (1, 1, TILE_KEYS, part or width)
+    value_block = (1, 1, TILE_KEYS if config.value_stages else TILE_KEYS * part // width, width)
+    for index, first in enumerate(columns):
+        count = min(value_dim - first, width)
+        own_out = out.narrow(3, first, count)
         launch(
-            combine_kernel,
-            (items - split.whole, block_rows // _MERGE_STRIP),
-            *(split_out, rows_of(out), split_lse_at, lse_at, sinks_at),
-            *(heads, q_len, k_len, split.whole, split.share),
-            BLOCK_ROWS=block_rows,
-            STRIP=_MERGE_STRIP,
-            WIDTH=width,
-            DIM=value_dim,
+            attention_forward,
+            (split.programs,),
+            TmaDescriptor(query, (1, 1, TILE_ROWS, 2 * width if part else width)),
+            TmaDescriptor(key, key_block),
+            TmaDescriptor(value.narrow(3, first, count), value_block)
+            if stats is None
+            else TmaDescriptor(value, (1, 1, width, TILE_KEYS)),
+            None if means is None else TmaDescriptor(means, (1, 1, MEANS.value, width)),
+            *(TmaDescriptor(x, key_block) if reads_16bit else None for x in (problem.key, problem.value)),
+            TmaDescriptor(own_out, row_block),
+            TmaDescriptor(split_out, row_block),
+            *(lse_at, split_lse_at, sinks_at, k_len, *problem.band.bounds(q_len, k_len)),
+            Order(Address(counter, 0 if counter is None else 4 * index), section, split.whole, split.share),
+            float(problem.scale),
+            None if problem.softcap is None else float(problem.softcap),
+            *lists,
+            _bias_argument(problem.bias),
+            *(stats, spoilt, tau, repairs),
+            CONFIG=config,
+            num_warps=4,
+            maxnreg=168 if config.groups == 2 else 128,
             launch_pdl=True,
         )
+        if split.slots:
+            launch(
+                combine_kernel,
+                (items - split.whole, block_rows // _MERGE_STRIP),
+                *(split_out, rows_of(own_out), split_lse_at, lse_at, sinks_at),
+                *(heads, q_len, k_len, split.whole, split.share),
+                BLOCK_ROWS=block_rows,
+                STRIP=_MERGE_STRIP,
+                WIDTH=width,
+                DIM=count,
+                launch_pdl=True,
+            )
     return out, lse

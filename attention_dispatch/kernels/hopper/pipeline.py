@@ -19,14 +19,14 @@ class Pipeline(NamedTuple):
     A stage is freed on hardware barrier `free + stage`, where `threads` meet. An mbarrier would do, but
     Triton makes a whole warpgroup wait before and after each arrival on one.
 
-    Pipelines may share their barriers. Two may share memory too, each with one `half` of every stage.
+    Pipelines may share their barriers. They may share memory too, each with one `part` of every stage.
     """
 
     buffers: gl.shared_memory_descriptor
     ready: gl.shared_memory_descriptor
     free: gl.tensor
     threads: gl.tensor
-    half: gl.tensor
+    part: gl.tensor
 
 
 class Copy(NamedTuple):
@@ -52,6 +52,16 @@ def buffers_for(desc: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_m
 
 
 @gluon.jit
+def recast(buffers: gl.shared_memory_descriptor, desc: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
+    """The same memory, as blocks of another descriptor."""
+    BITS: gl.constexpr = buffers.shape[3] * buffers.shape[4] * buffers.dtype.primitive_bitwidth
+    COUNT: gl.constexpr = buffers.shape[0] * BITS // (8 * desc.block_type.nbytes)
+    return reinterpret(
+        buffers, desc.dtype, [COUNT, 1, 1, desc.block_shape[2], desc.block_shape[3]], desc.layout
+    )
+
+
+@gluon.jit
 def matrix(buffers: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
     return buffers.index(index).reshape([buffers.shape[3], buffers.shape[4]])
 
@@ -64,9 +74,18 @@ def hidden_zero(step: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def make_pipeline(
-    desc: tma.tensor_descriptor, STAGES: gl.constexpr, GROUPS: gl.constexpr, FREE: gl.constexpr
+    desc: tma.tensor_descriptor,
+    STAGES: gl.constexpr,
+    GROUPS: gl.constexpr,
+    FREE: gl.constexpr,
+    PARTS: gl.constexpr = 1,
 ) -> Pipeline:
-    return Pipeline(buffers_for(desc, STAGES), barriers(STAGES, 1), FREE, 128 * GROUPS + 32, 0)
+    return Pipeline(buffers_for(desc, STAGES * PARTS), barriers(STAGES, 1), FREE, 128 * GROUPS + 32, 0)
+
+
+@gluon.jit
+def part_of(pipeline: Pipeline, PART: gl.constexpr) -> Pipeline:
+    return Pipeline(pipeline.buffers, pipeline.ready, pipeline.free, pipeline.threads, PART)
 
 
 @gluon.jit
@@ -78,11 +97,9 @@ def beside(pipeline: Pipeline, desc: tma.tensor_descriptor) -> Pipeline:
 
 
 @gluon.jit
-def within(pipeline: Pipeline, desc: tma.tensor_descriptor, HALF: gl.constexpr) -> Pipeline:
-    """A pipeline in half of each buffer of another, whose tiles are twice as large."""
-    SHAPE: gl.constexpr = [2 * pipeline.ready.shape[0], 1, 1, desc.block_shape[2], desc.block_shape[3]]
-    buffers = reinterpret(pipeline.buffers, desc.dtype, SHAPE, desc.layout)
-    return Pipeline(buffers, pipeline.ready, pipeline.free, pipeline.threads, HALF)
+def within(pipeline: Pipeline, desc: tma.tensor_descriptor, PART: gl.constexpr) -> Pipeline:
+    """A pipeline in the buffers of another, or in a part of each if its blocks are smaller."""
+    return Pipeline(recast(pipeline.buffers, desc), pipeline.ready, pipeline.free, pipeline.threads, PART)
 
 
 @gluon.jit
@@ -95,7 +112,8 @@ def position(pipeline: Pipeline, step: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _slot(pipeline: Pipeline, stage: gl.tensor) -> gl.tensor:
-    return stage if pipeline.buffers.shape[0] == pipeline.ready.shape[0] else 2 * stage + pipeline.half
+    PARTS: gl.constexpr = pipeline.buffers.shape[0] // pipeline.ready.shape[0]
+    return stage if PARTS == 1 else PARTS * stage + pipeline.part
 
 
 @gluon.jit
@@ -130,7 +148,7 @@ def wait_ready(pipeline: Pipeline, step: gl.tensor, pred: gl.tensor = True) -> N
 @gluon.jit
 def tile_of(pipeline: Pipeline, step: gl.tensor) -> gl.shared_memory_descriptor:
     if pipeline.ready.shape[0] == 1:
-        return matrix(pipeline.buffers, hidden_zero(step))
+        return matrix(pipeline.buffers, _slot(pipeline, hidden_zero(step)))
     else:
         return matrix(pipeline.buffers, _slot(pipeline, position(pipeline, step)[0]))
 

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from attention_dispatch.compat.gluon_names import tma_load
-from attention_dispatch.kernels.hopper.pipeline import Copy, fill
+from attention_dispatch.kernels.hopper.pipeline import Copy, Pipeline, fill, part_of
 from attention_dispatch.kernels.hopper.tile_scheduler import (
     KEYS,
     ROWS,
@@ -68,6 +68,46 @@ def _describe(
 
 
 @gluon.jit
+def _fill_keys(
+    work: Work,
+    kv_head: gl.tensor,
+    tile: gl.tensor,
+    step: gl.tensor,
+    desc: tma.tensor_descriptor,
+    keys: Pipeline,
+) -> None:
+    first = Copy(keys, desc, (work.batch, kv_head, tile * KEYS, 0))
+    if keys.buffers.shape[0] == keys.ready.shape[0]:
+        fill(step, first)
+    else:
+        PART: gl.constexpr = desc.block_shape[3]
+        second = Copy(part_of(keys, 1), desc, (work.batch, kv_head, tile * KEYS, PART))
+        fill(step, first, second, Copy(part_of(keys, 2), desc, (work.batch, kv_head, tile * KEYS, 2 * PART)))
+
+
+@gluon.jit
+def _load_wide(
+    work: Work,
+    kv_head: gl.tensor,
+    tile: gl.tensor,
+    step: gl.tensor,
+    descs: Tiles,
+    pipelines: Tiles,
+    lists: Lists,
+    CONFIG: gl.constexpr,
+) -> gl.tensor:
+    for position in range(work.begin, gl.maximum(work.end, work.begin + 1)):
+        first_key, tile = tile * KEYS, list_entry(lists, work, position + 1, 0, CONFIG.groups)[0]
+        for column in range(0, CONFIG.key_parts * CONFIG.part_width, CONFIG.part_width):
+            fill(step, Copy(pipelines.key, descs.key, (work.batch, kv_head, first_key, column)))
+            step += 1
+        for key in range(0, KEYS, descs.value.block_shape[2]):
+            fill(step, Copy(pipelines.value, descs.value, (work.batch, kv_head, first_key + key, 0)))
+            step += 1
+    return step
+
+
+@gluon.jit
 def _load_16bit(
     work: Work,
     kv_head: gl.tensor,
@@ -80,15 +120,14 @@ def _load_16bit(
 ) -> gl.tensor:
     """Keys run one tile ahead of values, which is the order in which consumers need them."""
     keys, values = pipelines.key, pipelines.value
-    fill(step, Copy(keys, descs.key, (work.batch, kv_head, tile * KEYS, 0)))
+    _fill_keys(work, kv_head, tile, step, descs.key, keys)
     for position in range(work.begin + 1, gl.maximum(work.end, work.begin + 1) + 1):
         next_tile = list_entry(lists, work, position, 0, GROUPS)[0]
-        next_keys = Copy(keys, descs.key, (work.batch, kv_head, next_tile * KEYS, 0))
         if keys.ready.shape[0] > 1 and position < work.end:
-            fill(step + 1, next_keys)
+            _fill_keys(work, kv_head, next_tile, step + 1, descs.key, keys)
         fill(step, Copy(values, descs.value, (work.batch, kv_head, tile * KEYS, 0)))
         if keys.ready.shape[0] == 1 and position < work.end:
-            fill(step + 1, next_keys)
+            _fill_keys(work, kv_head, next_tile, step + 1, descs.key, keys)
         tile = next_tile
         step += 1
     return step
@@ -146,8 +185,9 @@ def _load_work(
     queries: Queries,
     pipelines: Tiles,
     lists: Lists,
+    CONFIG: gl.constexpr,
 ) -> gl.tensor:
-    GROUPS: gl.constexpr = queries.buffers.shape[0]
+    GROUPS: gl.constexpr = CONFIG.groups
     kv_head = work.flat_kv_head - work.batch * descs.key.shape[1]
     tile = list_entry(lists, work, work.begin if descs.key_16bit is None else 0, 0, GROUPS)[0]
     mbarrier.wait(queries.free.index(0), turn & 1 ^ 1)
@@ -164,7 +204,9 @@ def _load_work(
             fill(step, Copy(pipelines.key_16bit, descs.key_16bit, tile_at))
             fill(step + 1, Copy(pipelines.value_16bit, descs.value_16bit, tile_at))
             step += 2
-    if descs.key.dtype == q_desc.dtype:
+    if CONFIG.value_stages == 0:
+        step = _load_wide(work, kv_head, tile, step, descs, pipelines, lists, CONFIG)
+    elif descs.key.dtype == q_desc.dtype:
         step = _load_16bit(work, kv_head, tile, step, descs, pipelines, lists, GROUPS)
     elif descs.means is None or work.begin < work.end:
         step = _load_8bit(work, kv_head, tile, step, descs, pipelines, lists, GROUPS)
@@ -181,6 +223,7 @@ def produce(
     lists: Lists,
     partial_counts: gl.tensor,
     order: Order,
+    CONFIG: gl.constexpr,
 ) -> None:
     BLOCK_ROWS: gl.constexpr = queries.buffers.shape[0] * ROWS
     flat_heads, blocks = q_desc.shape[0] * shape.heads, gl.cdiv(shape.q_len, BLOCK_ROWS)
@@ -189,7 +232,7 @@ def produce(
     while item < order.whole:
         flat_head, block = locate(item, order.section, flat_heads, blocks)
         work = _describe(flat_head, block, shape, lists, partial_counts, BLOCK_ROWS)
-        step = _load_work(work, turn, step, q_desc, descs, queries, pipelines, lists)
+        step = _load_work(work, turn, step, q_desc, descs, queries, pipelines, lists, CONFIG)
         turn += 1
         if order.counter != 0:
             item = gl.atomic_add(order.counter.to(gl.pointer_type(gl.int32)), 1, sem="relaxed")
@@ -209,7 +252,7 @@ def produce(
         split_work = Work(
             work.batch, work.head, work.row, begin, end, slot, work.flat_kv_head, work.list_index
         )
-        step = _load_work(split_work, turn, step, q_desc, descs, queries, pipelines, lists)
+        step = _load_work(split_work, turn, step, q_desc, descs, queries, pipelines, lists, CONFIG)
         turn += 1
         cursor += last - first
 

@@ -88,6 +88,18 @@ def test_head_size_256_with_masks_and_grouped_heads(form):
     check("triton", *qkv, keep if bias is None else bias, keep=keep, bias=bias, softcap=30.0, lse=True)
 
 
+@pytest.mark.parametrize("form", ["none", "causal", "keep", "bias"])
+@pytest.mark.parametrize("dim, value_dim", [(512, 512), (264, 328), (192, 128), (136, 72)])
+def test_the_forward_on_keys_in_parts(dim, value_dim, form):
+    """There are more blocks than multiprocessors, so that the last wave is split, or drawn from a counter."""
+    qkv = inputs(1, 6, 3001, 3001, dim, BF16, "cuda", kv_heads=2, value_dim=value_dim, grad=False)
+    keep = packed_keep(3001) if form == "keep" else None
+    bias = torch.randn(1, 1, 3001, 3001, device="cuda").to(BF16) if form == "bias" else None
+    features = {"causal": form == "causal", "sinks": torch.randn(6, device="cuda"), "lse": True}
+    softcap = 30.0 if form == "bias" else None
+    check("triton", *qkv, keep if bias is None else bias, keep=keep, bias=bias, softcap=softcap, **features)
+
+
 @pytest.mark.parametrize("bias_heads", [1, 4])
 @pytest.mark.parametrize("length, dim, dtype", [(49, 32, torch.float16), (400, 64, BF16)])
 def test_a_fixed_bias_on_small_heads_with_hidden_keys_and_rows(length, dim, dtype, bias_heads):
