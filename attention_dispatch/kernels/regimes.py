@@ -22,13 +22,11 @@ def is_decoding(q_len: int, k_len: int) -> bool:
 def reads_masks_directly(
     query: Tensor, k_len: int, keep: Tensor | None, bias: Tensor | None, trains: bool
 ) -> bool:
-    """A long backward gains too much from tiles, and Hopper's needs them."""
+    """A long backward gains too much from tiles, and Hopper's needs them for a bool mask."""
     batch, heads, q_len, _ = query.shape
     if keep is not None and (keep.shape[3] == 1 or keep.stride(3) != 1):
         return False
-    if trains:
-        return is_short(q_len, k_len)
-    if k_len <= SHORT or q_len <= FEW_QUERIES:
+    if is_short(q_len, k_len) or (not trains and (k_len <= SHORT or q_len <= FEW_QUERIES)):
         return True
     # Analysing a bias as large as the scores would read it twice. One that heads share is mostly a mask.
     return (

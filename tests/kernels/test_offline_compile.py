@@ -38,7 +38,9 @@ def compiling(capability):
     assert driver.binaries
 
 
-def problem_of(dim, sizes=SIZES[0], *, dtype=torch.bfloat16, masked=False, biased=False, **features):
+def problem_of(
+    dim, sizes=SIZES[0], *, dtype=torch.bfloat16, masked=False, biased=False, value_dim=None, **features
+):
     batch, q_len, k_len = sizes
     q, k, v = (torch.empty(batch, *shape, dim, dtype=dtype) for shape in ((4, q_len), (2, k_len), (2, k_len)))
     if biased:
@@ -49,7 +51,7 @@ def problem_of(dim, sizes=SIZES[0], *, dtype=torch.bfloat16, masked=False, biase
             features["tiles"] = analyse.TileMask(*analyse.from_dense(keep, None, q_len, k_len))
     if "dropout_p" in features:
         features["seed"] = torch.zeros(1, dtype=torch.long)
-    return Problem(q, k, v, 0.1, **features)
+    return Problem(q, k, v[..., :value_dim], 0.1, **features)
 
 
 def run(family, part, problem, **options):
@@ -93,7 +95,10 @@ HOPPER_CALLS = [
         ["QGMMA"],
     ),
     ("forward_8bit", 128, {"band": CAUSAL}, {}, ["HGMMA", "IGMMA", "QGMMA"]),
+    ("forward", 512, {}, {}, ["HGMMA"]),
+    ("forward", 192, {"band": CAUSAL, "value_dim": 128}, {}, ["HGMMA"]),
     ("backward", 128, {}, {}, ["HGMMA"]),
+    ("backward", 256, {"masked": True}, {}, ["HGMMA"]),
     ("backward", 64, {"biased": True, "band": CAUSAL}, {}, ["HGMMA"]),
 ]
 

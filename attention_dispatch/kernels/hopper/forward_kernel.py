@@ -31,6 +31,7 @@ from attention_dispatch.kernels.hopper.tile_scheduler import (
     Queries,
     Shape,
     Split,
+    lists_of,
     make_notes,
     split_last_wave,
 )
@@ -125,18 +126,18 @@ def attention_forward(
 
     queries = Queries(buffers_for(q_desc, GROUPS), barriers(1, 1), barriers(1, GROUPS), make_notes())
     descs = Tiles(k_desc, v_desc, means_desc, k16_desc, v16_desc)
-    if CONFIG.value_stages == 0:
+    if k16_desc is None:
         wide: gl.constexpr = None
-        keys = make_pipeline(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
-        values = within(keys, v_desc, 0)
-    elif k16_desc is None:
-        wide: gl.constexpr = None
-        keys = make_pipeline(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE, CONFIG.key_parts)
-        values = (
-            make_pipeline(v_desc, CONFIG.value_stages, GROUPS, VALUES_FREE)
-            if stats is None
-            else beside(keys, v_desc)
-        )
+        if CONFIG.value_stages == 0:
+            keys = make_pipeline(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
+            values = within(keys, v_desc, 0)
+        else:
+            keys = make_pipeline(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE, CONFIG.key_parts)
+            values = (
+                make_pipeline(v_desc, CONFIG.value_stages, GROUPS, VALUES_FREE)
+                if stats is None
+                else beside(keys, v_desc)
+            )
     else:
         wide = make_pipeline(k16_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
         keys, values = within(wide, k_desc, 0), within(wide, v_desc, 1)
@@ -185,10 +186,8 @@ def _list_arguments(problem: Problem, groups: int, rows_differ: bool) -> tuple:
         lists = by_query(problem, groups)
     else:
         return None, None
-    batch, heads, blocks, capacity, _ = lists.entries.shape
-    strides = (heads * blocks * (batch > 1), blocks * (heads > 1), int(blocks > 1))
     bits = lists.entries if tiles is None else tiles.bits  # Never read without tiles; None would recompile.
-    return Lists(lists.counts, lists.entries, bits, *strides, capacity), lists.partial_counts
+    return lists_of(lists, bits), lists.partial_counts
 
 
 def _bias_argument(bias: torch.Tensor | None) -> Bias:
@@ -220,7 +219,7 @@ def run(
     lse = query.new_empty((batch, heads, q_len), dtype=torch.float32) if want_lse else None
     lse_at, sinks_at = Address(lse), Address(problem.sinks)
 
-    # Registers hold no more than `width` columns of the output. Each further launch computes the scores again.
+    # Registers hold `width` columns of the output. A launch for further ones computes the scores again.
     columns = range(0, fixed(value_dim), width)
     counter, section = None, 1
     one_list = problem.band.is_open and (tiles is None or tiles.states.numel() == k_tiles)

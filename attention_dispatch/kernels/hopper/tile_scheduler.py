@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
@@ -55,6 +56,12 @@ class Lists(NamedTuple):
     head_stride: Int32
     block_stride: Int32
     capacity: Int32
+
+
+def lists_of(lists: problem.TileLists, bits: torch.Tensor) -> Lists:
+    batch, heads, blocks, capacity, _ = lists.entries.shape
+    strides = heads * blocks * (batch > 1), blocks * (heads > 1), int(blocks > 1)
+    return Lists(lists.counts, lists.entries, bits, *strides, capacity)
 
 
 class Order(NamedTuple):

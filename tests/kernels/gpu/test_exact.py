@@ -100,6 +100,41 @@ def test_the_forward_on_keys_in_parts(dim, value_dim, form):
     check("triton", *qkv, keep if bias is None else bias, keep=keep, bias=bias, softcap=softcap, **features)
 
 
+@pytest.mark.parametrize("form", ["bands", "keep"])
+@pytest.mark.parametrize(
+    "dim, value_dim, dtype", [(256, 256, BF16), (192, 128, torch.float16), (512, 512, BF16), (264, 328, BF16)]
+)
+def test_the_backward_of_wide_heads(dim, value_dim, dtype, form):
+    for q_len, k_len in (700, 700), (130, 901), (901, 300), (1, 333):
+        qkv = inputs(2, 4, q_len, k_len, dim, dtype, "cuda", kv_heads=2, value_dim=value_dim)
+        distance = (torch.arange(k_len) - torch.arange(q_len)[:, None]).cuda()
+        if form == "bands":
+            check("triton", *qkv, lse=True)
+            check("triton", *qkv, causal=True, lse=True)
+            check(
+                "triton",
+                *qkv,
+                masks.sliding_window(150, 7),
+                keep=(distance >= -150) & (distance <= 7),
+                lse=True,
+            )
+            continue
+        by_head = packed_keep(901)[:q_len, :k_len] & (torch.rand(1, 4, 1, k_len, device="cuda") < 0.9)
+        for keep in by_head, by_head[:, :1], torch.rand(2, 1, 1, k_len, device="cuda") < 0.7:
+            check("triton", *qkv, keep, keep=keep, lse=True)
+
+
+@pytest.mark.parametrize("dim, k_len", [(64, 520), (64, 517), (80, 520), (256, 520)])
+def test_training_under_a_fixed_bias_as_large_as_the_scores(dim, k_len):
+    """No tiles are made for it, so the kernels themselves find the keys that it hides."""
+    keep = packed_keep(600)[:, :k_len]
+    keep[5] = False
+    bias = torch.randn(2, 4, 600, k_len, device="cuda").to(BF16)
+    given = bias.masked_fill(~keep, torch.finfo(BF16).min)
+    qkv = inputs(2, 4, 600, k_len, dim, BF16, "cuda", kv_heads=2)
+    check("triton", *qkv, given, keep=keep, bias=bias, lse=True)
+
+
 @pytest.mark.parametrize("bias_heads", [1, 4])
 @pytest.mark.parametrize("length, dim, dtype", [(49, 32, torch.float16), (400, 64, BF16)])
 def test_a_fixed_bias_on_small_heads_with_hidden_keys_and_rows(length, dim, dtype, bias_heads):

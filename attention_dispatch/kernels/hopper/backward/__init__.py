@@ -1,21 +1,24 @@
-"""The exact backward on Hopper. dQ is summed in no fixed order, so it is not deterministic."""
+"""The exact backward on Hopper. Up to head size 128, dQ is summed in no fixed order."""
 
 import torch
 
+from attention_dispatch.kernels.hopper.backward import wide
+from attention_dispatch.kernels.hopper.backward.arguments import bias_arguments, row_terms
 from attention_dispatch.kernels.hopper.backward.kernel import attention_backward
 from attention_dispatch.kernels.hopper.backward.layout import SPILL_TILES, SUM_COLUMNS, Order
-from attention_dispatch.kernels.hopper.backward.passes import finish, prepare
-from attention_dispatch.kernels.hopper.backward.producer import Lists
-from attention_dispatch.kernels.hopper.backward.scores import Bias
+from attention_dispatch.kernels.hopper.backward.passes import finish
+from attention_dispatch.kernels.hopper.tile_scheduler import lists_of
 from attention_dispatch.kernels.layout import empty_like_rows, padded_width
 from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_unit
 from attention_dispatch.kernels.portable import tiling
+from attention_dispatch.kernels.portable.arguments import _is_aligned_matrix as is_aligned_matrix
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Gradients, Problem
+from attention_dispatch.kernels.regimes import compact
 from attention_dispatch.kernels.runtime.driver import multiprocessors
 from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.runtime.tma import TmaDescriptor
 from attention_dispatch.kernels.tiles.lists import by_key
-from attention_dispatch.kernels.views import broadcast_strides, rows_of
+from attention_dispatch.kernels.views import rows_of
 
 # dQ is summed in float32, in whole tiles. On short rows or small heads that is mostly padding.
 _SUMS_PER_QUERY_BYTE, _SMALL_SUMS_BYTES = 6, 2**24
@@ -36,12 +39,16 @@ def plan_work(lanes: int, k_tiles: int, steps: int, even: bool, programs: int) -
 
 
 def decline(problem: Problem, *, bias_grad: bool = False, deterministic: bool = False) -> str | None:
-    if problem.query.itemsize != 2 or padded_width(problem) > 128:
-        return "it takes only 16-bit heads of size 128 or less"
-    if problem.dropout_p or bias_grad or deterministic:
-        return "it has no dropout, no gradient for a bias, and no fixed order of sums"
-    if problem.has_raw_mask:
-        return "it takes masks only as tiles"
+    if problem.query.itemsize != 2 or problem.widest > 512:
+        return "it takes only 16-bit heads of size 512 or less"
+    if problem.dropout_p or bias_grad:
+        return "it has no dropout, and no gradient for a bias"
+    if problem.keep is not None or (problem.has_raw_mask and tiling.is_short(problem)):
+        return "it takes a bool mask only as tiles, and any mask on short rows"
+    if problem.widest > 128:
+        return None
+    if deterministic:
+        return "it has no fixed order of sums"
     if problem.key.shape[2] <= TILE_KEYS and tiling.is_short(problem):
         return "it takes three launches, where one tile of keys needs one"
     batch, heads, q_len, _ = problem.query.shape
@@ -51,20 +58,12 @@ def decline(problem: Problem, *, bias_grad: bool = False, deterministic: bool = 
     return None
 
 
-def _list_arguments(problem: Problem) -> tuple:
-    if problem.tiles is None:
-        return None, None
-    counts, entries, _ = by_key(problem)
-    batch, heads, k_tiles, capacity, _ = entries.shape
-    strides = heads * k_tiles * (batch > 1), k_tiles * (heads > 1)
-    return Lists(counts, entries, *strides, capacity), problem.tiles.bits
-
-
-def _bias_arguments(bias: torch.Tensor | None) -> tuple:
-    if bias is None:
-        return None, None
-    batch, head, row, key = broadcast_strides(bias)
-    return Bias(bias, batch, head, key), row if bias.shape[2] > 1 else None
+def _bias_tiles(problem: Problem) -> TmaDescriptor | None:
+    """Small heads leave shared memory to prefetch a bias into, where its layout allows."""
+    bias = None if problem.bias is None else compact(problem.bias)
+    if bias is None or bias.itemsize != 2 or problem.widest > 64 or not is_aligned_matrix(bias):
+        return None
+    return TmaDescriptor(bias, (1, 1, TILE_ROWS, TILE_KEYS))
 
 
 def backward(
@@ -77,33 +76,30 @@ def backward(
     bias_grad: bool = False,
     deterministic: bool = False,
 ) -> Gradients:
-    query, key, value, bias = problem.query, problem.key, problem.value, problem.bias
+    if problem.widest > 128:
+        return wide.backward(problem, out, lse, grad_out, grad_lse)
+    query, key, value, tiles = *problem[:3], problem.tiles
     batch, heads, q_len, head_dim = query.shape
     _, kv_heads, k_len, value_dim = value.shape
     width, scale = padded_width(problem), float(problem.scale)
     unit, gain = replay_unit(query.dtype), grad_scores_gain(query.dtype, scale)
     q_tiles, k_tiles = -(-q_len // TILE_ROWS), -(-k_len // TILE_KEYS)
     programs = multiprocessors(query.device)
-    order = plan_work(batch * kv_heads, k_tiles, q_tiles * heads // kv_heads, problem.unmasked, programs)
+    order = plan_work(
+        batch * kv_heads,
+        k_tiles,
+        q_tiles * heads // kv_heads,
+        tiles is None and problem.band.is_open,
+        programs,
+    )
 
-    lists = _list_arguments(problem)
+    lists = None if tiles is None else lists_of(by_key(problem), tiles.bits)
     places = batch * heads * q_tiles
     sum_tiles = places + order.shared * SPILL_TILES.value
     sum_rows = TILE_ROWS * width // SUM_COLUMNS.value
     sums = lse.new_empty((sum_tiles * sum_rows, SUM_COLUMNS.value))
-    starts = lse.new_empty((places * 16, 8))
     tickets = lse.new_empty((1,), dtype=torch.int32)
-    delta = lse.new_empty((batch, heads, q_len))
-    launch(
-        prepare,
-        (sum_tiles,),
-        *(lse, grad_lse, delta, starts, sums, tickets, unit, bias is not None),
-        *(heads, q_len, places, rows_of(out), rows_of(grad_out)),
-        WIDTH=width,
-        VALUE_DIM=value_dim,
-        num_warps=8,
-        launch_pdl=True,
-    )
+    starts, delta = row_terms(problem, out, lse, grad_out, grad_lse, sums, tickets)
 
     grads = [empty_like_rows(x, x.shape[3]) for x in (query, key, value)]
     grad_query, grad_key, grad_value = map(rows_of, grads)
@@ -117,10 +113,11 @@ def backward(
         TmaDescriptor(grad_out, row_block),
         TmaDescriptor(starts, (16, 8)),
         TmaDescriptor(sums, (sum_rows // 2, SUM_COLUMNS.value)),
+        _bias_tiles(problem),
         *(sums, tickets, scale, None if problem.softcap is None else float(problem.softcap), gain),
         *(*problem.band.bounds(q_len, k_len), places, order, grad_key, grad_value),
-        *lists,
-        *_bias_arguments(bias),
+        lists,
+        *bias_arguments(problem),
         HEAD_DIM=head_dim,
         VALUE_DIM=value_dim,
         UNIT=unit,

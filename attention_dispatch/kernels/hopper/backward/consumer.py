@@ -43,10 +43,9 @@ from attention_dispatch.kernels.hopper.backward.layout import (
     meet,
     read_note,
 )
-from attention_dispatch.kernels.hopper.backward.scores import Rules, adjust
+from attention_dispatch.kernels.hopper.backward.scores import Rules, weights_of
 from attention_dispatch.kernels.hopper.pipeline import matrix
 from attention_dispatch.kernels.hopper.scores import accumulator_layout
-from attention_dispatch.kernels.online_softmax import replay
 from attention_dispatch.kernels.views import Rows
 
 
@@ -115,29 +114,6 @@ def _start_product(
 
 
 @gluon.jit
-def _weights(
-    scores: gl.tensor,
-    start: gl.tensor,
-    rules: Rules,
-    batch: gl.tensor,
-    key: gl.tensor,
-    note: gl.tuple,
-    GROUP: gl.constexpr,
-    UNIT: gl.constexpr,
-) -> gl.tuple:
-    """Probabilities, and their slopes against the scores, with any `grad_gain`."""
-    if rules.softcap is None:
-        exponents = scores * (rules.scale * UNIT) + start
-    else:
-        scores *= gl.fdiv(rules.scale, rules.softcap)
-        tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [scores], gl.float32, True, 1)
-        exponents = tanh * (rules.softcap * UNIT) + start
-    weights = replay(adjust(exponents, rules, batch, key, note, GROUP, UNIT), UNIT)
-    slopes = weights if rules.softcap is None else weights * (1 - tanh * tanh)
-    return weights, slopes if rules.grad_gain is None else slopes * rules.grad_gain
-
-
-@gluon.jit
 def consume(
     item: Item,
     steps: Steps,
@@ -178,7 +154,18 @@ def consume(
             scores = _start_product(keys, queries, gl.zeros_like(grad_weights), GROUP, False)
             grad_weights = _start_product(values, grad_out, grad_weights, GROUP, True)
             scores = warpgroup_mma_wait(1, deps=[scores])
-            weights, slopes = _weights(scores, start, rules, batch, key, note, GROUP, UNIT)
+            weights, slopes = weights_of(
+                scores,
+                start,
+                rules,
+                batch,
+                key,
+                note,
+                GROUP,
+                UNIT,
+                0,
+                None if steps.bias is None else matrix(steps.bias, stage),
+            )
             weights = gl.convert_layout(weights.to(DTYPE), OPERAND, assert_trivial=True)
             new_value = warpgroup_mma(weights, grad_out, grad_value, is_async=True)
             grad_scores = (slopes * warpgroup_mma_wait(1, deps=[grad_weights])).to(DTYPE)

@@ -76,7 +76,7 @@ def store_keys(
     head: gl.tensor,
     key: gl.tensor,
     k_len: gl.tensor,
-    DIM: gl.constexpr,
+    dim: gl.tensor,
 ) -> None:
     """Stores 16 bytes at a time without passing through shared memory, which is full."""
     WIDTH: gl.constexpr = tile.shape[1]
@@ -89,4 +89,4 @@ def store_keys(
     keys = key + gl.arange(0, HALF, gl.SliceLayout(1, TRADED))[:, None]
     dims = gl.arange(0, WIDTH, gl.SliceLayout(0, TRADED))[None, :]
     rows = batch * result.batch_stride + head * result.head_stride + keys * result.row_stride
-    gl.store(result.start + rows * 8 + dims, tile, mask=(keys < k_len) & (dims < DIM))
+    gl.store(result.start + rows * 8 + dims, tile, mask=(keys < k_len) & (dims < dim))

@@ -16,9 +16,10 @@ from attention_dispatch.kernels.hopper.backward.layout import (
     Steps,
 )
 from attention_dispatch.kernels.hopper.backward.passes import follow_previous_kernel
-from attention_dispatch.kernels.hopper.backward.producer import Lists, Sources, produce
+from attention_dispatch.kernels.hopper.backward.producer import Sources, produce
 from attention_dispatch.kernels.hopper.backward.scores import Bias, Rules
 from attention_dispatch.kernels.hopper.pipeline import barriers, buffers_for
+from attention_dispatch.kernels.hopper.tile_scheduler import Lists
 from attention_dispatch.kernels.views import Rows
 
 
@@ -35,6 +36,7 @@ def attention_backward(
     grad_desc: tma.tensor_descriptor,
     starts_desc: tma.tensor_descriptor,
     sums_desc: tma.tensor_descriptor,
+    bias_desc: tma.tensor_descriptor,
     sums: gl.tensor,
     tickets: gl.tensor,
     scale: gl.tensor,
@@ -47,7 +49,6 @@ def attention_backward(
     grad_key: Rows,
     grad_value: Rows,
     lists: Lists,
-    bits: gl.tensor,
     bias: Bias,
     bias_row_stride: gl.int64,
     HEAD_DIM: gl.constexpr,
@@ -57,8 +58,10 @@ def attention_backward(
     WIDTH: gl.constexpr = q_desc.block_shape[3]
     kv_heads = k_desc.shape[1]
     shape = Shape(kv_heads, q_desc.shape[1] // kv_heads, q_desc.shape[2], k_desc.shape[2], lower, upper)
-    rules = Rules(shape, scale, bits, bias, bias_row_stride, softcap, grad_gain)
-    sources = Sources(q_desc, k_desc, v_desc, grad_desc, starts_desc)
+    rules = Rules(
+        shape, scale, None if lists is None else lists.bits, bias, bias_row_stride, softcap, grad_gain
+    )
+    sources = Sources(q_desc, k_desc, v_desc, grad_desc, starts_desc, bias_desc)
     results = Results(sums_desc, sums + places * (ROWS * WIDTH), grad_key, grad_value)
 
     item = Item(buffers_for(k_desc, 1), buffers_for(v_desc, 1), _notes(2), barriers(1, 1))
@@ -68,6 +71,7 @@ def attention_backward(
         gl.allocate_shared_memory(gl.float32, [STAGES, 16, 8], starts_desc.layout),
         _notes(STAGES),
         barriers(STAGES, 1),
+        None if bias_desc is None else buffers_for(bias_desc, STAGES),
     )
     exchange = Exchange(
         gl.allocate_shared_memory(q_desc.dtype, [2, KEYS, ROWS], gl.NVMMASharedLayout(128, 16)),

@@ -28,12 +28,12 @@ HALF_READY = gl.constexpr(12)  # Two for each warpgroup: one for each tile of th
 
 
 class Shape(NamedTuple):
-    kv_heads: gl.tensor
-    group: gl.tensor
-    q_len: gl.tensor
-    k_len: gl.tensor
-    lower: gl.tensor
-    upper: gl.tensor
+    kv_heads: Int32
+    group: Int32
+    q_len: Int32
+    k_len: Int32
+    lower: Int32
+    upper: Int32
 
 
 class Order(NamedTuple):
@@ -66,6 +66,7 @@ class Steps(NamedTuple):
     starts: gl.shared_memory_descriptor  # Each row's `replay_start`, then its -delta.
     notes: gl.shared_memory_descriptor  # (first row, tile state, place among the sums, head * 2 + on an edge)
     ready: gl.shared_memory_descriptor
+    bias: gl.shared_memory_descriptor  # None where consumers load it themselves.
 
 
 class Exchange(NamedTuple):
@@ -82,6 +83,14 @@ def locate(item: gl.tensor, k_tiles: gl.tensor, lanes: gl.tensor, section: gl.te
     first = tl.minimum(item // (section * k_tiles) * section, last)
     width, rank = tl.where(first == last, lanes - last, section), item - first * k_tiles
     return first + rank % width, rank // width, rank
+
+
+@gluon.jit
+def is_on_edge(shape: Shape, row: gl.tensor, key: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    """1 if the band or the keys' end cuts through this tile of rows by `KEYS` keys, and else 0."""
+    last_key = key + KEYS - 1
+    cut = (key - (row + ROWS - 1) < shape.lower) | (last_key - row > shape.upper)
+    return (cut | (last_key >= shape.k_len)).to(gl.int32)
 
 
 @gluon.jit

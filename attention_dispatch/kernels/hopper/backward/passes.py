@@ -76,9 +76,10 @@ def prepare(
         at_starts = starts + place.to(tl.int64) * 2 * ROWS + rows
         tl.store(at_starts, row_starts)
         tl.store(at_starts + ROWS, tl.where(alive, -row_delta, 0.0))
-    tl.store(sums + place.to(tl.int64) * ROWS * WIDTH + tl.arange(0, ROWS * WIDTH), 0.0)
-    if place == 0:
-        tl.store(tickets, 0)
+    if sums is not None:
+        tl.store(sums + place.to(tl.int64) * ROWS * WIDTH + tl.arange(0, ROWS * WIDTH), 0.0)
+        if place == 0:
+            tl.store(tickets, 0)
 
 
 @triton.jit

@@ -17,11 +17,13 @@ from attention_dispatch.kernels.hopper.backward.layout import (
     Order,
     Shape,
     Steps,
+    is_on_edge,
     locate,
     meet,
     write_note,
 )
-from attention_dispatch.kernels.runtime.signature import Int32
+from attention_dispatch.kernels.hopper.scores import BIASED
+from attention_dispatch.kernels.hopper.tile_scheduler import Lists
 
 
 class Sources(NamedTuple):
@@ -30,16 +32,7 @@ class Sources(NamedTuple):
     value: tma.tensor_descriptor
     grad_out: tma.tensor_descriptor
     starts: tma.tensor_descriptor
-
-
-class Lists(NamedTuple):
-    """`problem.TileLists` by key. The strides are those of `counts`, and 0 where it broadcasts."""
-
-    counts: gl.tensor
-    entries: gl.tensor
-    batch_stride: Int32
-    head_stride: Int32
-    capacity: Int32
+    bias: tma.tensor_descriptor
 
 
 class Work(NamedTuple):
@@ -87,14 +80,21 @@ def _send_step(
     state: gl.tensor,
     stage: gl.tensor,
 ) -> None:
-    row, last_key = row_tile * ROWS, work.key + KEYS - 1
-    on_edge = (work.key - (row + ROWS - 1) < shape.lower) | (last_key - row > shape.upper)
-    on_edge |= last_key >= shape.k_len
+    row = row_tile * ROWS
     place = (work.batch * shape.kv_heads * shape.group + head) * gl.cdiv(shape.q_len, ROWS) + row_tile
     ready = steps.ready.index(stage)
     meet(STEP_FREE + stage, 288, True)
-    write_note(steps.notes.index(stage), row, state, place, head * 2 + on_edge.to(gl.int32))
-    mbarrier.expect(ready, 2 * sources.query.block_type.nbytes + sources.starts.block_type.nbytes)
+    write_note(steps.notes.index(stage), row, state, place, head * 2 + is_on_edge(shape, row, work.key, KEYS))
+    BYTES: gl.constexpr = 2 * sources.query.block_type.nbytes + sources.starts.block_type.nbytes
+    if sources.bias is not None and state & BIASED != 0:
+        mbarrier.expect(ready, BYTES + sources.bias.block_type.nbytes)
+        batch, own_head = (
+            gl.minimum(work.batch, sources.bias.shape[0] - 1),
+            gl.minimum(head, sources.bias.shape[1] - 1),
+        )
+        tma_load(sources.bias, [batch, own_head, row, work.key], ready, steps.bias.index(stage))
+    else:
+        mbarrier.expect(ready, BYTES)
     tma_load(sources.starts, [place * 16, 0], ready, steps.starts.index(stage))
     _load(sources.query, work.batch, head, row, ready, steps.query.index(stage))
     _load(sources.grad_out, work.batch, head, row, ready, steps.grad_out.index(stage))
@@ -148,7 +148,7 @@ def _send_work(
             head = kv_head * shape.group + member + step % together
             at = gl.where(rising, step // together, count - 1 - step // together)
             if lists is None:
-                row_tile, state = first + at, 0
+                row_tile, state = first + at, 0 if sources.bias is None else BIASED
             else:
                 entry = lists.entries + (own_list.to(gl.int64) * lists.capacity + at) * 2
                 row_tile, state = gl.load(entry), gl.load(entry + 1)
