@@ -55,10 +55,11 @@ def test_on_hopper_eager_calls_reach_cudnn_only_where_we_have_no_good_kernel(siz
 
 
 def test_on_hopper_a_batch_goes_to_cudnn_where_that_is_faster():
-    assert chosen(197, 197, batch=8, dim=64) == chosen(4096, 77, batch=2) == "native"
+    assert chosen(197, 197, batch=64, dim=64) == chosen(4096, 77, batch=4) == "native"
+    assert chosen(197, 197, batch=2, dim=64) == "triton"  # The host sets the pace.
     assert chosen(512, 512, batch=2, dim=256) == "native"
     for ours in ({"grad": True}, {"is_causal": True}, {"masked": True}):
-        assert chosen(197, 197, batch=8, dim=64, **ours) == "triton"
+        assert chosen(197, 197, batch=64, dim=64, **ours) == "triton"
     assert chosen(1, 1500, batch=8, dim=64) == chosen(1024, 1024, batch=8) == "triton"
     assert chosen(4096, 4096, batch=4, dim=64) == chosen(128, 128, dim=512) == "triton"
 
