@@ -8,6 +8,7 @@ from attention_dispatch.masks.constructors import (
     key_padding,
     packed,
     prefix_lm,
+    sequences,
     sliding_window,
 )
 
@@ -19,5 +20,6 @@ __all__ = [
     "key_padding",
     "packed",
     "prefix_lm",
+    "sequences",
     "sliding_window",
 ]

@@ -13,6 +13,7 @@ from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.base import Mask
 from attention_dispatch.masks.kinds import BlockSparse, Documents, KeyPadding, Packed, PrefixLM, Window
 from attention_dispatch.masks.tensors import MAX_LENGTH, as_4d, unexpanded
+from attention_dispatch.masks.varlen import Sequences, Vectors
 
 _WIDEST = 1 << 40  # Wider than any sequence, and safe to add to an int64 index.
 
@@ -54,6 +55,40 @@ def packed(cu_seqlens: Tensor, key_cu_seqlens: Tensor | None = None) -> Mask:
     return Packed(offsets, key_offsets, None if end is None or key_end is None else (end, key_end))
 
 
+def sequences(
+    cu_seqlens: Tensor | None = None,
+    key_cu_seqlens: Tensor | None = None,
+    *,
+    lengths: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    key_starts: Tensor | None = None,
+    window: tuple[int | None, int | None] = (None, None),
+    align: str = "top_left",
+) -> Mask:
+    """A query sees its own sequence: a run as in `packed`, or with no offsets, a row of the batch.
+
+    Counted from its start, a sequence uses `lengths[n]` queries, and the keys from `key_starts[n]` to before
+    `key_lengths[n]`. `window` is (left, right) as in `sliding_window`, aligned within those. None is open.
+    """
+    offsets = key_offsets = count = None
+    if cu_seqlens is not None:
+        offsets, key_offsets = packed(cu_seqlens, key_cu_seqlens).tensors()
+        count = offsets.shape[0] - 1
+    elif key_cu_seqlens is not None:
+        raise InvalidArguments("key_cu_seqlens came without cu_seqlens; pass both")
+    used: list[Tensor | None] = []
+    for name, given in (("lengths", lengths), ("key_lengths", key_lengths), ("key_starts", key_starts)):
+        vector = None if given is None else index_vector(name, given, count).clone()
+        if vector is not None:
+            count = vector.shape[0]
+            _require(vector >= 0, vector, f"{name} holds a negative number", "pass counts of 0 or more")
+        used.append(vector)
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise InvalidArguments(f"window={window!r} is not valid; pass (left, right), or (None, 0) for causal")
+    left, right = (None if side is None else _count("window", side, 0, MAX_LENGTH) for side in window)
+    return Sequences(Vectors(offsets, key_offsets, *used), left, right, _is_bottom_right(align))
+
+
 def prefix_lm(lengths: Tensor | Sequence[int] | int) -> Mask:
     """Query `i` of row `b` sees key `j` when `j < lengths[b]` or `j <= i`."""
     lengths = _copy(_tensor("lengths", lengths, (0, 1), "(batch,)"), torch.int64).reshape(-1)
@@ -70,6 +105,30 @@ def block_sparse(blocks: Tensor, block_size: int | tuple[int, int]) -> Mask:
     blocks = unexpanded(as_4d(blocks))
     _require_flags("blocks", blocks, "pass True for the blocks to keep, not their indices or a bias")
     return BlockSparse(_copy(blocks, torch.bool), rows, keys)
+
+
+def index_vector(name: str, value: Any, size: int | None = None) -> Tensor:
+    """As contiguous int32, which is `value` itself if it is that already."""
+    if type(value) is not Tensor or value.dtype is not torch.int32 or value.ndim != 1:
+        value = _tensor(name, value, (1,), "(sequences,), or one longer for offsets")
+        value = value.long().clamp(-MAX_LENGTH, MAX_LENGTH).int()
+    if size is not None and value.shape[0] != size:
+        raise InvalidArguments(f"{name} has {value.shape[0]} numbers; pass {size}, to match the sequences")
+    return value.contiguous()
+
+
+def check_offsets(offsets: Tensor, key_offsets: Tensor, q_len: int, k_len: int) -> None:
+    """As far as it can with no launch and no wait. Zeros may pad both to a fixed count."""
+    fix = "pass running totals, such as [0, 3, 8] for lengths 3 and 5"
+    if offsets.shape[0] < 2:
+        raise InvalidArguments(f"cu_seqlens_q has {offsets.shape[0]} offsets; {fix}")
+    if is_readable(offsets) and key_offsets.is_cpu:
+        for name, given, length in (("cu_seqlens_q", offsets, q_len), ("cu_seqlens_k", key_offsets, k_len)):
+            totals = given.tolist()
+            while len(totals) > 1 and totals[-1] == 0:
+                totals.pop()
+            if totals != sorted(totals) or totals[0] < 0 or totals[-1] > length:
+                raise InvalidArguments(f"{name} does not rise within the {length} tokens; {fix}")
 
 
 def _is_bottom_right(align: str) -> bool:
@@ -106,7 +165,7 @@ def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _readable(tensor: Tensor) -> bool:
+def is_readable(tensor: Tensor) -> bool:
     """Whether the values can be read without waiting for a GPU or breaking a trace."""
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or not tensor.is_cpu:
         return False
@@ -115,7 +174,7 @@ def _readable(tensor: Tensor) -> bool:
 
 def _require(valid: Tensor, values: Tensor, fault: str, fix: str) -> None:
     """A GPU or a graph fails when it gets here, as at an index out of range. Inductor escapes no quotes."""
-    if _readable(valid):
+    if is_readable(valid):
         if not valid.all():
             raise InvalidArguments(f"{fault} ({values[~valid][0].item()}); {fix}")
     elif valid.is_cpu or valid.is_cuda:
@@ -146,4 +205,4 @@ def _offsets(name: str, offsets: Tensor) -> tuple[Tensor, int | None]:
     _require(rises, offsets, f"{name} does not rise from 0", fix)
     limit = f"pass lengths of up to {MAX_LENGTH}"
     _require(offsets[-1:] <= MAX_LENGTH, offsets[-1:], f"{name} ends past int32", limit)
-    return _copy(offsets, torch.int32), int(offsets[-1]) if _readable(offsets) else None
+    return _copy(offsets, torch.int32), int(offsets[-1]) if is_readable(offsets) else None
