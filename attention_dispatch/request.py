@@ -1,7 +1,7 @@
 """One attention call, as the user made it and as every adapter receives it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from attention_dispatch.compat.torch_names import may_have_tangents
 from attention_dispatch.compat.tracing import constant, in_torch_func
 from attention_dispatch.masks.band import OPEN, Band
+from attention_dispatch.masks.varlen import Alibi, Sequences
 
 if TYPE_CHECKING:
     from attention_dispatch.masks.base import Mask
@@ -124,6 +125,16 @@ class Request:
         )
 
     @property
+    def has_alibi(self) -> bool:
+        """Whether `score_mod` is the ALiBi of `structure`, which then holds all that it reads."""
+        return type(self.score_mod) is Alibi and self.score_mod.sequences is self.structure
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether this call asks it of its own backward, as a drop-in may."""
+        return type(self.structure) is Sequences and self.structure.deterministic
+
+    @property
     def features(self) -> frozenset[str]:
         """What the call asks beyond plain attention. An adapter declines any that it does not list."""
         asked = []
@@ -131,6 +142,8 @@ class Request:
             asked.append("causal" if self.band.is_causal else "band")
         if self.structure is not None:
             asked.append("structure")
+            if self.is_deterministic:
+                asked.append("deterministic")
         if self.keep is not None:
             asked.append("keep")
         if self.bias is not None:
@@ -201,6 +214,15 @@ def make_request(fields: dict[str, Any]) -> Request:
     request = _new(Request)
     _set(request, "__dict__", fields)
     return request
+
+
+def without_unused_keys(request: Request) -> Request:
+    """With zeros where a KV cache may hold anything: a weight of zero would not hide a NaN."""
+    mask = request.structure
+    if type(mask) is not Sequences or not mask.has_unused_keys:
+        return request
+    key, value = mask.cleared(request.key, request.value)
+    return replace(request, key=key, value=value)
 
 
 def is_transformed(request: Request) -> bool:

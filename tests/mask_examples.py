@@ -5,7 +5,7 @@ import torch
 from attention_dispatch import masks
 
 KINDS = ["causal", "window", "key_padding", "documents", "scattered", "packed", "prefix_lm", "block_sparse"]
-KINDS += ["dense"]
+KINDS += ["dense", "sequences"]
 
 
 def _runs(draw, length, runs):
@@ -14,6 +14,34 @@ def _runs(draw, length, runs):
 
 def _run_of(offsets, length):
     return (torch.arange(length)[:, None] >= offsets[1:]).sum(1)
+
+
+def _sequences(draw, batch, q_len, k_len, align, device):
+    """Packed or one a row, with any of the used lengths."""
+    is_packed, window = draw.random() < 0.6, [draw.choice([None, 0, draw.randint(1, 200)]) for _ in "lr"]
+    count = 4 if is_packed else batch
+    offsets = [_runs(draw, draw.choice([length, length * 3 // 4]), count) for length in (q_len, k_len)]
+    used = {
+        name: torch.tensor([draw.randint(0, most) for _ in range(count)])
+        for name, most in (("lengths", q_len), ("key_lengths", k_len), ("key_starts", k_len // 4))
+        if draw.random() < 0.4
+    }
+    keep = torch.zeros(1 if is_packed or not used else batch, 1, q_len, k_len, dtype=torch.bool)
+    for n in range(count if is_packed else len(keep)):
+        whole = (slice(*x[n : n + 2].tolist()) if is_packed else slice(None) for x in offsets)
+        own = keep[(0 if is_packed else n, 0, *whole)]
+        rows, end, start = (
+            int(used[x][n]) if x in used else None for x in ("lengths", "key_lengths", "key_starts")
+        )
+        own = own[:rows, start:end]
+        shift = own.shape[1] - own.shape[0] if align == "bottom_right" else 0
+        own.fill_(True).triu_(-q_len if window[0] is None else shift - window[0])
+        own.tril_(k_len if window[1] is None else shift + window[1])
+    offsets, used = (
+        [x.to(device) for x in offsets if is_packed],
+        {name: x.to(device) for name, x in used.items()},
+    )
+    return masks.sequences(*offsets, **used, window=window, align=align), keep
 
 
 def example(kind, draw, batch, heads, q_len, k_len, device="cpu"):
@@ -47,6 +75,8 @@ def example(kind, draw, batch, heads, q_len, k_len, device="cpu"):
         offsets, key_offsets = _runs(draw, q_len, 4), _runs(draw, k_len, 4)
         mask = masks.packed(offsets.to(device), key_offsets.to(device))
         keep = _run_of(offsets, q_len)[:, None] == _run_of(key_offsets, k_len)
+    elif kind == "sequences":
+        mask, keep = _sequences(draw, batch, q_len, k_len, align, device)
     elif kind == "prefix_lm":
         lengths = torch.randint(k_len + 1, (batch,))
         mask, keep = masks.prefix_lm(lengths.to(device)), (j < lengths[:, None, None, None]) | (j <= i)

@@ -16,6 +16,7 @@ from attention_dispatch.backends import native
 from attention_dispatch.backends.lowering import flex_blocks, flex_mods
 from attention_dispatch.backends.lowering.features import in_words, wrong_dtype
 from attention_dispatch.backends.lowering.lse import fold_sinks
+from attention_dispatch.backends.lowering.sequences import lowered
 from attention_dispatch.backends.lowering.tensors import HALF, MAX_GRID, aligned, past_32_bits
 from attention_dispatch.compat.dynamo_names import CompileError, RecompileLimit
 from attention_dispatch.errors import KernelFailure
@@ -65,6 +66,7 @@ def _is_fused(request: Request) -> bool:
 
 
 def run(request: Request, options: None) -> Result:
+    request = lowered(request)
     fused = _is_fused(request)
     query, key, value = (_prepared(x, fused) for x in request.qkv)
     want_lse = request.return_lse or request.sinks is not None

@@ -18,6 +18,8 @@ version = own_kernels.version
 def decline(request: Request, options: Options) -> str | None:
     if request.query.shape[2] < options.min_seq:
         return DEFERRED
+    if request.has_alibi:
+        return "the 8-bit kernels have no ALiBi; use provider 'triton'"
     return own_kernels.decline(request, (8, 9), "Ada, Hopper", DTYPES, "fp8_emulated")
 
 

@@ -31,6 +31,8 @@ def decline(request: Request, options: Options) -> str | None:
         return DEFERRED
     if request.dtype not in DTYPES:
         return f"query is {request.dtype}; cast to float16, bfloat16 or float32"
+    if request.has_alibi:
+        return "the 8-bit kernels have no ALiBi; use provider 'auto'"
     if request.score_mod is not None:
         return "can't honour score_mod; pass its effect as a float attn_mask, or use provider 'flex'"
     return None

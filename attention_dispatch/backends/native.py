@@ -4,6 +4,7 @@ import torch
 
 from attention_dispatch.backends.lowering.features import in_words
 from attention_dispatch.backends.lowering.sdpa import SDPA_FEATURES, sdpa_mask
+from attention_dispatch.backends.lowering.sequences import features_for_sdpa, lowered
 from attention_dispatch.compat.torch_names import sdpa as sdpa
 from attention_dispatch.request import Request, Result
 
@@ -20,12 +21,13 @@ def version() -> str:
 
 
 def decline(request: Request, options: None) -> str | None:
-    if extra := request.features - FEATURES:
+    if extra := features_for_sdpa(request) - FEATURES:
         return f"SDPA has no {in_words(extra)}; use provider 'auto'"
     return None
 
 
 def run(request: Request, options: None) -> Result:
+    request = lowered(request)
     mask, is_causal = sdpa_mask(request)
     grouped = False
     if request.heads != request.kv_heads:  # Only a branch turns a traced comparison into a real bool.

@@ -14,7 +14,8 @@ from attention_dispatch.backends import native
 from attention_dispatch.compat.tracing import constant, is_exporting
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.masks.trace import as_of_now
-from attention_dispatch.request import Request, Result, is_transformed
+from attention_dispatch.masks.varlen import Alibi
+from attention_dispatch.request import Request, Result, is_transformed, without_unused_keys
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
 DTYPES = native.DTYPES
@@ -33,6 +34,7 @@ def decline(request: Request, options: None) -> None:
 
 
 def run(request: Request, options: None) -> Result:
+    request = without_unused_keys(request)
     precise = lse_dtype = torch.promote_types(request.dtype, torch.float32)
     if request.dtype == torch.float32 and _rounds_float32(request.device.type):
         precise = torch.float64
@@ -69,9 +71,10 @@ def _attend_in_chunks(
     request: Request, chunks: int, query: Tensor, key: Tensor, value: Tensor
 ) -> tuple[Tensor, Tensor]:
     # A score_mod may hold parameters that `needs_grad` can't see.
-    trains = request.needs_grad or (request.score_mod is not None and torch.is_grad_enabled())
+    is_callers = request.score_mod is not None and type(request.score_mod) is not Alibi
+    trains = request.needs_grad or (is_callers and torch.is_grad_enabled())
     recompute = trains and not is_transformed(request)
-    if recompute and request.score_mod is not None and not torch.compiler.is_compiling():
+    if recompute and request.score_mod is not None and is_callers and not torch.compiler.is_compiling():
         request = replace(request, score_mod=as_of_now(request.score_mod, request.device))
     edges = [request.q_len * chunk // chunks for chunk in range(chunks + 1)]
     lengths = [edges[chunk + 1] - edges[chunk] for chunk in range(chunks)]
@@ -127,6 +130,8 @@ def _attend(
 def _modify(score_mod: Callable[..., Tensor], scores: Tensor, first_row: int) -> Tensor:
     """As in FlexAttention, `score_mod` is written for one score and its four indices."""
     b, h, q_idx, kv_idx = (torch.arange(size, device=scores.device) for size in scores.shape)
+    if type(score_mod) is Alibi:  # It broadcasts by itself.
+        return score_mod(scores, b[:, None, None, None], h[:, None, None], q_idx[:, None] + first_row, kv_idx)
     for axis in (3, 2, 1, 0):
         score_mod = torch.vmap(score_mod, in_dims=(0, *(0 if index == axis else None for index in range(4))))
     return score_mod(scores, b, h, q_idx + first_row, kv_idx).to(scores.dtype)

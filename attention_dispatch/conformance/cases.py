@@ -130,12 +130,17 @@ _TENSOR_MASKS = [
     Case("bias", "bias", (m.bias,)),
 ]
 
+_varlen = partial(Case, shape=(1, 4, 333, 128), k_len=400)
 _STRUCTURED_MASKS = [
     Case("key-padding", "keys", (m.key_padding,)),
     Case("documents", "runs", (m.documents,)),
     Case("documents-causal", "runs", (m.documents, m.is_causal)),
     Case("documents-scattered", "runs", (m.scattered_documents,)),
     Case("packed-causal", "runs", (m.packed, m.is_causal), shape=(1, 4, 333, 128)),
+    _varlen("sequences-bottom-right", "structure", (m.sequences(None, "bottom_right"),)),
+    _varlen("sequences-window", "structure", (m.sequences(100, "top_left"),)),
+    _varlen("sequences-alibi", "score-mod", (m.alibi,)),
+    Case("sequences-prefill", "structure", (m.cache_rows,), k_len=1100),
     Case("prefix-lm", "structure", (m.prefix_lm,)),
     Case("block-sparse", "structure", (m.block_sparse,)),
     Case("window-or-first-keys", "structure", (m.window_or_first_keys,)),
@@ -163,6 +168,7 @@ _SIZES = [
     Case("short-keys-gqa", "keys", (m.key_mask((90, None)),), (2, 4, 121, 64), kv_heads=2),
     _decode("decode-long", "lse", lse=True),
     _decode("decode-static-cache", "keys", (m.key_mask((0, 200), (900, None)),)),
+    _decode("decode-sequences", "structure", (m.cache_rows,), shape=(2, 8, 3, 128)),
     _decode("decode-few-queries", "dense", (_DENSE,), shape=(2, 8, 5, 128)),
     Case("wide-causal-gqa", "causal", (m.is_causal,), (1, 4, 333, 512), kv_heads=2),
     Case("wide-keys", "keys", (_PADDED,), (1, 2, 333, 320)),
@@ -180,6 +186,7 @@ _TRAINED = """
     keys-gqa dense-empty-row bias documents-causal softcap-tight sinks dropout-causal
     float32-matmul-high unaligned-batch nan-query nan-key unseen-causal
     short short-dense short-bias short-keys-gqa wide-causal-gqa narrow-values
+    sequences-bottom-right sequences-alibi
 """.split()  # noqa: SIM905
 _BY_NAME = {case.name: case for case in _FORWARD}
 _BACKWARD = [
@@ -212,11 +219,13 @@ _BACKWARD = [
     ),
 ]  # fmt: skip
 
+_ON_STREAMS = """
+    plain dense documents-causal decode-static-cache decode-sequences grad-causal grad-keys-gqa
+""".split()  # noqa: SIM905
 _STREAMS = [
     replace(case, name=f"{prefix}-{case.name}", procedure=procedure, needs_gpu=True)
     for case in (*_FORWARD, *_BACKWARD)
-    if case.name
-    in ("plain", "dense", "documents-causal", "decode-static-cache", "grad-causal", "grad-keys-gqa")
+    if case.name in _ON_STREAMS
     for prefix, procedure in (("stream", streams.side_stream), ("graph", streams.cuda_graph))
 ]
 

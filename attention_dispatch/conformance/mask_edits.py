@@ -6,6 +6,7 @@ import torch
 
 from attention_dispatch import masks
 from attention_dispatch.conformance.calls import CaseCall, Edit, parametrised
+from attention_dispatch.masks.varlen import Alibi, Sequences, Vectors
 
 
 def is_causal(call: CaseCall) -> None:
@@ -135,6 +136,52 @@ def packed(call: CaseCall) -> None:
     keep = torch.block_diag(*(torch.ones(b - a, b - a) for a, b in itertools.pairwise(offsets)))
     cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=call.device)
     call.hide(keep.to(call.device, torch.bool), masks.packed(cu_seqlens))
+
+
+def _by_sequence(call: CaseCall, q_offsets: list[int], k_offsets: list[int], bottom_right: bool) -> torch.Tensor:
+    """Each key's distance after its query's diagonal, and NaN between sequences."""
+    distances = torch.full((call.q_len, call.k_len), torch.nan, device=call.device)
+    i, j = call.indices()
+    for rows, keys in zip(itertools.pairwise(q_offsets), itertools.pairwise(k_offsets), strict=True):
+        own = slice(*rows), slice(*keys)
+        distances[own] = (j - keys[bottom_right] - (i - rows[bottom_right]))[own]
+    return distances
+
+
+def _offsets(call: CaseCall) -> tuple[list[int], list[int]]:
+    """One sequence has more queries than keys, one no keys, and one more keys than queries."""
+    return [0, 150, 160, call.q_len], [0, 70, 70, call.k_len]
+
+
+@parametrised
+def sequences(call: CaseCall, left: int | None, align: str) -> None:
+    distances = _by_sequence(call, *_offsets(call), align == "bottom_right")
+    offsets = [torch.tensor(x, device=call.device) for x in _offsets(call)]
+    keep = (distances <= 0) & (distances >= -(call.k_len if left is None else left))
+    call.hide(keep, masks.sequences(*offsets, window=(left, 0), align=align))
+
+
+def alibi(call: CaseCall) -> None:
+    """As a drop-in passes it, with slopes for each sequence."""
+    distances, heads = _by_sequence(call, *_offsets(call), True), call.query.shape[1]
+    slopes = torch.linspace(0.002, 0.2, 3 * heads, device=call.device).view(3, heads)
+    offsets, key_offsets = (torch.tensor(x, dtype=torch.int32, device=call.device) for x in _offsets(call))
+    mask = Sequences(Vectors(offsets, key_offsets), bottom_right=True, slopes=slopes)
+    call.hide(~distances.isnan(), mask)
+    call.arguments["score_mod"] = Alibi(mask, call.q_len, call.k_len)
+    by_row = slopes[(call.indices()[0] >= offsets[1:]).sum(1)].T
+    call.meaning["bias"] = (-by_row[..., None] * distances.nan_to_num().abs())[None]
+
+
+def cache_rows(call: CaseCall) -> None:
+    """Causal within each row's own keys. The others are as loud as an uninitialised cache may be."""
+    i, j = call.indices()
+    starts, ends = torch.tensor([[0, 37], [call.k_len // 3, call.k_len - 5]], device=call.device)
+    first, end = starts.view(-1, 1, 1, 1), ends.view(-1, 1, 1, 1)
+    for x in (call.key, call.value):
+        x.masked_fill_(((j < first) | (j >= end)).mT, 3e4)
+    mask = masks.sequences(key_lengths=ends, key_starts=starts, window=(None, 0), align="bottom_right")
+    call.hide((j >= first) & (j <= i + end - call.q_len), mask)
 
 
 def prefix_lm(call: CaseCall) -> None:

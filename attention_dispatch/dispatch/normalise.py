@@ -11,6 +11,7 @@ from attention_dispatch.errors import InvalidArguments, InvalidDtype, InvalidRan
 from attention_dispatch.masks.band import CAUSAL, OPEN
 from attention_dispatch.masks.parts import split
 from attention_dispatch.masks.tensors import moved
+from attention_dispatch.masks.varlen import Alibi, Sequences
 from attention_dispatch.request import Request, make_request
 
 Leading = tuple[int, ...]
@@ -67,6 +68,11 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
             bias = None if bias is None else moved(bias, device)
         if structure is not None:
             structure.check_batch(q_shape[0], q_shape[1])
+            trains = query.requires_grad or key.requires_grad or value.requires_grad
+            if type(structure) is Sequences and structure.borrows and trains and torch.is_grad_enabled():
+                # A backward may read it again. Our kernels' kept plans don't come here, and keep their tiles.
+                structure = structure.copied()
+                mod = Alibi(structure, mod.q_len, mod.k_len) if is_alibi_of(mod, attn_mask) else mod
         if keep is not None:
             _check_mask(keep, scores, device, attn_mask)
         if bias is not None:
@@ -95,6 +101,10 @@ def normalise(arguments: tuple[Any, ...]) -> tuple[Request, Leading | None]:
     if lse:
         fields["return_lse"] = True
     return make_request(fields), leading
+
+
+def is_alibi_of(score_mod: Any, attn_mask: Any) -> bool:
+    return type(score_mod) is Alibi and score_mod.sequences is attn_mask
 
 
 def autocast_dtype(query: torch.Tensor) -> torch.dtype | None:

@@ -17,9 +17,10 @@ from attention_dispatch.compat.torch_names import (
     is_tracing,
     math_enabled,
 )
-from attention_dispatch.dispatch.normalise import autocast_dtype
+from attention_dispatch.dispatch.normalise import autocast_dtype, is_alibi_of
 from attention_dispatch.dispatch.plan import Normalised, Plan, make_plan
 from attention_dispatch.masks.parts import Parts, is_causal_bias, split
+from attention_dispatch.masks.varlen import Sequences
 from attention_dispatch.scope.chains import Chain
 from attention_dispatch.scope.state import state
 
@@ -33,7 +34,9 @@ registry.dependent_caches.append(_plans)
 def find_plan(arguments: tuple[Any, ...], chain: Chain) -> tuple[Plan, Normalised | None, Parts | None]:
     """The plan, with the request or the mask's parts where finding it took them."""
     q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, softcap, sinks, score_mod, lse = arguments
-    plain = type(q) is type(k) is type(v) is Tensor and score_mod is None
+    plain = type(q) is type(k) is type(v) is Tensor and (
+        score_mod is None or is_alibi_of(score_mod, attn_mask)
+    )
     if is_dynamo_compiling() or not plain or is_tracing():
         return *make_plan(arguments, chain), None
     signature: tuple[Any, ...] | None
@@ -41,7 +44,7 @@ def find_plan(arguments: tuple[Any, ...], chain: Chain) -> tuple[Plan, Normalise
         parts, mask = (None, None) if attn_mask is None else _mask_signature(attn_mask, is_causal, q, k)
         misaligned = (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15
         signature = (
-            id(chain), state.tuning, q.numel(), k.numel(), misaligned, mask,
+            id(chain), state.tuning, q.numel(), k.numel(), misaligned, mask, score_mod is None,
             None if sinks is None else _layout(sinks), dropout_p, is_causal, scale, enable_gqa, softcap, lse,
             is_grad_enabled(), flash_enabled(), efficient_enabled(), math_enabled(), cudnn_enabled(),
         )  # fmt: skip
@@ -75,6 +78,8 @@ def _mask_signature(attn_mask: Any, is_causal: bool, query: Tensor, key: Tensor)
     if torch_names.dispatch_mode_count():  # It would see the split twice, and no plan made under it is kept.
         return None, object()
     parts = band, structure, keep, bias = split(attn_mask, is_causal, query.shape[-2], key.shape[-2])
+    if type(structure) is Sequences:
+        return parts, (band, structure.form, _layout(keep), _layout(bias))
     sizes = None if structure is None else (structure.batch, structure.heads)
     return parts, (band, sizes, _layout(keep), _layout(bias))
 

@@ -40,9 +40,8 @@ def decoding_step(
     q: Tensor, k: Tensor | None, v: Tensor | None, cache: Cache, rotary: Rotary, window: Reach
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Appends `k` and `v`. Returns the query, keys and values to attend, and each row's count of keys."""
-    if q.ndim != 4 or cache.keys.ndim != 4 or cache.values.shape[:-1] != cache.keys.shape[:-1]:
-        shapes = f"q is {tuple(q.shape)}, k_cache {tuple(cache.keys.shape)} and v_cache {tuple(cache.values.shape)}"
-        raise InvalidArguments(f"{shapes}; give each the layout (batch or pages, length, heads, dim)")
+    if q.ndim != 4:
+        raise InvalidArguments(f"q is {tuple(q.shape)}; give it the layout (batch, length, heads, dim)")
     batch = q.shape[0]
     cache = _checked(cache, batch, 0 if k is None else k.shape[1])
     lengths, rotates = cache.lengths, rotary.cos is not None or rotary.sin is not None
@@ -62,6 +61,24 @@ def decoding_step(
     return q, *_rows_of(cache, batch, lengths), None
 
 
+def packed_cache(cache: Cache, batch: int, longest: int | None = None) -> tuple[Tensor, Tensor, Tensor, Any]:
+    """The cache as packed keys and values, with their offsets and the lengths in use."""
+    cache = _checked(cache, batch, 0)
+    used = cache.lengths if isinstance(cache.lengths, Tensor) else None
+    keys, values = _rows_of(cache, batch, cache.lengths if used is None else longest)
+    offsets = torch.arange(batch + 1, dtype=torch.int32, device=keys.device) * keys.shape[1]
+    return keys.flatten(0, 1), values.flatten(0, 1), offsets, used
+
+
+def packed_pages(k: Tensor, v: Tensor, pages: Tensor, cu_seqlens: Tensor, longest: int) -> tuple[Tensor, ...]:
+    """As `packed_cache`, for a varlen call, whose key offsets give only the lengths."""
+    used = index_vector("cu_seqlens_k", cu_seqlens).diff()
+    # Some callers pass a tensor, and reading it would wait for the GPU.
+    return packed_cache(
+        Cache(k, v, used, None, pages), len(used), None if isinstance(longest, Tensor) else longest
+    )
+
+
 def _rows_of(cache: Cache, batch: int, longest: int | None = None) -> tuple[Tensor, Tensor]:
     """Each sequence's first `longest` keys and values. They are copies if `rows` or `pages` choose them."""
     keys, values, _, rows, pages = cache
@@ -78,21 +95,6 @@ def _rows_of(cache: Cache, batch: int, longest: int | None = None) -> tuple[Tens
     return (keys, values) if keys.shape[0] == batch else (keys[:batch], values[:batch])
 
 
-def packed_pages(
-    keys: Tensor, values: Tensor, pages: Tensor, cu_seqlens: Tensor, longest: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Copies of the pages as packed keys and values, with their offsets and the lengths in use."""
-    used = index_vector("cu_seqlens_k", cu_seqlens).diff()
-    _check_pages(pages, used.shape[0])
-    if keys.ndim != 4 or values.ndim != 4:
-        raise InvalidArguments(
-            f"k is {tuple(keys.shape)}; give pages the layout (pages, page size, heads, dim)"
-        )
-    keys, values = _rows_of(Cache(keys, values, None, None, pages), used.shape[0], int(longest))
-    offsets = torch.arange(used.shape[0] + 1, dtype=torch.int32, device=keys.device) * keys.shape[1]
-    return keys.flatten(0, 1), values.flatten(0, 1), offsets, used
-
-
 def _check_pages(pages: Any, rows: int | None) -> None:
     is_table = isinstance(pages, Tensor) and pages.ndim == 2 and pages.dtype in (torch.int32, torch.int64)
     if not is_table or (rows is not None and pages.shape[0] != rows):
@@ -102,6 +104,11 @@ def _check_pages(pages: Any, rows: int | None) -> None:
 
 def _checked(cache: Cache, batch: int, new: int) -> Cache:
     keys, values, lengths, rows, pages = cache
+    if keys.ndim != 4 or values.shape[:-1] != keys.shape[:-1]:
+        raise InvalidArguments(
+            f"the cache's keys are {tuple(keys.shape)} and its values {tuple(values.shape)}; "
+            "give both the layout (batch or pages, length, heads, dim)"
+        )
     rows = None if rows is None else index_vector("cache_batch_idx", rows, batch)
     if pages is not None:
         _check_pages(pages, batch if rows is None else None)

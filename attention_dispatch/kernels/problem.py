@@ -33,6 +33,22 @@ class TileMask(NamedTuple):
     bits: torch.Tensor
 
 
+class SequenceTiles(NamedTuple):
+    """What the kernels read of a `Sequences` mask: a `TileMask`'s tensors, and a `Problem`'s own two."""
+
+    states: torch.Tensor | None
+    bits: torch.Tensor | None
+    spans: torch.Tensor | None
+    slopes: torch.Tensor | None
+
+    @property
+    def tiles(self) -> TileMask | None:
+        return None if self.states is None or self.bits is None else TileMask(self.states, self.bits)
+
+
+Structure = TileMask | SequenceTiles
+
+
 class TileLists(NamedTuple):
     """The tiles that each block of work visits, in rising order: those that mask and band leave alive.
 
@@ -62,6 +78,10 @@ class Problem(NamedTuple):
     sizes of 1 that broadcast. With `tiles`, it is read only in BIASED ones. Without, it and the bool `keep`,
     which has adjacent keys, are read as they are. `sinks` is float32 (heads,). `seed` is one int64 on the
     device, present with dropout.
+
+    `spans` is contiguous int32 (batch or 1, 3, q_len): each query's first key, the one after its last, and
+    the one on its diagonal. Without `tiles` they are the mask, and the call decodes. `slopes` is float32
+    (batch or 1, heads, q_len), for ALiBi about those diagonals. Only the exact portable kernels take either.
     """
 
     query: torch.Tensor
@@ -76,6 +96,8 @@ class Problem(NamedTuple):
     dropout_p: float = 0.0
     seed: torch.Tensor | None = None
     keep: torch.Tensor | None = None
+    spans: torch.Tensor | None = None
+    slopes: torch.Tensor | None = None
 
     @property
     def widest(self) -> int:

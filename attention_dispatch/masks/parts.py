@@ -11,6 +11,7 @@ from attention_dispatch.masks.base import AllOf, Biased, Dense, Mask
 from attention_dispatch.masks.flex import FlexBlocks
 from attention_dispatch.masks.kinds import KeyPadding, Window
 from attention_dispatch.masks.tensors import as_4d, together, unexpanded
+from attention_dispatch.masks.varlen import Sequences
 
 Parts = tuple[Band, Mask | None, Tensor | None, Tensor | None]
 
@@ -25,6 +26,8 @@ def split(attn_mask: Any, is_causal: bool, q_len: int, k_len: int) -> Parts:
     if attn_mask is None or (isinstance(attn_mask, Tensor) and not is_causal_bias(attn_mask)):
         _, _, keep, bias = parts_of_tensor(attn_mask)
         return (band if k_len > 1 else OPEN), None, keep, bias  # Over one key, a causal mask hides nothing.
+    if type(attn_mask) is Sequences:  # A drop-in's, which is new on every call.
+        return (band if k_len > 1 else OPEN), attn_mask, None, None
 
     mask = as_mask(attn_mask)
     # A tracer's lengths are symbols or tensors, which mean nothing to a later call.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.masks.base import Mask
-from attention_dispatch.masks.tensors import Test, index_grid, moved
+from attention_dispatch.masks.tensors import Test, moved
 
 
 class Vectors(NamedTuple):
@@ -24,12 +24,12 @@ class Vectors(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A query of sequence `index` sees the keys from `first` to before `end`. One lies on its `diagonal`."""
+    """A query of this `sequence` sees the keys from `first` to before `end`. One lies on its `diagonal`."""
 
     first: Tensor
     end: Tensor
     diagonal: Tensor
-    index: Tensor
+    sequence: Tensor
 
 
 class Sequences(Mask):
@@ -79,6 +79,12 @@ class Sequences(Mask):
     def tensors(self) -> list[Tensor]:
         return [x for x in self.vectors if x is not None]
 
+    def inputs_on(self, device: torch.device) -> list[Tensor | None]:
+        """The slopes and the vectors."""
+        return [
+            x if x is None or x.device == device else moved(x, device) for x in (self.slopes, *self.vectors)
+        ]
+
     def copied(self) -> "Sequences":
         """With tensors of its own. Offsets that were one tensor stay one."""
         offsets, key_offsets, *others = self.vectors
@@ -101,11 +107,23 @@ class Sequences(Mask):
         last = key_end if self.right is None else torch.minimum(key_end, diagonal + self.right + 1)
         return Span(first, torch.where((q_idx >= start) & (q_idx < end), last, first), diagonal, index)
 
-    def used_keys(self, k_len: int, device: torch.device) -> Tensor:
-        """Bool (batch or 1, 1, k_len, 1)."""
-        b, _, k_idx, _ = index_grid(self.batch, 1, k_len, 1, device)
-        start, end = self._keys_of(self._place(self.vectors.key_cu_seqlens, b, k_idx, k_len)[0], k_len)
-        return (k_idx >= start) & (k_idx < end)
+    def cleared(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Copies, with zeros for the unused tokens."""
+        used = self._key_ids(key.shape[2], key.device)[:, None, :, None] >= 0
+        return torch.where(used, key, 0), torch.where(used, value, 0)
+
+    def ids(self, q_len: int, k_len: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """With no window, this mask is `documents` of these."""
+        b, q_idx = torch.arange(self.batch, device=device)[:, None], torch.arange(q_len, device=device)[None]
+        first, end, _, index = self.span(b, q_idx, q_len, k_len)
+        return torch.where(first < end, index, -2), self._key_ids(k_len, device)
+
+    def _key_ids(self, k_len: int, device: torch.device) -> Tensor:
+        """(batch or 1, k_len): each key's sequence, or -1 if it is unused."""
+        b, k_idx = torch.arange(self.batch, device=device)[:, None], torch.arange(k_len, device=device)[None]
+        index, _, _ = self._place(self.vectors.key_cu_seqlens, b, k_idx, k_len)
+        start, end = self._keys_of(index, k_len)
+        return torch.where((k_idx >= start) & (k_idx < end), index, -1)
 
     def _place(self, offsets: Tensor | None, b: Tensor, tokens: Tensor, length: int) -> tuple[Tensor, ...]:
         """Each token's sequence, which is the first to end after it or else the last, and its bounds."""
@@ -153,15 +171,15 @@ class Alibi:
     def __init__(self, sequences: Sequences, q_len: int, k_len: int) -> None:
         self.sequences, self.q_len, self.k_len = sequences, q_len, k_len
 
-    def bias(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor) -> Tensor:
+    def bias(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, dtype: torch.dtype) -> Tensor:
         _, _, diagonal, index = self.sequences.span(b, q_idx, self.q_len, self.k_len)
         slopes = self.sequences.slopes
         assert slopes is not None
         flat = h if slopes.dim() == 1 else index * slopes.shape[1] + h
-        return -_taken(slopes.flatten(), flat) * (k_idx - diagonal).abs()
+        return -_taken(slopes.flatten(), flat).to(dtype) * (k_idx - diagonal).abs()
 
     def __call__(self, score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor) -> Tensor:
-        return score + self.bias(b, h, q_idx, k_idx)
+        return score + self.bias(b, h, q_idx, k_idx, score.dtype)
 
 
 def _taken(vector: Tensor, index: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ WORDS = {
     "lse": "return_lse",
     "gqa": "shared key heads",
     "grad": "gradients",
+    "deterministic": "a drop-in's deterministic=True",
     # Finer ones, which a call needs once its mask is lowered for a library.
     "open": "attention that is not causal",
     "offset": "a causal mask or window over unequal numbers of queries and keys",

@@ -11,6 +11,7 @@ from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.features import in_words, wrong_dtype
 from attention_dispatch.backends.lowering.lse import fold_sinks, with_lse_gradient
 from attention_dispatch.backends.lowering.sdpa import SDPA_FEATURES, sdpa_mask
+from attention_dispatch.backends.lowering.sequences import features_for_sdpa, lowered
 from attention_dispatch.backends.lowering.tensors import MAX_GRID, align_gradient, aligned, round_up
 from attention_dispatch.compat.torch_names import may_have_tangents
 from attention_dispatch.compat.tracing import is_exporting
@@ -42,7 +43,7 @@ def decline(request: Request, features: frozenset[str], dtypes: tuple[torch.dtyp
     """The reasons to decline that the fused kernels share."""
     if reason := wrong_dtype(request.dtype, dtypes):
         return reason
-    asked = request.features
+    asked = features_for_sdpa(request)
     if extra := asked - features:
         return f"can't honour {in_words(extra)}; {_FIX}"
     if may_have_tangents() and is_transformed(request):
@@ -76,6 +77,7 @@ def run(
     request: Request, kernel: Kernel, *, causal: bool | None = None, one_head_size: bool = False
 ) -> Result:
     """A given `causal` stands for the request's whole mask, in the kernel's own alignment."""
+    request = lowered(request)
     query, key, value = request.qkv
     scale, head_dim, value_dim = request.scale, request.head_dim, request.value_dim
     if scale <= 0:  # The kernels take a row's top score before they scale.

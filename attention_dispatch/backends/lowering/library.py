@@ -17,7 +17,7 @@ from attention_dispatch.compat.torch_names import exclude_dispatch_key
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.masks.band import OPEN
 from attention_dispatch.masks.dense import visible
-from attention_dispatch.request import Request, Result
+from attention_dispatch.request import Request, Result, without_unused_keys
 
 _MASK_FEATURES = frozenset({"causal", "band", "structure", "keep"})
 _FIX = "use provider 'auto'"
@@ -109,6 +109,7 @@ class Library:
         return f"{cause}, which a CUDA graph can't capture; {_FIX}" if capturing else None
 
     def run(self, request: Request, options: Any) -> Result:
+        request = without_unused_keys(request)
         route, _ = _route(request, self.kernel_features(request))
         labels = None
         if route == "packed":

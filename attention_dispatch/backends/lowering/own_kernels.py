@@ -43,7 +43,7 @@ def decline(
         sizes = f"query has head size {query.shape[3]}, value {request.value.shape[3]}"
         return f"{sizes}; use sizes up to {widest}, or provider 'auto'"
     # The one feature that `FEATURES` lacks. Building the request's set would cost 2 µs on every call.
-    if request.score_mod is not None:
+    if request.score_mod is not None and not request.has_alibi:
         return "can't honour score_mod; pass its effect as a float attn_mask, or use provider 'flex'"
     if is_jit_tracing():
         return "torch.jit.trace can't record its kernels; use torch.export, or provider 'auto'"

@@ -13,6 +13,7 @@ from attention_dispatch.backends.lowering.tensors import MAX_GRID, nothing_seen
 from attention_dispatch.masks.band import Band
 from attention_dispatch.masks.base import Mask
 from attention_dispatch.masks.kinds import Documents, Packed
+from attention_dispatch.masks.varlen import Sequences
 from attention_dispatch.request import Request
 
 
@@ -29,10 +30,14 @@ def packable(request: Request) -> bool:
     structure, keep, band = request.structure, request.keep, request.band
     return (
         request.bias is None
-        and (structure is None or isinstance(structure, (Documents, Packed)))
+        and (structure is None or isinstance(structure, (Documents, Packed)) or _only_divides(structure))
         and (keep is None or keep.shape[1] == keep.shape[2] == 1)
         and (band.upper is not None or band.lower is None)
     )
+
+
+def _only_divides(mask: Mask) -> bool:
+    return isinstance(mask, Sequences) and mask.left is None and mask.right is None
 
 
 def needs(request: Request) -> set[str]:
@@ -45,6 +50,9 @@ def needs(request: Request) -> set[str]:
         aligned = aligned and structure.ids is structure.key_ids
     elif isinstance(structure, Packed):
         aligned = aligned and structure.cu_seqlens is structure.key_cu_seqlens
+    elif isinstance(structure, Sequences):
+        offsets, key_offsets, *used = structure.vectors
+        aligned = aligned and offsets is key_offsets and all([x is None for x in used])
     needed = {"causal" if band.lower is None else "window"}
     if not aligned or (band.lower is not None and (request.keep is not None or type(structure) is Documents)):
         return needed | {"open", "offset"}
@@ -65,6 +73,8 @@ def document_ids(mask: Mask | None, request: Request) -> tuple[Tensor, Tensor]:
     elif isinstance(mask, Packed):
         q_ids = _run_numbers(mask.cu_seqlens.to(device), request.q_len, outside=-1)
         k_ids = _run_numbers(mask.key_cu_seqlens.to(device), request.k_len, outside=-2)
+    elif isinstance(mask, Sequences):
+        q_ids, k_ids = mask.ids(request.q_len, request.k_len, device)
     else:
         q_ids = k_ids = torch.zeros(1, 1, dtype=torch.int64, device=device)
     return q_ids.expand(request.batch, request.q_len), k_ids.expand(request.batch, request.k_len)

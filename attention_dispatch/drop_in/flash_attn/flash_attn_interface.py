@@ -358,7 +358,7 @@ def _fill_gradients(
     lse: Tensor,
     dropout_p: float,
 ) -> Tensor:
-    """Runs the forward again, and weighs it by these keys' share of each row. Returns `sum(out * grad_out)`."""
+    """Runs the forward again, and weighs it by these keys' share of each row. Returns each row's delta."""
     if dropout_p:
         refuse("dropout in a separate backward", "call flash_attn_func or flash_attn_varlen_func")
     inputs = [x.detach().requires_grad_() for x in qkv]

@@ -11,12 +11,15 @@ from attention_dispatch.compat.guards import is_lazy
 from attention_dispatch.compat.torch_names import dispatch_mode_count, is_deterministic
 from attention_dispatch.compat.tracing import is_dynamic, is_exporting
 from attention_dispatch.errors import KernelFailure
+from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.ops import eager, flops, library, programs
 from attention_dispatch.kernels.ops.passes import Backward, Operands, Settings
-from attention_dispatch.kernels.regimes import reads_masks_directly
+from attention_dispatch.kernels.regimes import is_decoding, reads_masks_directly
 from attention_dispatch.kernels.tiles.kept import tiles_of
+from attention_dispatch.kernels.tiles.sequences import Geometry
 from attention_dispatch.kernels.tiles.storage import tile_shape
-from attention_dispatch.request import Attend, Prepared, Request, Result
+from attention_dispatch.masks.varlen import Sequences
+from attention_dispatch.request import Attend, Prepared, Request, Result, without_unused_keys
 
 
 def plan(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> Prepared | None:
@@ -34,10 +37,14 @@ def plan(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> P
     if fitted:
         query, key, value, sinks = _fit(stacked, query, key, value, sinks)
     shape = _tile_shape(request, qk, query)
-    planned = eager.Plan(
-        request, (query, key, value, bias, sinks, keep), _settings(request, shape, qk, repair_tau)
-    )
-    return Prepared(partial(_with_fitting, planned, stacked) if fitted else planned, planned.launches)
+    geometry = _geometry(request, qk)
+    clears = _clears(request, geometry)
+    if clears:
+        key, value = (empty_like_rows(x, x.shape[3]) for x in (key, value))
+    operands = query, key, value, bias, sinks, keep
+    planned = eager.Plan(request, operands, _settings(request, shape, qk, repair_tau), geometry)
+    run: Attend = partial(_with_clearing, planned) if clears else planned
+    return Prepared(partial(_with_fitting, run, stacked) if fitted else run, planned.launches)
 
 
 def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> Result:
@@ -48,7 +55,10 @@ def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) ->
         flops.teach_counters()
     stacked = _stacks(request, qk)
     shape = _tile_shape(request, qk, _stacked(request.query, request.key) if stacked else request.query)
-    through_op = partial(library.attend, _settings(request, shape, qk, repair_tau), _may_train(request))
+    geometry = _geometry(request, qk)
+    request = without_unused_keys(request) if _clears(request, geometry) else request
+    settings = _settings(request, shape, qk, repair_tau)
+    through_op = partial(library.attend, settings, _may_train(request), geometry, request.has_alibi)
     out, lse = _with_fitting(through_op, stacked, *request.tensors)
     return Result(out, lse if request.return_lse else None)
 
@@ -59,6 +69,8 @@ def gradients(request: Request, merged: tuple[Any, ...]) -> tuple[Tensor, ...] |
     It has no sinks, dropout or trained bias. Nothing is traced or differentiated. None if the kernels fail.
     """
     out, lse, grad_out, grad_lse = merged
+    if request.score_mod is not None:
+        return None
     query, key, value, mask, keep, bias, _ = request.tensors
     operands = Operands(_padded(query), _padded(key), _padded(value), bias, None, None, None, keep)
     out, grad_out = (_padded(x.to(request.dtype)) for x in (out, grad_out))
@@ -76,7 +88,37 @@ def gradients(request: Request, merged: tuple[Any, ...]) -> tuple[Tensor, ...] |
 
 
 def _settings(request: Request, shape: tuple[int, ...], qk: str | None, repair_tau: float) -> Settings:
-    return Settings(shape, request.band, request.scale, request.softcap, request.dropout_p, qk, repair_tau)
+    numbers = request.scale, request.softcap, request.dropout_p
+    return Settings(shape, request.band, *numbers, qk, repair_tau, request.is_deterministic)
+
+
+def _geometry(request: Request, qk: str | None) -> Geometry | None:
+    """Of a `Sequences` mask. Only the decoding kernel does without its tiles."""
+    mask, q_len, k_len = request.structure, request.q_len, request.k_len
+    if type(mask) is not Sequences:
+        return None
+    if qk or request.dropout_p or request.keep is not None or request.bias is not None or _may_train(request):
+        return Geometry.of(mask, k_len, True)
+    if torch.compiler.is_compiling() and (is_dynamic(q_len) or (q_len > 1 and is_dynamic(k_len))):
+        return Geometry.of(mask, k_len, True)  # Comparing the lengths would tie the graph to them.
+    return Geometry.of(mask, k_len, not is_decoding(q_len, k_len))
+
+
+def _clears(request: Request, geometry: Geometry | None) -> bool:
+    """Whether the kernels would load unused keys. A decoding block loads from its first key to its last."""
+    mask = request.structure
+    if geometry is None or type(mask) is not Sequences or not mask.has_unused_keys:
+        return False
+    return geometry.tiled or mask.vectors.cu_seqlens is not None
+
+
+def _with_clearing(attend: Attend, query: Tensor, key: Tensor, value: Tensor, mask: Any, *rest: Any) -> Any:
+    """The plan was made for the layout of `empty_like_rows`, which `torch.where` nearly always gives."""
+    key, value = (
+        library.laid_out(cleared, x)
+        for cleared, x in zip(mask.cleared(key, value), (key, value), strict=True)
+    )
+    return attend(query, key, value, mask, *rest)
 
 
 def _may_train(request: Request) -> bool:

@@ -16,7 +16,7 @@ from attention_dispatch.compat.torch_names import (
 from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.ops import plain, programs
 from attention_dispatch.kernels.ops.passes import Backward, Operands, Settings, Tensors
-from attention_dispatch.kernels.problem import TileMask
+from attention_dispatch.kernels.problem import Structure
 
 NO_SECOND_DERIVATIVE = (
     "the fp8 provider has no second derivative; run the forward pass under attention_provider('native_math')"
@@ -25,7 +25,7 @@ NO_SECOND_DERIVATIVE = (
 
 def by_kernels(
     operands: Operands,
-    structure: TileMask | None,
+    structure: Structure | None,
     settings: Settings,
     results: Tensors,
     bias_grad: bool,
@@ -52,7 +52,7 @@ def is_batched(grad: Tensor | None) -> bool:
 def unusual(
     first: Callable[[], Tensors],
     operands: Operands,
-    structure: TileMask | None,
+    structure: Structure | None,
     settings: Settings,
     grad_out: Tensor | None,
     grad_lse: Tensor | None,

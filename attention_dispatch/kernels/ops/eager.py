@@ -1,5 +1,6 @@
 """The kernels under autograd with no op in between, for calls that nothing is tracing."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from attention_dispatch.compat.guards import are_ordinary, guard_for
 from attention_dispatch.compat.torch_names import current_device, dispatch_mode_count, is_deterministic
 from attention_dispatch.kernels.ops import derivatives, flops, library, programs
 from attention_dispatch.kernels.ops.passes import Backward, Forward, Operands, Settings, Tensors
-from attention_dispatch.kernels.problem import TileMask
+from attention_dispatch.kernels.problem import SequenceTiles, Structure, TileMask
 from attention_dispatch.kernels.runtime import compiler
-from attention_dispatch.kernels.runtime.program import layouts_of
-from attention_dispatch.kernels.tiles.kept import tiles_of
+from attention_dispatch.kernels.runtime.program import Program, draw_up, layouts_of
+from attention_dispatch.kernels.tiles.kept import hold_for_graph, tiles_of
+from attention_dispatch.kernels.tiles.sequences import Geometry, from_sequences
 from attention_dispatch.kernels.tiles.storage import stand_in_layouts
 from attention_dispatch.masks.base import Mask
 from attention_dispatch.request import Request
@@ -23,18 +25,29 @@ _SEED = (1,), (1,), torch.int64, 0
 class Plan:
     """Serves every call with the request's settings, and tensors laid out as `operands`. It holds neither.
 
-    Those are query, key, value, bias, sinks and keep.
+    Those are query, key, value, bias, sinks and keep. `geometry` comes with a `Sequences` mask.
     Making it compiles all that the call needs, forward and backward side by side, or raises `KernelFailure`.
     """
 
-    def __init__(self, request: Request, operands: Tensors, settings: Settings) -> None:
-        device, structure = request.query.device, request.structure
+    def __init__(
+        self, request: Request, operands: Tensors, settings: Settings, geometry: Geometry | None = None
+    ) -> None:
+        device = request.query.device
+        structure: Any = request.structure
         self.index, self.trains, self.returns_lse = device.index, request.needs_grad, request.return_lse
         self.forward = Forward(settings, self.trains or self.returns_lse, self.trains)
         query, key, value, bias, sinks, keep = layouts_of(operands)
         inputs = query, key, value, bias, sinks, _SEED if settings.dropout_p else None
-        tiles = () if structure is None else stand_in_layouts(structure, request.q_len, request.k_len)
-        job = self.forward, (*inputs, None, keep, *tiles), device, structure is not None
+        self.locate: Program | None = None
+        self.has_alibi, first = request.has_alibi, []
+        kind: Any = None if structure is None else TileMask if geometry is None else SequenceTiles
+        if geometry is None:
+            tiles = () if structure is None else stand_in_layouts(structure, request.q_len, request.k_len)
+        else:
+            layouts = query, *layouts_of(self._inputs_of(structure, device))
+            self.locate = Program(*draw_up(partial(from_sequences, geometry), layouts, device))
+            tiles, first = tuple(self.locate.results), self.locate.binaries
+        job = self.forward, (*inputs, None, keep, *tiles), device, kind
         program, self.launches = programs.drafted(job), []
         self.fits: Any = None
         if self.trains:
@@ -46,14 +59,21 @@ class Plan:
                 Backward(settings, bias_grad, sinks_grad, is_deterministic()),
                 layouts,
                 device,
-                bool(tiles),
+                kind,
             )
             backward = programs.drafted(later)
-            compiler.prepare(program.binaries + backward.binaries)
+            compiler.prepare(first + program.binaries + backward.binaries)
             self.backward_job, self.backward = later, programs.ready(backward, later)
             self.launches = self.backward.binaries
+        if first:
+            compiler.prepare(first + program.binaries)
+            compiler.require(first)
         self.program = programs.ready(program, job)
-        self.launches = self.program.binaries + self.launches
+        self.launches = first + self.program.binaries + self.launches
+
+    def _inputs_of(self, mask: Any, device: torch.device) -> list[Tensor | None]:
+        slopes, *vectors = mask.inputs_on(device)
+        return [slopes if self.has_alibi else None, *vectors]
 
     def __call__(
         self,
@@ -69,17 +89,25 @@ class Plan:
             with torch.cuda.device(self.index):
                 return self(query, key, value, structure, keep, bias, sinks)
         seed = torch.randint(2**62, (1,), device=query.device) if self.forward.settings.dropout_p else None
-        tiles = None if structure is None else tiles_of(structure, query, key.shape[2])
+        tiles: Structure | None = None
+        if structure is not None and self.locate is not None:
+            tiles = SequenceTiles(*self.locate(query, *self._inputs_of(structure, device := query.device)))
+            if structure.is_fixed:
+                hold_for_graph(structure, device)
+        elif structure is not None:
+            tiles = tiles_of(structure, query, key.shape[2])
         if self.trains:
             found = _apply(query, key, value, bias, sinks, (seed, keep, tiles, self))
             return found if self.returns_lse else (found, None)
         out, lse, _ = self.attend((query, key, value, bias, sinks, seed, None, keep), tiles)
         return out, lse
 
-    def attend(self, operands: Tensors, structure: TileMask | None) -> Tensors:
-        return (
-            self.program(*operands) if structure is None else programs.run(self.forward, operands, structure)
-        )
+    def attend(self, operands: Tensors, structure: Structure | None) -> Tensors:
+        if structure is None:
+            return self.program(*operands)
+        if self.locate is not None:  # Its tiles are laid out alike on every call.
+            return self.program(*operands, *structure)
+        return programs.run(self.forward, operands, structure)
 
     def expects(self, tensors: Tensors) -> bool:
         """Whether these are what `backward` was made for. A hook may have laid out even saved ones anew."""
@@ -111,7 +139,9 @@ class _Attention(torch.autograd.Function):
         *saved, out, lse = ctx.saved_tensors
         structure, plan = ctx.rest
         tensors = *saved, None, out, lse, grad_out, grad_lse
-        if structure is None and grad_lse is None and grad_out is not None and plan.expects(tensors):
+        tensors += () if plan.locate is None else structure
+        is_planned = structure is None or plan.locate is not None
+        if is_planned and grad_lse is None and grad_out is not None and plan.expects(tensors):
             return *plan.backward(*tensors), None
         operands, results, settings = Operands(*saved), (out, lse, grad_out, grad_lse), plan.forward.settings
         *needed, _ = ctx.needs_input_grad

@@ -13,28 +13,33 @@ from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.ops import derivatives, plain, programs
 from attention_dispatch.kernels.ops.passes import Forward, Operands, Settings, Tensors
-from attention_dispatch.kernels.problem import TileMask
+from attention_dispatch.kernels.problem import SequenceTiles, Structure
 from attention_dispatch.kernels.regimes import compact
 from attention_dispatch.kernels.tiles import plain as plain_tiles
 from attention_dispatch.kernels.tiles.analyse import from_dense
+from attention_dispatch.kernels.tiles.sequences import Geometry, allocate, from_sequences
 from attention_dispatch.kernels.tiles.storage import budget_for, empty_flat, tile_shape, unflattened
 from attention_dispatch.kernels.tiles.structured import from_rule
 from attention_dispatch.masks.band import OPEN, Band
 from attention_dispatch.masks.base import Mask
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.masks.rule import Rule, rule_of
+from attention_dispatch.masks.varlen import Sequences, Vectors
 
 # Exported programs hold these schemas.
 _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, Tensor? seed, "
     "Tensor? tiles, Tensor[] rule, SymInt[] tile_shape, int[] term_sizes, SymInt? lower, SymInt? upper, "
-    "float scale, float? softcap, float dropout_p, str? qk, float repair_tau"
+    "float scale, float? softcap, float dropout_p, str? qk, float repair_tau, bool deterministic=False"
 )
 _RESULTS = "Tensor out, Tensor lse, Tensor? grad_out, Tensor? grad_lse, bool bias_grad, bool sinks_grad"
 
 
 class Call(NamedTuple):
-    """The arguments in `_CALL`. The op analyses the rule: a trace can't tell how many bits it needs."""
+    """The arguments in `_CALL`. The op analyses the rule: a trace can't tell how many bits it needs.
+
+    A rule with tensors but no terms holds `SequenceTiles`, in which a vector stands for None.
+    """
 
     operands: Operands
     rule: Rule
@@ -46,18 +51,18 @@ class Call(NamedTuple):
 
     @staticmethod
     def parse(*arguments: Any) -> "Call":
-        *tensors, rule, shape, term_sizes, lower, upper, scale, softcap, dropout_p, qk, repair_tau = arguments
-        settings = Settings(tuple(shape), Band(lower, upper), scale, softcap, dropout_p, qk, repair_tau)
+        tensors, (rule, shape, term_sizes, lower, upper, *numbers) = arguments[:7], arguments[7:]
+        settings = Settings(tuple(shape), Band(lower, upper), *numbers)
         return Call(Operands(*tensors), Rule(term_sizes, rule), settings)
 
     def arguments(self) -> tuple[Any, ...]:
         (*tensors, _), (term_sizes, rule), (shape, band, *numbers) = self
         return *tensors, rule, list(shape), term_sizes, *band, *numbers
 
-    def structure(self) -> TileMask | None:
+    def structure(self) -> Structure | None:
         (query, key, *_), rule, _ = self
         if not rule.term_sizes:
-            return None
+            return _with_none(rule.tensors) if rule.tensors else None
         try:
             return from_rule(Rule(rule.term_sizes, [x.contiguous() for x in rule.tensors]), budget_for(query))
         except KernelFailure as failure:
@@ -70,6 +75,8 @@ class Call(NamedTuple):
 def attend(
     settings: Settings,
     trains: bool,
+    geometry: Geometry | None,
+    has_alibi: bool,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -80,7 +87,12 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     q_len, k_len, (analysed, band, *numbers) = query.shape[2], key.shape[2], settings
     seed = torch.randint(2**62, (1,), device=query.device) if settings.dropout_p else None
-    rule = None if structure is None else rule_of(structure, q_len, k_len, query.device)
+    if geometry is not None and isinstance(structure, Sequences):
+        slopes, *vectors = structure.inputs_on(query.device)
+        inputs = query.detach(), slopes if has_alibi else None, *vectors
+        rule: Rule | None = Rule([], torch.ops.attention_dispatch.sequence_tiles(*inputs, *geometry))
+    else:
+        rule = None if structure is None else rule_of(structure, q_len, k_len, query.device)
     if structure is not None and rule is None:  # An op can't take a Python function, such as a mask_mod.
         keep = visible(OPEN, structure, keep, structure.batch, structure.heads, q_len, k_len, query.device)
     shape = list(tile_shape(keep, bias, q_len, k_len)) if analysed or structure is not None else []
@@ -122,7 +134,41 @@ def _mask_tiles(
 _mask_tiles.register_fake(_empty_tiles)
 
 
-def _laid_out(result: Tensor | None, like: Tensor) -> Tensor:
+def _with_none(tensors: Sequence[Tensor]) -> SequenceTiles:
+    return SequenceTiles(*[None if x.dim() == 1 else x.contiguous() for x in tensors])
+
+
+def _without_none(found: SequenceTiles, like: Tensor) -> list[Tensor]:
+    return [like.new_empty(0) if x is None else x for x in found]
+
+
+@torch.library.custom_op(
+    "attention_dispatch::sequence_tiles",
+    mutates_args=(),
+    schema="(Tensor query, Tensor? slopes, Tensor? cu_seqlens, Tensor? key_cu_seqlens, Tensor? lengths, "
+    "Tensor? key_lengths, Tensor? key_starts, SymInt batch, SymInt k_len, SymInt left, SymInt right, "
+    "bool bottom_right, bool tiled) -> Tensor[]",
+)
+def _sequence_tiles(query: Tensor, *arguments: Any) -> list[Tensor]:
+    slopes, *vectors = [x if x is None else x.contiguous() for x in arguments[:6]]
+    geometry = Geometry(*arguments[6:])
+    try:
+        with torch.cuda.device_of(query):
+            found = from_sequences(geometry, query, slopes, *vectors)
+    except KernelFailure as failure:
+        plain.warn(failure)
+        mask = Sequences(Vectors(*vectors), geometry.left, geometry.right, geometry.bottom_right, slopes)
+        found = allocate(geometry, query, slopes is not None)
+        plain_tiles.fill_sequences(mask, query.shape[2], geometry.k_len, query.device, found)
+    return _without_none(found, query)
+
+
+@_sequence_tiles.register_fake
+def _(query: Tensor, *arguments: Any) -> list[Tensor]:
+    return _without_none(allocate(Geometry(*arguments[6:]), query, arguments[0] is not None), query)
+
+
+def laid_out(result: Tensor | None, like: Tensor) -> Tensor:
     """`result`, with the strides that the fake promised. None is a gradient of zero."""
     promised = empty_like_rows(like, (like if result is None else result).shape[3])
     if result is None:
@@ -143,7 +189,7 @@ def _attention(*arguments: Any) -> Tensors:
         except KernelFailure as failure:
             plain.warn(failure)
             out, lse = plain.forward(call.operands, structure, call.settings)
-            out, lse = _laid_out(out, call.operands.query), lse.contiguous()
+            out, lse = laid_out(out, call.operands.query), lse.contiguous()
     return out, lse
 
 
@@ -165,7 +211,7 @@ def _attention_backward(*arguments: Any) -> list[Tensor]:
             call.operands, call.structure(), call.settings, results, bias_grad, sinks_grad
         )
     asked = [grad.contiguous() for grad in (of_bias, of_sinks) if grad is not None]
-    return [*map(_laid_out, of_qkv, (query, key, value)), *asked]
+    return [*map(laid_out, of_qkv, (query, key, value)), *asked]
 
 
 @_attention_backward.register_fake

@@ -12,7 +12,7 @@ from attention_dispatch.kernels.ops.families import Family
 from attention_dispatch.kernels.portable.backward_8bit_inputs import add_means, centred
 from attention_dispatch.kernels.portable.fold import fold
 from attention_dispatch.kernels.portable.uneven_offsets import redo
-from attention_dispatch.kernels.problem import Problem, TileMask
+from attention_dispatch.kernels.problem import Problem, SequenceTiles, Structure
 from attention_dispatch.kernels.regimes import compact, reads_masks_directly
 from attention_dispatch.kernels.runtime.launch import apply
 from attention_dispatch.kernels.tiles.analyse import from_dense
@@ -54,6 +54,7 @@ class Settings(NamedTuple):
     dropout_p: float
     qk: str | None
     repair_tau: float
+    deterministic: bool = False  # Whatever torch's own switch says.
 
 
 class Forward(NamedTuple):
@@ -61,14 +62,15 @@ class Forward(NamedTuple):
     want_lse: bool
     saves: bool = False
 
-    def on(self, family: Family, structure: TileMask | None, *operands: Any) -> Tensors:
+    def on(self, family: Family, structure: Structure | None, *operands: Any) -> Tensors:
         """The output, the log-sum-exp, and what the backward takes as `tiles`."""
         settings, want_lse, saves = self
         problem, flat = _problem(Operands(*operands), structure, settings)
         if saves and problem.keep is not None:  # As on SDPA, the caller may change it before the backward.
             flat = fold(keep := compact(problem.keep), keep.new_empty(keep.shape))
         if settings.qk is None:
-            kernels = family.otherwise if family.forward.decline(problem) else family
+            passed_on = problem.spans is not None or family.forward.decline(problem)
+            kernels = family.otherwise if passed_on else family
             return *kernels.forward.forward(problem, want_lse), flat
         kernels = family.otherwise if family.forward_8bit.decline(problem) else family
         return *kernels.forward_8bit.forward(problem, want_lse, settings.qk, settings.repair_tau), flat
@@ -80,7 +82,7 @@ class Backward(NamedTuple):
     sinks_grad: bool
     deterministic: bool
 
-    def on(self, family: Family, structure: TileMask | None, *tensors: Any) -> Tensors:
+    def on(self, family: Family, structure: Structure | None, *tensors: Any) -> Tensors:
         """The gradients of query, key and value, then of bias and sinks if they are wanted."""
         *operands, out, lse, grad_out, grad_lse = tensors
         problem, _ = _problem(Operands(*operands), structure, self.settings)
@@ -95,8 +97,10 @@ class Backward(NamedTuple):
             grad_lse if uneven is None else redo(inputs, uneven, out, replayed_lse, grad_out, grad_lse)
         )
         shifts_rows = self.bias_grad and bias is not None and bias.shape[3] == 1
-        options = {"bias_grad": self.bias_grad and not shifts_rows, "deterministic": self.deterministic}
-        kernels = family.otherwise if family.backward.decline(inputs, **options) else family
+        deterministic = self.deterministic or self.settings.deterministic
+        options = {"bias_grad": self.bias_grad and not shifts_rows, "deterministic": deterministic}
+        passed_on = inputs.spans is not None or family.backward.decline(inputs, **options)
+        kernels = family.otherwise if passed_on else family
         grads = kernels.backward.backward(inputs, out, replayed_lse, grad_out, corrected, **options)
 
         # Raising all of a row's scores alike only raises its log-sum-exp, and takes weight from its sink.
@@ -113,10 +117,14 @@ class Backward(NamedTuple):
         return grads.query, grads.key, grads.value, grad_bias, grad_sinks if self.sinks_grad else None
 
 
-def _problem(operands: Operands, structure: TileMask | None, settings: Settings) -> tuple[Problem, Any]:
+def _problem(operands: Operands, structure: Structure | None, settings: Settings) -> tuple[Problem, Any]:
     """With the flat tiles, if it made those that the settings name."""
     query, key, value, bias, sinks, seed, flat, keep = operands
-    shape, band, scale, softcap, dropout_p, qk, _ = settings
+    shape, band, scale, softcap, dropout_p, qk, *_ = settings
+    spans = slopes = None
+    if isinstance(structure, SequenceTiles):
+        spans, slopes = structure.spans, structure.slopes
+        structure = structure.tiles
     tiles, made, q_len, k_len = structure, None, query.shape[2], key.shape[2]
     if not shape:
         keep, flat = operands.raw_keep, None
@@ -135,7 +143,7 @@ def _problem(operands: Operands, structure: TileMask | None, settings: Settings)
         if structure is not None:
             tiles = intersect(structure, tiles)
     qkv, keep = (conform(query), conform(key), conform(value)), None if shape else keep
-    problem = Problem(*qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, seed, keep)
+    problem = Problem(*qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, seed, keep, spans, slopes)
     return problem, made if settings.tile_shape else None
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.ops.passes import Operands, Settings, Tensors
 from attention_dispatch.kernels.portable.dropout import survivors
-from attention_dispatch.kernels.problem import TileMask
+from attention_dispatch.kernels.problem import SequenceTiles, Structure
 from attention_dispatch.kernels.tiles.plain import keep_of_tiles
 from attention_dispatch.kernels.tiles.storage import unflattened
 from attention_dispatch.masks.tensors import hiding_bias
@@ -24,7 +24,7 @@ def warn(failure: KernelFailure) -> None:
     warn_once(f"{failure}, so plain PyTorch runs in its place, slowly; use provider 'native'")
 
 
-def forward(operands: Operands, structure: TileMask | None, settings: Settings) -> tuple[Tensor, Tensor]:
+def forward(operands: Operands, structure: Structure | None, settings: Settings) -> tuple[Tensor, Tensor]:
     outs, lses = zip(
         *[_attend(operands, structure, settings, rows) for rows in _strips(operands)], strict=True
     )
@@ -33,7 +33,7 @@ def forward(operands: Operands, structure: TileMask | None, settings: Settings) 
 
 def gradients(
     operands: Operands,
-    structure: TileMask | None,
+    structure: Structure | None,
     settings: Settings,
     grad_out: Tensor | None,
     grad_lse: Tensor | None,
@@ -67,7 +67,7 @@ def _strips(operands: Operands) -> list[slice]:
     return [slice(start, min(start + step, q_len)) for start in range(0, q_len, step)]
 
 
-def _attend(operands: Operands, structure: TileMask | None, settings: Settings, strip: slice) -> Any:
+def _attend(operands: Operands, structure: Structure | None, settings: Settings, strip: slice) -> Any:
     query, key, value, bias, sinks, seed, flat, _ = operands
     query, (batch, heads, _, _), k_len = query[:, :, strip], query.shape, key.shape[2]
     rows = torch.arange(strip.start, strip.stop, device=query.device)[:, None]
@@ -78,6 +78,16 @@ def _attend(operands: Operands, structure: TileMask | None, settings: Settings, 
         raw, flat = operands.raw_keep, None
         keep = keep if raw is None else keep & (raw if raw.shape[2] == 1 else raw[:, :, strip])
         keep = keep if bias is None else keep & ~(bias <= hiding_bias(bias.dtype))
+    alibi = None
+    if isinstance(structure, SequenceTiles):
+        if structure.spans is not None:
+            first, end, diagonal = structure.spans[:, :, strip, None].split(1, 1)
+            keep = keep & (keys >= first) & (keys < end)
+            if structure.slopes is not None:
+                alibi = structure.slopes[:, :, strip, None] * (keys - diagonal).abs()
+            if structure.tiles is None:  # As in the decoding kernel, keys that no row sees may hold NaN.
+                key, value = (torch.where(keep.any(2)[..., None], x, 0) for x in (key, value))
+        structure = structure.tiles
     for tiles in (structure, None if flat is None else unflattened(flat, settings.tile_shape)):
         keep = keep if tiles is None else keep & keep_of_tiles(tiles, rows, keys)
 
@@ -89,6 +99,8 @@ def _attend(operands: Operands, structure: TileMask | None, settings: Settings, 
             scores = settings.softcap * torch.tanh(scores / settings.softcap)
         if bias is not None:
             scores = scores + bias.to(wide)
+        if alibi is not None:
+            scores = scores - alibi
         scores = scores.masked_fill(~keep, -math.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.to(wide)[:, None, None].expand(*query.shape[:3], 1)], 3)

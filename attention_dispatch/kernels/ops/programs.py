@@ -8,7 +8,7 @@ import torch
 from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.ops import families
 from attention_dispatch.kernels.ops.passes import Backward, Forward, Tensors
-from attention_dispatch.kernels.problem import TileMask
+from attention_dispatch.kernels.problem import Structure, TileMask
 from attention_dispatch.kernels.runtime import compiler
 from attention_dispatch.kernels.runtime.program import Program, draw_up, layouts_of
 from attention_dispatch.kernels.runtime.sizes import generalised
@@ -20,16 +20,16 @@ _programs: dict[Any, Program] = {}
 _formulas: dict[Any, tuple[Any, ...]] = {}
 
 
-# The pass, its tensors' layouts, their device, and whether the last two are a structured mask's tiles.
-Job = tuple[Forward | Backward, tuple[Any, ...], torch.device, bool]
+# The pass, its tensors' layouts, their device, and the type of any structure that the last ones make up.
+Job = tuple[Forward | Backward, tuple[Any, ...], torch.device, Any]
 
 
-def run(work: Forward | Backward, tensors: Any, structure: TileMask | None) -> Tensors:
+def run(work: Forward | Backward, tensors: Any, structure: Structure | None) -> Tensors:
     """On the current device. Raises `KernelFailure` before it launches anything."""
-    kept: Any = structure if structure is not None and derived_from(structure) is not None else None
+    kept: Any = structure if isinstance(structure, TileMask) and derived_from(structure) is not None else None
     if structure is not kept:
         tensors = *tensors, *structure  # type: ignore[misc]
-    job = work, layouts_of(tensors), tensors[0].device, structure is not kept
+    job = work, layouts_of(tensors), tensors[0].device, None if structure is kept else _type_of(structure)
     # A program for kept tiles holds them, and stays with them.
     cache, most = (_programs, _MOST_PROGRAMS) if kept is None else (kept.programs, _MOST_WITH_A_MASK)
     program = cache.get(job)
@@ -40,6 +40,10 @@ def run(work: Forward | Backward, tensors: Any, structure: TileMask | None) -> T
             drafted(job) if kept is None else Program(*_draw_up(job, kept)), job, kept
         )
     return program(*tensors)
+
+
+def _type_of(structure: Any) -> type:
+    return TileMask if isinstance(structure, TileMask) else type(structure)
 
 
 def drafted(job: Job) -> Program:
@@ -75,7 +79,7 @@ def _draw_up(job: Job, kept: TileMask | None = None, family: families.Family | N
     family = family or families.best_for(-1 if device.index is None else device.index)
 
     def with_tiles(*tensors: Any) -> Tensors:
-        *others, states, bits = tensors
-        return work.on(family, TileMask(states, bits), *others)
+        count = len(structured._fields)
+        return work.on(family, structured(*tensors[-count:]), *tensors[:-count])
 
     return draw_up(with_tiles if structured else partial(work.on, family, kept), layouts, device)

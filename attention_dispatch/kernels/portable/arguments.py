@@ -61,7 +61,10 @@ def config_of(problem: Problem, tiling: Tiling, aligned: bool = True) -> Config:
         bias_aligned=aligned and bias is not None and (_is_aligned_matrix(bias) or _is_copied(problem, bias)),
         hiding=0.0 if bias is None else hiding_bias(bias.dtype),
         # Only a positive scale, and one that survives as a float32, keeps a hidden score at -inf.
-        late_scale=problem.scale > 1e-30 and problem.softcap is None and bias is None,
+        late_scale=problem.scale > 1e-30
+        and problem.softcap is None
+        and bias is None
+        and problem.slopes is None,
         replay_unit=replay_unit(query.dtype),
     )
 
@@ -89,6 +92,8 @@ class Scoring(NamedTuple):
     bias: View | None
     dropout: Dropout | None
     grad_gain: float | None
+    spans: View | None
+    slopes: View | None
 
 
 def scoring_of(problem: Problem, aligned: bool = True) -> Scoring:
@@ -104,6 +109,8 @@ def scoring_of(problem: Problem, aligned: bool = True) -> Scoring:
         None if problem.bias is None else view(_readable_bias(problem, compact(problem.bias), aligned)),
         dropout_of(problem),
         grad_scores_gain(problem.query.dtype, problem.scale),
+        None if problem.spans is None else view(problem.spans),
+        None if problem.slopes is None else view(problem.slopes),
     )
 
 

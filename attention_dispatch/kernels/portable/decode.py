@@ -57,7 +57,7 @@ def fill(problem: Problem, out: torch.Tensor, lse: torch.Tensor) -> None:
         problem.sinks,
         scoring_of(problem, aligned=False),
         CONFIG=config_of(problem, tiles, aligned=False),
-        BY_HEAD=any([compact(mask).shape[1] > 1 for mask in masks]),
+        BY_HEAD=problem.slopes is not None or any([compact(mask).shape[1] > 1 for mask in masks]),
         OVERLAPS=overlaps,
         **tiles.options,
     )
@@ -124,6 +124,13 @@ def _decode(
     q = load_head_rows(gathered(query, batch, heads, rows, count), zero, CONFIG.rows, CONFIG)
 
     band = band_walk(sizes.lower, tl.minimum(sizes.q_len + sizes.upper, sizes.k_len), CONFIG.keys)
+    if scoring.spans is not None:  # A cache may hold NaN outside them, so no key there is loaded.
+        firsts = tl.load(locate(scoring.spans, batch, 0, rows))
+        ends = tl.load(locate(scoring.spans, batch, 1, rows))
+        first = tl.min(tl.where(firsts < ends, firsts, sizes.k_len))
+        end = tl.max(tl.where(firsts < ends, ends, 0))
+        band = Walk(tl.cdiv(tl.maximum(end - first, 0), CONFIG.keys), first)
+        keys, values = matrix(key, batch, kv_head, end), matrix(value, batch, kv_head, end)
     walk = Walk(tl.cdiv(tl.maximum(band.steps - split, 0), splits), band.origin + split * CONFIG.keys)
     stride = splits * CONFIG.keys
     if not BY_HEAD and (scoring.keep is not None or CONFIG.bias_by_key):

@@ -93,6 +93,25 @@ def load_masks(
 
 
 @triton.jit
+def _within_sequences(
+    scores: tl.tensor, scoring: Scoring, sizes: Sizes, place: Place, BASE: tl.constexpr
+) -> tl.tensor:
+    """Adds ALiBi. Where there are no tiles, it also hides the keys outside each row's span."""
+    rows = tl.minimum(place.rows, sizes.q_len - 1)
+    if scoring.slopes is not None:
+        diagonal = tl.load(locate(scoring.spans, place.batch, 2, rows))
+        slope = tl.load(locate(scoring.slopes, place.batch, place.head, rows)) * BASE
+        # Counted from the block, so that only its sides are converted, and near keys are exact at any length.
+        near = (place.keys - place.first_key).to(tl.float32) - (diagonal - place.first_key).to(tl.float32)
+        scores -= slope * tl.abs(near)
+    if scoring.bits is None:
+        first = tl.load(locate(scoring.spans, place.batch, 0, rows))
+        end = tl.load(locate(scoring.spans, place.batch, 1, rows))
+        scores = tl.where((place.keys >= first) & (place.keys < end), scores, -INFINITY)
+    return scores
+
+
+@triton.jit
 def scores_of(
     products: tl.tensor,
     scoring: Scoring,
@@ -121,6 +140,8 @@ def scores_of(
         scores += bias.to(tl.float32) * BASE
         if scoring.bits is None:
             scores = tl.where(bias.to(tl.float32) <= CONFIG.hiding, -INFINITY, scores)
+    if scoring.spans is not None:
+        scores = _within_sequences(scores, scoring, sizes, place, BASE)
     if scoring.keep is not None:
         scores = tl.where(keep, scores, -INFINITY)
     if TRANSPOSED:

@@ -35,6 +35,11 @@ def tiles_of(mask: Mask, query: Tensor, k_len: int) -> TileMask:
     return analyses.get(place) or _store(analyses, place, _kept(mask, query, k_len, queue))
 
 
+def hold_for_graph(mask: Mask, device: torch.device) -> None:
+    if current_queue(device) is None:
+        _captured[id(mask)] = mask
+
+
 def _analyse(mask: Mask, query: Tensor, k_len: int) -> TileMask:
     device, q_len = query.device, query.shape[2]
     rule = rule_of(mask, q_len, k_len, device)

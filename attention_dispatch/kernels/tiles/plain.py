@@ -7,13 +7,16 @@ from torch import Tensor
 from attention_dispatch.kernels.problem import (
     BIASED,
     EMPTY,
+    FULL,
     MASKED,
     SLOT_SHIFT,
     TILE_KEYS,
     TILE_ROWS,
+    SequenceTiles,
     TileMask,
 )
 from attention_dispatch.masks.tensors import hiding_bias
+from attention_dispatch.masks.varlen import Sequences
 
 
 def fill(keep: Tensor | None, bias: Tensor | None, tiles: TileMask) -> TileMask:
@@ -35,6 +38,32 @@ def fill(keep: Tensor | None, bias: Tensor | None, tiles: TileMask) -> TileMask:
     slots = torch.arange(states.numel(), device=states.device).view(states.shape)
     states.copy_(slots << SLOT_SHIFT | MASKED | (0 if bias is None else BIASED))
     return tiles
+
+
+def fill_sequences(
+    mask: Sequences, q_len: int, k_len: int, device: torch.device, found: SequenceTiles
+) -> None:
+    """As `sequences.from_sequences`, through a dense mask."""
+    b, rows = torch.arange(mask.batch, device=device)[:, None], torch.arange(q_len, device=device)[None]
+    first, end, diagonal, index = torch.broadcast_tensors(*mask.span(b, rows, q_len, k_len))
+    if found.spans is not None:
+        found.spans.copy_(torch.stack([first, end, diagonal], 1))
+    if found.slopes is not None and mask.slopes is not None:
+        found.slopes.copy_(mask.slopes[:, None] if mask.slopes.dim() == 1 else mask.slopes[index].mT)
+    if found.states is None or found.bits is None:
+        return
+    _, _, q_tiles, k_tiles = found.states.shape
+    rows = torch.arange(q_tiles * TILE_ROWS, device=device).clamp(max=q_len - 1).view(-1, 1, TILE_ROWS, 1)
+    keys = torch.arange(k_tiles * TILE_KEYS, device=device).clamp(max=k_len - 1).view(-1, 1, TILE_KEYS)
+    keep = ((keys >= first[:, rows]) & (keys < end[:, rows])).reshape(-1, TILE_ROWS * TILE_KEYS)
+    whole = keep.all(1)
+    partial = keep.any(1) & ~whole
+    states = torch.where(
+        partial, (partial.cumsum(0) - 1) << SLOT_SHIFT | MASKED, torch.where(whole, FULL, EMPTY)
+    )
+    found.states.copy_(states.view(found.states.shape))
+    keep = keep[partial].view(-1, TILE_ROWS, TILE_KEYS // 32, 32)
+    found.bits[: keep.shape[0]] = sum(keep[..., bit].int() << bit for bit in range(32))
 
 
 def keep_of_tiles(tiles: TileMask, rows: Tensor, keys: Tensor) -> Tensor:
