@@ -50,7 +50,9 @@ def caller(library: Any, lengths: Sequence[int], causal: bool, device: torch.dev
     if len(lengths) == 1:
         return lambda q, k, v: library.flash_attn_func(q, k, v, causal=causal)
     offsets, longest = offsets_of(lengths, device), max(lengths)
-    return lambda q, k, v: library.flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, causal=causal)
+    return lambda q, k, v: library.flash_attn_varlen_func(
+        q, k, v, offsets, offsets, longest, longest, causal=causal
+    )
 
 
 def trial_of(name: str, heads: int, lengths: Sequence[int], causal: bool, device: torch.device) -> Trial:
@@ -143,7 +145,9 @@ def main() -> None:
             for x in results.measurements
             if x.workload in (name, f"{name}-eager") and x.ms
         }
-        added = [f"{times['drop-in'] - us:.1f} us to {other}" for other, us in times.items() if other != "drop-in"]
+        added = [
+            f"{times['drop-in'] - us:.1f} us to {other}" for other, us in times.items() if other != "drop-in"
+        ]
         print(f"{name}: the drop-in adds {', and '.join(added)}")
 
 

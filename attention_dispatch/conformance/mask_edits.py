@@ -138,7 +138,9 @@ def packed(call: CaseCall) -> None:
     call.hide(keep.to(call.device, torch.bool), masks.packed(cu_seqlens))
 
 
-def _by_sequence(call: CaseCall, q_offsets: list[int], k_offsets: list[int], bottom_right: bool) -> torch.Tensor:
+def _by_sequence(
+    call: CaseCall, q_offsets: list[int], k_offsets: list[int], bottom_right: bool
+) -> torch.Tensor:
     """Each key's distance after its query's diagonal, and NaN between sequences."""
     distances = torch.full((call.q_len, call.k_len), torch.nan, device=call.device)
     i, j = call.indices()

@@ -70,9 +70,10 @@ def sequences(
     Counted from its start, a sequence uses `lengths[n]` queries, and the keys from `key_starts[n]` to before
     `key_lengths[n]`. `window` is (left, right) as in `sliding_window`, aligned within those. None is open.
     """
-    offsets = key_offsets = count = None
+    offsets = key_offsets = count = ends = None
     if cu_seqlens is not None:
-        offsets, key_offsets = packed(cu_seqlens, key_cu_seqlens).tensors()
+        runs: Any = packed(cu_seqlens, key_cu_seqlens)
+        offsets, key_offsets, ends = runs.cu_seqlens, runs.key_cu_seqlens, runs.ends
         count = offsets.shape[0] - 1
     elif key_cu_seqlens is not None:
         raise InvalidArguments("key_cu_seqlens came without cu_seqlens; pass both")
@@ -86,7 +87,9 @@ def sequences(
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise InvalidArguments(f"window={window!r} is not valid; pass (left, right), or (None, 0) for causal")
     left, right = (None if side is None else _count("window", side, 0, MAX_LENGTH) for side in window)
-    return Sequences(Vectors(offsets, key_offsets, *used), left, right, _is_bottom_right(align))
+    mask = Sequences(Vectors(offsets, key_offsets, *used), left, right, _is_bottom_right(align))
+    mask.ends = ends
+    return mask
 
 
 def prefix_lm(lengths: Tensor | Sequence[int] | int) -> Mask:

@@ -98,14 +98,7 @@ class Packed(Mask):
         self.ends = ends
 
     def check_lengths(self, q_len: int, k_len: int) -> None:
-        # A compiled call would be specialised on the offsets.
-        if torch.compiler.is_compiling() or self.ends is None:
-            return
-        if self.ends[0] > q_len or self.ends[1] > k_len:
-            raise InvalidArguments(
-                f"packed's offsets end at {self.ends[0]} queries and {self.ends[1]} keys, but the call has "
-                f"{q_len} and {k_len}; pack the tokens along the length of one batch row"
-            )
+        check_ends(self.ends, q_len, k_len)
 
     def key_range(self, q_idx: Tensor) -> tuple[Tensor, Tensor]:
         """The first key of each query's run, and the one after its last."""
@@ -123,6 +116,17 @@ class Packed(Mask):
 
     def __repr__(self) -> str:
         return f"packed({self.cu_seqlens.shape[0] - 1} runs)"
+
+
+def check_ends(ends: tuple[int, int] | None, q_len: int, k_len: int) -> None:
+    # A compiled call would be specialised on the offsets.
+    if torch.compiler.is_compiling() or ends is None:
+        return
+    if ends[0] > q_len or ends[1] > k_len:
+        raise InvalidArguments(
+            f"packed's offsets end at {ends[0]} queries and {ends[1]} keys, but the call has "
+            f"{q_len} and {k_len}; pack the tokens along the length of one batch row"
+        )
 
 
 class PrefixLM(Mask):

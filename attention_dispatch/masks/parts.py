@@ -27,6 +27,7 @@ def split(attn_mask: Any, is_causal: bool, q_len: int, k_len: int) -> Parts:
         _, _, keep, bias = parts_of_tensor(attn_mask)
         return (band if k_len > 1 else OPEN), None, keep, bias  # Over one key, a causal mask hides nothing.
     if type(attn_mask) is Sequences:  # A drop-in's, which is new on every call.
+        attn_mask.check_lengths(q_len, k_len)
         return (band if k_len > 1 else OPEN), attn_mask, None, None
 
     mask = as_mask(attn_mask)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.masks.base import Mask
+from attention_dispatch.masks.kinds import check_ends
 from attention_dispatch.masks.tensors import Test, moved
 
 
@@ -44,6 +45,7 @@ class Sequences(Mask):
 
     batch = heads = 1
     q_len = k_len = None
+    ends: tuple[int, int] | None = None  # As in `Packed`.
 
     def __init__(
         self,
@@ -75,6 +77,9 @@ class Sequences(Mask):
     @property
     def has_unused_keys(self) -> bool:
         return self.vectors.key_lengths is not None or self.vectors.key_starts is not None
+
+    def check_lengths(self, q_len: int, k_len: int) -> None:
+        check_ends(self.ends, q_len, k_len)
 
     def tensors(self) -> list[Tensor]:
         return [x for x in self.vectors if x is not None]

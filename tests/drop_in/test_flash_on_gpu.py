@@ -37,27 +37,36 @@ def test_agrees_with_flash_attention_2(kind):
     assert real.flash_attn_func is not fa2.flash_attn_func
     for seed in range(12):
         call = kind(random.Random(seed), SIZES, "window softcap" if kind is varlen else "window")
+        left, right = call.options.get("window_size", (-1, -1))
+        if left >= 0 > right:  # Against its docs, it then ends the window `k_len` keys past the diagonal.
+            call.options["window_size"] = left, SIZES.longest // 2
         ours, theirs = call.on(fa2), call.on(real)
         wanted = call.expected()
         assert_agree(ours, wanted)
         # What is truly zero is rounding noise in both.
-        assert_agree(ours, {name: x if wanted[name].norm() > 1e-9 else wanted[name] for name, x in theirs.items()})
+        assert_agree(
+            ours, {name: x if wanted[name].norm() > 1e-9 else wanted[name] for name, x in theirs.items()}
+        )
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("kind", "features"), [(batched, ""), (varlen, ""), (cached, "")], ids=name_of)
-def test_agrees_with_flash_attention_3(kind, features):
-    """fa3-fwd has no backward, windows or pages, and can't append."""
+@pytest.mark.parametrize("kind", [batched, varlen, cached], ids=name_of)
+def test_agrees_with_flash_attention_3(kind):
+    """fa3-fwd has no backward, windows or pages."""
     real = pytest.importorskip("fa3_fwd_interface")
     compared = 0
-    for seed in range(40 if kind is cached else 8):
+    for seed in range(12):
         draw = random.Random(seed)
-        call = kind(draw, SIZES) if kind is cached else kind(draw, SIZES, features, grad=False)
-        if not {"k", "block_table"} & call.options.keys():
-            call = call._replace(qkv=[x.nan_to_num() for x in call.qkv])  # It loads past a cache's end.
-            assert_agree(call.on(fa3), call.on(real))
-            compared += 1
-    assert compared >= 4
+        call = kind(draw, SIZES) if kind is cached else kind(draw, SIZES, grad=False)
+        if "block_table" in call.options:
+            continue
+        # It loads past a cache's end, and takes spare rows only with an index.
+        rows = len(call.qkv[0]) if kind is cached and "cache_batch_idx" not in call.options else None
+        ours, theirs = (call._replace(qkv=[x[:rows].nan_to_num() for x in call.qkv]) for _ in range(2))
+        assert_agree(ours.on(fa3), theirs.on(real))
+        assert_agree(*[{"out": x.qkv[1], "values": x.qkv[2]} for x in (ours, theirs)])
+        compared += 1
+    assert compared >= 6
 
 
 @pytest.mark.parametrize(
@@ -102,7 +111,9 @@ def test_memory_is_linear_and_a_first_call_does_not_wait(alibi):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with never_waiting():
-        out = fa2.flash_attn_varlen_func(*qkv, offsets, offsets.clone(), 1000, 1000, causal=True, alibi_slopes=slopes)
+        out = fa2.flash_attn_varlen_func(
+            *qkv, offsets, offsets.clone(), 1000, 1000, causal=True, alibi_slopes=slopes
+        )
         torch.autograd.grad(out, qkv, out.detach())
     assert torch.cuda.max_memory_allocated() - before < 8 * qkv[0].nbytes
 
@@ -139,7 +150,12 @@ def test_offsets_may_change_in_place(mode):
 
 def test_a_captured_decoding_step_follows_the_cache():
     keys, values = (torch.full_like(SIZES.normal(2, 1024, 2), torch.nan) for _ in "kv")
-    q, k, v, lengths = SIZES.normal(2, 1, 4), SIZES.normal(2, 1, 2), SIZES.normal(2, 1, 2), SIZES.integers([0, 0])
+    q, k, v, lengths = (
+        SIZES.normal(2, 1, 4),
+        SIZES.normal(2, 1, 2),
+        SIZES.normal(2, 1, 2),
+        SIZES.integers([0, 0]),
+    )
 
     def step():
         return fa2.flash_attn_with_kvcache(q, keys, values, k, v, cache_seqlens=lengths, causal=True)
