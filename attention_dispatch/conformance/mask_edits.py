@@ -172,7 +172,8 @@ def alibi(call: CaseCall) -> None:
     call.hide(~distances.isnan(), mask)
     call.arguments["score_mod"] = Alibi(mask, call.q_len, call.k_len)
     by_row = slopes[(call.indices()[0] >= offsets[1:]).sum(1)].T
-    call.meaning["bias"] = (-by_row[..., None] * distances.nan_to_num().abs())[None]
+    bias = -by_row[..., None].double() * distances.nan_to_num().abs()
+    call.meaning["edit_scores"] = lambda scores: scores + bias
 
 
 def cache_rows(call: CaseCall) -> None:

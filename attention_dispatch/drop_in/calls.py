@@ -21,8 +21,6 @@ Reach = tuple[int | None, int | None]
 OPEN: Reach = None, None
 CAUSAL: Reach = None, 0
 
-_NO_VECTORS = Vectors()
-
 
 def attend_batched(
     q: Tensor,
@@ -46,16 +44,13 @@ def attend_batched(
         raise _layout_error(q, k, v, "(batch, length, heads, dim)")
     (left, right), is_causal, alibi = window, False, None
     mask: Any = None
+    deterministic = deterministic and _may_vary(q, k, v)
     if slopes is not None or key_lengths is not None or key_starts is not None or deterministic:
-        vectors, batch = _NO_VECTORS, q.shape[0]
-        if key_lengths is not None or key_starts is not None:
-            vectors = Vectors(None, None, *_per_sequence(batch, None, key_lengths, key_starts))
-        slopes = None if slopes is None else _checked_slopes(slopes, batch, q.shape[2])
-        deterministic = deterministic and _may_vary(q, k, v)
-        if slopes is not None or vectors is not _NO_VECTORS or deterministic:
-            mask = Sequences(vectors, left, right, True, slopes, deterministic, True)
-            alibi = None if slopes is None else _alibi(mask, q.shape[1], k.shape[1])
-    if mask is None and (left is not None or right is not None):
+        vectors = Vectors(None, None, *_per_sequence(q.shape[0], None, key_lengths, key_starts))
+        slopes = None if slopes is None else _checked_slopes(slopes, q.shape[0], q.shape[2])
+        mask = Sequences(vectors, left, right, True, slopes, deterministic, True)
+        alibi = None if slopes is None else _alibi(mask, q.shape[1], k.shape[1])
+    elif left is not None or right is not None:
         if left is None and right == 0 and q.shape[1] == k.shape[1]:
             is_causal = True
         else:

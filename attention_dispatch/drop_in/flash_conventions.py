@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attention_dispatch.drop_in.calls import CAUSAL, OPEN, Reach
+from attention_dispatch.drop_in.calls import Reach
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.tensors import MAX_LENGTH
 
@@ -14,15 +14,15 @@ NO_WINDOW = -1, -1
 
 def reach_of(causal: bool, window_size: Any) -> Reach:
     """A negative side is open, and `causal` replaces the right one."""
-    if type(window_size) is tuple and window_size == NO_WINDOW:
-        return CAUSAL if causal else OPEN
     try:
-        left, right = [min(operator.index(side), MAX_LENGTH) for side in window_size]
+        left, right = window_size
+        if type(left) is not int or type(right) is not int:  # FlashAttention's own tests pass a tensor.
+            left, right = operator.index(left), operator.index(right)
     except (TypeError, ValueError):
         raise InvalidArguments(
             f"window_size={window_size!r} is not valid; pass two integers (left, right), with -1 for no limit"
         ) from None
-    return None if left < 0 else left, 0 if causal else None if right < 0 else right
+    return left if 0 <= left < MAX_LENGTH else None, 0 if causal else right if 0 <= right < MAX_LENGTH else None
 
 
 def cap_of(softcap: float | None) -> float | None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attention_dispatch.drop_in.calls import OPEN, Reach
+from attention_dispatch.drop_in.calls import Reach
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.constructors import index_vector, is_readable
 
@@ -52,7 +52,8 @@ def decoding_step(
                 lengths if rotary.starts is None else index_vector("rotary_seqlens", rotary.starts, batch)
             )
             # With no mask, every query stands at the first new position.
-            q = _rotated(q, rotary, _positions(starts, 1 if window == OPEN else q.shape[1], q.device))
+            count = 1 if window[0] is None and window[1] is None else q.shape[1]
+            q = _rotated(q, rotary, _positions(starts, count, q.device))
             k = _rotated(k, rotary, _positions(starts, k.shape[1], q.device))
         _append(cache, k, v)
         lengths = lengths + k.shape[1]
