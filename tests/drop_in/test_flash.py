@@ -126,8 +126,12 @@ def test_dropout_drops_that_share_of_each_sequences_weights():
 
 def test_calls_with_no_token():
     q, none, offsets = SMALL.normal(3, 2, grad=True), SMALL.normal(0, 2), SMALL.integers([0, 0])
-    assert fa2.flash_attn_varlen_func(none, none, none, offsets, offsets, 0, 0, causal=True).shape == none.shape
-    out = fa2.flash_attn_varlen_func(q, none, none, SMALL.integers([0, 3]), offsets, 3, 0, alibi_slopes=torch.ones(2))
+    assert (
+        fa2.flash_attn_varlen_func(none, none, none, offsets, offsets, 0, 0, causal=True).shape == none.shape
+    )
+    out = fa2.flash_attn_varlen_func(
+        q, none, none, SMALL.integers([0, 3]), offsets, 3, 0, alibi_slopes=torch.ones(2)
+    )
     assert not out.any() and not torch.autograd.grad(out.sum(), q)[0].any()
     cache = torch.full((1, 4, 2, 16), math.nan)
     for length in (0, offsets[:1]):
