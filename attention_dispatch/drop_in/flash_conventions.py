@@ -22,7 +22,10 @@ def reach_of(causal: bool, window_size: Any) -> Reach:
         raise InvalidArguments(
             f"window_size={window_size!r} is not valid; pass two integers (left, right), with -1 for no limit"
         ) from None
-    return left if 0 <= left < MAX_LENGTH else None, 0 if causal else right if 0 <= right < MAX_LENGTH else None
+    return (
+        left if 0 <= left < MAX_LENGTH else None,
+        0 if causal else right if 0 <= right < MAX_LENGTH else None,
+    )
 
 
 def cap_of(softcap: float | None) -> float | None:
