@@ -17,7 +17,7 @@ LAYERS = {
         conformance
         __init__
         integrations
-        parallel linear
+        parallel linear drop_in
         dispatch
         auto
         scope

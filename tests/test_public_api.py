@@ -37,6 +37,8 @@ SIGNATURES = {
     "masks.key_padding": "(keep)",
     "masks.documents": "(ids, key_ids=None)",
     "masks.packed": "(cu_seqlens, key_cu_seqlens=None)",
+    "masks.sequences": "(cu_seqlens=None, key_cu_seqlens=None, *, lengths=None, key_lengths=None, "
+    "key_starts=None, window=(None, None), align='top_left')",
     "masks.prefix_lm": "(lengths)",
     "masks.block_sparse": "(blocks, block_size)",
     "masks.Mask.to_dense": "(self, q_len, k_len, *, device=None)",

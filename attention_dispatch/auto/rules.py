@@ -128,6 +128,7 @@ NOT_NVIDIA = (
 )
 EVERY_GPU = (
     _NO_SCALE,
+    Row("has a drop-in's ALiBi", lambda r: r.has_alibi, ("triton",), "no dense bias is built"),
     Row(
         "has a score_mod",
         lambda r: r.score_mod is not None and not is_exporting(),
