@@ -6,11 +6,13 @@ import inspect
 import pkgutil
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from enum import Enum
 from typing import Any
 
 from attention_dispatch.errors import InvalidArguments, UnknownProvider
 from attention_dispatch.request import Adapter
+from attention_dispatch.utils.aliasing import real_packages
 from attention_dispatch.utils.text import normalise_name, suggest
 
 ENTRY_POINT_GROUP = "attention_dispatch.providers"
@@ -218,7 +220,8 @@ def _import(name: str) -> Provider:
     if not hasattr(provider.adapter, "version"):
         return provider
     try:
-        return dataclasses.replace(provider, version=str(provider.adapter.version()))
+        with nullcontext() if provider.bundled or provider.planned else real_packages():
+            return dataclasses.replace(provider, version=str(provider.adapter.version()))
     except Exception as error:  # A broken wheel may raise anything.
         return dataclasses.replace(provider, problem=f"{type(error).__name__}: {error}")
 
@@ -236,8 +239,10 @@ def find(name: str) -> Provider:
 def _resolved(source: Any) -> Any:
     if not isinstance(source, str):
         return source
-    # Without a colon, resolve_name would swallow the import's own error.
-    return pkgutil.resolve_name(source if ":" in source else f"{source}:")
+    # A plugin that got a drop-in in place of its library would call itself.
+    with nullcontext() if source.startswith("attention_dispatch.") else real_packages():
+        # Without a colon, resolve_name would swallow the import's own error.
+        return pkgutil.resolve_name(source if ":" in source else f"{source}:")
 
 
 def _checked(adapter: Any) -> tuple[Any, Any]:

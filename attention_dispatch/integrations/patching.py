@@ -1,5 +1,6 @@
 """Routing `F.scaled_dot_product_attention` through the dispatcher."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -10,19 +11,24 @@ import torch.nn.functional as F
 from attention_dispatch.compat.probing import tolerating
 from attention_dispatch.compat.torch_names import sdpa
 from attention_dispatch.dispatch.entry import attention_dispatch
-from attention_dispatch.integrations import diffusers_backend, fast_path, transformers_attention
+from attention_dispatch.integrations import diffusers_backend, fast_path, replacement, transformers_attention
 from attention_dispatch.scope import checkpointing
 from attention_dispatch.scope.blocks import bind_choice
 from attention_dispatch.scope.state import state
+from attention_dispatch.utils import replacing
 from attention_dispatch.utils.import_hooks import when_imported
-from attention_dispatch.utils.replacing import add, replace
 
 _undo: ExitStack | None = None
 
 
-def install() -> None:
-    """Route SDPA through the dispatcher, in every model of this process. Safe to repeat."""
+def install(replace: str | Iterable[str] | None = None) -> None:
+    """Route SDPA through the dispatcher, in every model of this process. Safe to repeat.
+
+    `replace` is `"all"`, or some of `flash_attn`, `flash_attn_interface`, `xformers` and `sageattention`, in
+    a list or separated by commas. Importing those names then gives our drop-ins. Later calls add to them.
+    """
     global _undo
+    libraries = replacement.parse(replace)
     checkpointing.bind_recomputes(bind_choice)
     if _undo is None:
         # Import hooks add to this stack long after we return.
@@ -34,7 +40,9 @@ def install() -> None:
             raise
     # On every call, as another library may have replaced it since.
     if F.scaled_dot_product_attention is not attention_dispatch:
-        replace(_undo, F, "scaled_dot_product_attention", attention_dispatch)
+        replacing.replace(_undo, F, "scaled_dot_product_attention", attention_dispatch)
+    for name in libraries:
+        replacement.replace_library(_undo, name)
 
 
 def uninstall() -> None:
@@ -58,7 +66,7 @@ def _prepare_libraries(undo: ExitStack) -> None:
         torch.jit._builtins._register_builtin(attention_dispatch, "aten::scaled_dot_product_attention")
     with tolerating("nn.Transformer's inference fast path goes round the chosen provider"):
         fast_path.is_switched_on()
-        replace(undo, torch.backends.mha, "get_fastpath_enabled", fast_path.get_fastpath_enabled)
+        replacing.replace(undo, torch.backends.mha, "get_fastpath_enabled", fast_path.get_fastpath_enabled)
     when_imported(undo, "torch.nn.attention.bias", partial(_keep_causal_bias, undo))
     when_imported(undo, "torch._dynamo.trace_rules", partial(_trace_into_multi_head_attention, undo))
     when_imported(undo, "transformers.modeling_utils", partial(transformers_attention.register, undo))
@@ -73,7 +81,7 @@ def _keep_causal_bias(undo: ExitStack, module: Any) -> None:
         is_sdpa = func is sdpa
         return original(cls, F.scaled_dot_product_attention if is_sdpa else func, *args, **kwargs)
 
-    replace(undo, module.CausalBias, "__torch_function__", classmethod(torch_function))
+    replacing.replace(undo, module.CausalBias, "__torch_function__", classmethod(torch_function))
 
 
 @tolerating("a compiled nn.MultiheadAttention keeps the provider that it was first compiled under")
@@ -88,5 +96,5 @@ def _trace_into_multi_head_attention(undo: ExitStack, rules: Any) -> None:
     undo.callback(forget)
     undo.callback(table.update, {name: table[name] for name in ours if name in table})
     for name, rule in ours.items():
-        add(undo, table, name, rule)
+        replacing.add(undo, table, name, rule)
     forget()

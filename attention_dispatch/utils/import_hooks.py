@@ -1,9 +1,8 @@
-"""Acting on a module once it is imported, without importing it."""
+"""Acting on a module as it is imported, without importing it."""
 
-import importlib.util
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -19,33 +18,42 @@ def when_imported(undo: ExitStack, name: str, callback: Callable[[ModuleType], N
     undo.callback(sys.meta_path.remove, watcher)
 
 
+def find_elsewhere(finder: object, name: str, path: Any) -> ModuleSpec | None:
+    """What the finders after this one make of a name."""
+    finders: list[Any] = sys.meta_path
+    later = finders[finders.index(finder) + 1 :]
+    specs = (each.find_spec(name, path, None) for each in later if hasattr(each, "find_spec"))
+    return next(filter(None, specs), None)
+
+
 class _Watcher:
     """A finder that lets the others find its module, and then wraps the loader."""
 
     def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self.name, self.callback, self.searching = name, callback, False
+        self.name, self.callback = name, callback
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self.name or self.searching:
-            return None
-        self.searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.searching = False
+        spec = find_elsewhere(self, name, path) if name == self.name else None
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self.callback)  # type: ignore[assignment]
+            spec.loader = WrappedLoader(spec.loader, self._then_call)  # type: ignore[assignment]
         return spec
 
+    @contextmanager
+    def _then_call(self) -> Iterator[None]:
+        yield
+        self.callback(sys.modules[self.name])
 
-class _Loader:
-    def __init__(self, loader: Any, callback: Callable[[ModuleType], None]) -> None:
-        self.loader, self.callback = loader, callback
+
+class WrappedLoader:
+    """Runs a module's code inside a `block()`."""
+
+    def __init__(self, loader: Any, block: Callable[[], AbstractContextManager[None]]) -> None:
+        self.loader, self.block = loader, block
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loader, name)
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self.loader
-        self.loader.exec_module(module)
-        self.callback(sys.modules[module.__spec__.name])
+        with self.block():
+            self.loader.exec_module(module)
