@@ -1,7 +1,7 @@
 """The `attention-dispatch` command.
 
 A command is a module here with `add_arguments(parser)` and `main(args) -> int`. Only the chosen one is
-imported, so that `run` loads nothing into the user's script that it does not need.
+imported.
 """
 
 import argparse
@@ -20,8 +20,9 @@ COMMANDS = {
     "verify": ("verify", "check each usable provider against float64"),
     "bench": ("bench", "time providers against SDPA"),
     "tune": ("tune", "save the fastest provider for each of a script's calls, or of the everyday ones"),
+    "audit": ("audit", "show a lossy provider's error in each attention layer of a script"),
     "plot-mask": ("plot_mask", "draw a mask with its empty, partial and full tiles"),
-    "run": ("run", "start an unchanged script with the dispatcher installed"),
+    "run": ("run", "start an unchanged script or command, with the dispatcher in each process"),
 }
 
 
@@ -46,8 +47,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parse(words)
         return args.main(args)
     except (AttentionError, OSError, KeyboardInterrupt) as error:
-        if words[:1] == ["run"]:
-            raise  # The script's own failure, whose traceback its author needs.
         if isinstance(error, KeyboardInterrupt):
             print("attention-dispatch: interrupted", file=sys.stderr)
             return 128 + signal.SIGINT  # As a shell reports it.

@@ -6,12 +6,25 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.scope.chains import resolve
+from attention_dispatch.scope.settings import parse_options
 from attention_dispatch.utils.paths import typed_path
 
 
 def split_commas(texts: list[str]) -> list[str]:
     """`a,b c` means what `a b c` does."""
     return [part.strip() for text in texts for part in text.split(",") if part.strip()]
+
+
+def chosen_provider(text: str, default_options: str = "") -> tuple[str, dict[str, str]]:
+    """`NAME[:OPTIONS]` as a name or chain and its options, which are checked."""
+    name, colon, own = text.partition(":")
+    try:
+        options = parse_options(own if colon else default_options)
+    except ValueError as error:
+        raise InvalidArguments(f"the options of provider {name!r}: {error}") from None
+    return resolve(name, options).provider, options
 
 
 def at_least(least: int) -> Callable[[str], int]:

@@ -4,26 +4,23 @@ With no script, the calls are the benchmark's everyday ones.
 """
 
 import argparse
-import itertools
 import shlex
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
-from attention_dispatch import install
 from attention_dispatch.bench import softmax, workloads
-from attention_dispatch.cli import run
+from attention_dispatch.cli import launch
 from attention_dispatch.cli.arguments import at_least, output_file
 from attention_dispatch.conformance import candidates
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.scope.recording import observing
-from attention_dispatch.tuning.tuner import DEFAULT_PATH, tune
+from attention_dispatch.tuning import saving
+from attention_dispatch.tuning.race import choose_candidates
+from attention_dispatch.tuning.tuner import DEFAULT_PATH, check_budget, file_for, tune_unchecked
 from attention_dispatch.utils.environment import choose_device
-
-
-class _Enough(BaseException):
-    """Stops the script. Its own `except Exception` lets this through."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,25 +35,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="as in triton,flex or fp8:qk=fp8; may be repeated; default: every usable one",
     )  # fmt: skip
     add("--max-calls", type=at_least(1), metavar="N", help="stop the script after N attention calls")
-    run.add_script_arguments(parser, required=False)
+    launch.add_arguments(parser, "SCRIPT", "a Python file, then its own arguments", required=False)
 
 
 def main(args: argparse.Namespace) -> int:
-    if not args.script and (args.is_module or args.max_calls or args.max_error):
+    if not args.words and (args.is_module or args.max_calls or args.max_error or args.replace):
         raise InvalidArguments(
-            "-m, --max-calls and --max-error are about a model's own calls; name its script"
+            "-m, --replace, --max-calls and --max-error are about a model's own calls; name its script"
         )
-    if args.script and run.reports_missing_script(args, "tune"):
-        return 2
-    install()
-    with tune(args.out, max_error=args.max_error, providers=args.providers) as tuning:
-        if args.script:
-            _run_until_enough(args)
-        else:
-            _make_everyday_calls()
-    print(tuning)
-    print(f"\nTo follow it, set ATTN_TUNING_FILE={shlex.quote(str(tuning.path))}")
+    path = file_for(args.out)
+    check_budget(args.max_error)
+    saving.read(path)
+    choose_candidates(args.providers, args.max_error)
+    options = {"path": str(path), "max_error": args.max_error, "providers": args.providers}
+    if args.words:
+        launch.measure_script(args, "tune", options)
+    with measuring(**options):
+        _make_everyday_calls()
     return 0
+
+
+@contextmanager
+def measuring(path: str, max_error: float, providers: list[str] | None) -> Iterator[None]:
+    with tune_unchecked(Path(path), max_error, providers) as tuning:
+        yield
+    print(tuning)
+    print(f"\nTo follow it, set ATTN_TUNING_FILE={shlex.quote(path)}")
 
 
 def _make_everyday_calls() -> None:
@@ -69,18 +73,3 @@ def _make_everyday_calls() -> None:
                 trial.contenders[-1].attend(*[x.detach().requires_grad_(trains) for x in trial.inputs])
             except torch.OutOfMemoryError:
                 print(f"{workload.name} is left out: it does not fit this GPU", file=sys.stderr)
-
-
-def _run_until_enough(args: argparse.Namespace) -> None:
-    seen = itertools.count(1)
-
-    def stop_when_enough(*_: object) -> None:
-        if args.max_calls is not None and next(seen) >= args.max_calls:
-            raise _Enough
-
-    try:
-        with suppress(_Enough), observing(stop_when_enough):
-            run.run_script(args)
-    except SystemExit as stop:
-        if stop.code not in (None, 0):
-            raise

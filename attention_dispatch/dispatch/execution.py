@@ -30,6 +30,11 @@ def run(arguments: tuple[Any, ...], choice: Choice, chain: Chain) -> Any:
         selection = plan.selection
         if selection.fell_back or selection.failed or (not is_dynamo_compiling() and recording.active):
             _announce(selection, choice, (query, key, value), Arguments(*arguments))
+        stop = None
+        if recording.meter is not None:
+            note = "mask" if attn_mask is not None else "causal" if is_causal else ""
+            fallback = selection.declined if selection.fell_back else ()
+            stop = recording.meter(selection.step.name, arguments, note, fallback)
         try:
             if plan.as_given and scale is None and not enable_gqa:  # torch is slow to parse keywords.
                 out, lse = sdpa(query, key, value, attn_mask, dropout_p, is_causal), None
@@ -48,6 +53,8 @@ def run(arguments: tuple[Any, ...], choice: Choice, chain: Chain) -> Any:
             plan, normalised = make_plan(
                 arguments, chain, (*selection.failed, (selection.step.name, str(failure)))
             )
+    if stop is not None:
+        stop(out)
     if checked:
         checks.check_output(out, selection.step.name)
     return (out, lse) if return_lse else out
@@ -56,7 +63,7 @@ def run(arguments: tuple[Any, ...], choice: Choice, chain: Chain) -> Any:
 def _run_request(plan: Plan, normalised: Normalised) -> tuple[Any, Any]:
     (request, leading), prepared = normalised, plan.selection.prepared
     out, lse = (
-        run_step(plan.selection.step, request) if prepared is None else prepared.attend(*request.tensors)
+        run_unmetered(plan.selection.step, request) if prepared is None else prepared.attend(*request.tensors)
     )
     if plan.order is not None:
         out = sdpa_layout.in_order(out, plan.order)
@@ -94,6 +101,15 @@ def _announce(selection: Selection, choice: Choice, qkv: Any, arguments: Argumen
 
 def run_step(step: Step, request: Request) -> Result:
     """Run a provider that has accepted this request. It needs no block, so any thread may call it."""
+    stop = None if recording.meter is None else recording.meter(step.name, request.tensors, "parallel", ())
+    result = run_unmetered(step, request)
+    if stop is not None:
+        stop(result[0])
+    return result
+
+
+def run_unmetered(step: Step, request: Request) -> Result:
+    """As `run_step`, for a call that is not one more of the user's."""
     name, adapter, options = step.name, step.adapter, step.options
     if is_any_autocast_enabled() and autocast_dtype(request.query) is not None:
         # The inputs are cast already, and adapters choose their own precision from here on.

@@ -1,4 +1,4 @@
-"""Watching eager calls: `record`, and the observers that it and the tuner are built on."""
+"""Watching calls: `record`, the observers that it and the tuner are built on, and the report's meter."""
 
 import collections
 import threading
@@ -44,10 +44,10 @@ class Calls(list[Call]):
     """The calls in order. It prints as a table by shape, provider and fallback reason."""
 
     def __str__(self) -> str:
-        return summary(collections.Counter(self))
+        return _summary(collections.Counter(self))
 
 
-def summary(counts: Mapping[Call, int]) -> str:
+def _summary(counts: Mapping[Call, int]) -> str:
     """A table of calls, the most frequent first."""
     if not counts:
         return (
@@ -75,6 +75,13 @@ active: dict[Observer, bool] = {}
 _opened_by: dict[Observer, int] = {}
 _notifying: ContextVar[bool] = ContextVar("attention_dispatch.notifying", default=False)
 _modules: ContextVar[tuple[str, ...]] = ContextVar("attention_dispatch.modules", default=())
+
+# Takes a call's output, to end its timing.
+Stop = Callable[[torch.Tensor], None]
+# Takes the provider, the inputs (query and key first), a word for the kind of call, and a fallback's reasons.
+Meter = Callable[[str, tuple[Any, ...], str, tuple[tuple[str, str], ...]], Stop | None]
+# It sees every thread's calls, and traced ones too. Unlike an observer, it costs a call next to nothing.
+meter: Meter | None = None
 
 
 @contextmanager

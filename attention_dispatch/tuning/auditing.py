@@ -1,6 +1,7 @@
 """`audit`: a lossy provider's error in each attention layer of a model."""
 
 import statistics
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,15 +19,15 @@ from attention_dispatch.scope.chains import Chain, resolve
 from attention_dispatch.scope.modules import require_module
 from attention_dispatch.tuning.sample import Sample
 from attention_dispatch.tuning.tuner import check_budget
-from attention_dispatch.tuning.watching import watching
+from attention_dispatch.tuning.watching import running_modules, watching
 from attention_dispatch.utils.text import table
 
 
 class Audit:
     """What `audit` yields. It prints as a table, followed by the lines that keep the worst layers exact."""
 
-    def __init__(self, chain: Chain, max_error: float) -> None:
-        self._chain, self._max_error = chain, max_error
+    def __init__(self, chain: Chain, max_error: float, has_model: bool = True) -> None:
+        self._chain, self._max_error, self._has_model = chain, max_error, has_model
         self._layers: dict[str, _Layer] = {}
 
     @property
@@ -56,12 +57,10 @@ class Audit:
         if not self.errors:
             return f"{listing}\n\n{self._chain.provider!r} served no call, so no error was measured."
         over = f"{len(self.keep_exact)} of {len(self.errors)} layers are over {self._max_error:g}"
-        return f"{listing}\n\n# {over}.\n{self.code}"
+        return f"{listing}\n\n# {over}.\n{self.code}" if self._has_model else listing
 
-    def _add(self, call: recording.Call, request: Request) -> None:
-        if call.module is None or graph_task_id() != -1:
-            return  # Another model's call, or a checkpoint's recompute.
-        layer = self._layers.setdefault(call.module, _Layer())
+    def _add(self, name: str, request: Request) -> None:
+        layer = self._layers.setdefault(name, _Layer())
         layer.calls += 1
         for step in self._chain.steps:
             reason = "the chain went on to 'auto'" if step.name == "auto" else decline(step, request)
@@ -98,9 +97,45 @@ def audit(
     check_budget(max_error)
     report = Audit(resolve(provider, options), max_error)
     exactly = attention_provider("auto")
-    with watching(report._add, all_threads=False), recording.naming_modules(model), exactly:
+
+    def add(call: recording.Call, request: Request) -> None:
+        if call.module is not None and graph_task_id() < 0:  # Not another model's call, nor a recompute.
+            report._add(call.module, request)
+
+    with watching(add, all_threads=False), recording.naming_modules(model), exactly:
         yield report
     if not report._layers:
         raise AttentionError(
             "the model made no attention call that reached the dispatcher; run it in the block"
         )
+
+
+@contextmanager
+def audit_every_model(
+    provider: str, options: dict[str, str], max_error: float
+) -> Iterator[dict[object, tuple[str, Audit]]]:
+    """As `audit`, with a title and a report for each outermost module that runs, in any thread."""
+    audits: dict[object, tuple[str, Audit]] = {}
+
+    def add(call: recording.Call, request: Request) -> None:
+        if graph_task_id() >= 0:
+            return
+        model, name = _running_layer() or (None, f"query {call.query_shape}")
+        # By a weak reference: a pipeline frees one model to make room for the next.
+        key = None if model is None else weakref.ref(model)
+        if key not in audits:
+            title = "Calls outside any module" if model is None else f"model: {type(model).__name__}"
+            audits[key] = title, Audit(resolve(provider, options), max_error, model is not None)
+        audits[key][1]._add(name, request)
+
+    with watching(add, all_threads=True), attention_provider("auto"):
+        yield audits
+    if not audits:
+        raise AttentionError("no attention call reached the dispatcher, so there is nothing to audit")
+
+
+def _running_layer() -> tuple[torch.nn.Module, str] | None:
+    """The outermost running module that holds the innermost one, and its name for that."""
+    running = running_modules()
+    found = ((x, name) for x in reversed(running) for name, part in x.named_modules() if part is running[0])
+    return next(found, None)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from attention_dispatch.auto.tuning_file import Outcome
 from attention_dispatch.conformance import candidates
 from attention_dispatch.conformance.candidates import Candidate
+from attention_dispatch.dispatch.selection import decline
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.tuning.sample import Sample
 from attention_dispatch.utils.timing import Timing, time_alternately
@@ -61,6 +63,24 @@ def race(
     # By device time: one call says little about the host's.
     close = {label: run for label, run in runs.items() if (outcomes[label].ms or 0) <= _HOPELESS * best}
     _note(outcomes, time_alternately(close, device, budget_s=_SECONDS))
+    return outcomes
+
+
+def time_aside(sample: Sample, field: Mapping[str, Candidate]) -> dict[str, Outcome]:
+    """For comparison only, so SDPA's known faults don't rule it out. Those that can't serve it are absent."""
+    outcomes, runs, judged = {}, {}, sample.without_dropout(sample.trains)
+    for label, candidate in field.items():
+        with suppress(Exception):  # As in `_failure`. SDPA may lack the memory.
+            with torch.set_grad_enabled(sample.trains):
+                if decline(candidate.step, sample.request) is not None:
+                    continue
+            sample.run(candidate.step)
+            error = judged.error(candidate.step) if candidate.lossy else None
+            outcomes[label] = Outcome(provider=candidate.step.name, error=error)
+            runs[label] = partial(sample.run, candidate.step)
+    del judged
+    if runs:
+        _note(outcomes, time_alternately(runs, sample.request.device, budget_s=_SECONDS))
     return outcomes
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from attention_dispatch.dispatch.execution import run_step
+from attention_dispatch.dispatch.execution import run_unmetered
 from attention_dispatch.dispatch.selection import by_rules, decline_for_auto
 from attention_dispatch.request import Request
 from attention_dispatch.scope.chains import Step
@@ -39,7 +39,7 @@ class Sample:
     def run(self, step: Step) -> list[torch.Tensor]:
         """The output, and then any gradients."""
         with torch.set_grad_enabled(self.trains):
-            out, _ = run_step(step, self.request)
+            out, _ = run_unmetered(step, self.request)
         gradients = torch.autograd.grad(out, self._leaves, self._grad_out) if self.trains else ()
         return [out.detach(), *gradients]
 
@@ -65,7 +65,7 @@ class Sample:
             return None
         request = replace(self.request, dropout_p=0.0, return_lse=True)
         with torch.no_grad():
-            lse = run_step(by_rules(request), request)[1]
+            lse = run_unmetered(by_rules(request), request)[1]
         assert lse is not None
         return lse[..., None] > _SWAMPED_LSE
 

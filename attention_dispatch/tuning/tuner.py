@@ -7,12 +7,14 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from attention_dispatch.auto.table import Table, alike, nearest, signature_of
 from attention_dispatch.auto.tuning_file import Machine, Signature, TunedCall
+from attention_dispatch.compat.torch_names import graph_task_id
 from attention_dispatch.conformance.candidates import Candidate
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.request import Request
@@ -20,6 +22,7 @@ from attention_dispatch.scope.chains import Step
 from attention_dispatch.scope.recording import Call
 from attention_dispatch.scope.state import state
 from attention_dispatch.tuning import saving
+from attention_dispatch.tuning.gain import Gain
 from attention_dispatch.tuning.race import choose_candidates, race, winner
 from attention_dispatch.tuning.sample import Sample
 from attention_dispatch.tuning.watching import watching
@@ -33,14 +36,15 @@ _SIZES_OF_A_KIND = 8
 
 @dataclass
 class Tuning:
-    """What `tune` yields. `calls` is filled when the block ends. It prints as a table."""
+    """What `tune` yields. It is filled when the block ends, and prints as a table of `calls`, then `gain`."""
 
     path: Path
     calls: list[TunedCall] = field(default_factory=list)
+    gain: str = ""
 
     def __str__(self) -> str:
         header = ("calls", "query", "key", "dtype", "features", "untuned", "ms", "best", "ms", "error")
-        return table(header, map(_row, self.calls))
+        return f"{table(header, map(_row, self.calls))}\n\n{self.gain}".rstrip()
 
 
 @contextmanager
@@ -58,16 +62,29 @@ def tune(
         providers: The ones to try, such as `["triton", "fp8:qk=fp8"]`. By default, every usable one.
     """
     check_budget(max_error)
-    tuning = Tuning(typed_path(path or state.settings.tuning_file or DEFAULT_PATH).absolute())
-    saving.read(tuning.path)  # A damaged file is reported before the model runs.
-    recorder = _Recorder(choose_candidates(providers, max_error), max_error)
+    file = file_for(path)
+    saving.read(file)  # A damaged file or a wrong name is reported before the model runs.
+    named = None if providers is None else list(choose_candidates(providers, max_error))
+    with tune_unchecked(file, max_error, named) as tuning:
+        yield tuning
+
+
+@contextmanager
+def tune_unchecked(path: Path, max_error: float, providers: list[str] | None) -> Iterator[Tuning]:
+    """It loads no provider before the first call: a script may yet set their libraries' variables."""
+    tuning, recorder = Tuning(path), _Recorder(providers, max_error)
     with watching(recorder.add, all_threads=True):
         yield tuning
     machines = saving.pooled(recorder.measure())
     tuning.calls = [call for machine in machines for call in machine.calls]
     if not tuning.calls:
         raise AttentionError("no attention call reached the dispatcher, so there is nothing to tune")
-    state.tuning = Table(tuning.path, saving.save(tuning.path, machines, max_error))
+    state.tuning = Table(path, saving.save(path, machines, max_error))
+    tuning.gain = recorder.gain.in_words({call.signature: call.best for call in tuning.calls})
+
+
+def file_for(path: str | os.PathLike[str] | None) -> Path:
+    return typed_path(path or state.settings.tuning_file or DEFAULT_PATH).absolute()
 
 
 def check_budget(max_error: float) -> None:
@@ -81,15 +98,23 @@ class _Group:
 
     sample: Sample
     count: int = 0
+    recomputes: int = 0
     errors: dict[str, float] = field(default_factory=dict)
 
 
 class _Recorder:
-    def __init__(self, field: dict[str, Candidate], max_error: float) -> None:
-        self.field, self.max_error = field, max_error
-        self.lossy = {label: candidate.step for label, candidate in field.items() if candidate.lossy}
+    def __init__(self, providers: list[str] | None, max_error: float) -> None:
+        self.providers, self.max_error, self.gain = providers, max_error, Gain()
         self.groups: dict[torch.device, dict[Signature, _Group]] = {}
         self.lock = threading.Lock()
+
+    @cached_property
+    def field(self) -> dict[str, Candidate]:
+        return choose_candidates(self.providers, self.max_error)
+
+    @cached_property
+    def lossy(self) -> dict[str, Step]:
+        return {label: candidate.step for label, candidate in self.field.items() if candidate.lossy}
 
     def add(self, call: Call, request: Request) -> None:
         if not (request.query.is_cpu or request.query.is_cuda):
@@ -105,6 +130,10 @@ class _Recorder:
                 signature = nearest(signature, groups) or signature
             group = groups.setdefault(signature, _Group(sample))
             group.count += 1
+            if graph_task_id() >= 0:
+                group.recomputes += 1
+            else:
+                self.gain.note_call()
             group.errors |= {label: max(error, group.errors.get(label, 0)) for label, error in errors.items()}
 
     def measure(self) -> list[Machine]:
@@ -124,6 +153,9 @@ class _Recorder:
         field = {untuned.name: Candidate(untuned.name, untuned.name, {}), **self.field}
         outcomes = race(group.sample, field, group.errors, self.max_error)
         best = winner(outcomes, untuned.name)
+        # Only one of a checkpoint's two calls has a backward.
+        calls = group.count - group.recomputes or group.count
+        self.gain.add(signature, calls, group.sample, field, outcomes, untuned.name)
         return TunedCall(
             **signature._asdict(), count=group.count, best=best, untuned=untuned.name, outcomes=outcomes
         )

@@ -1,5 +1,7 @@
 """Seeing the real tensors of every attention call, while the model runs as it would untuned."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -55,3 +57,14 @@ def _measuring() -> Iterator[None]:
         state.measuring -= 1
         del state.tuning
         vars(state).update(earlier)
+
+
+def running_modules() -> list[torch.nn.Module]:
+    """Those with a method under way in this thread, innermost first. Hooks would miss a direct `forward`."""
+    modules = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, torch.nn.Module):
+                modules.append(owner)
+    return modules

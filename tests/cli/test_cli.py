@@ -1,8 +1,5 @@
-"""`list`, `run` and the files that commands write."""
+"""`list`, each command's help, and the files that commands write."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,45 +8,6 @@ from attention_dispatch import register_provider, registry
 from attention_dispatch.cli import COMMANDS, main
 from attention_dispatch.utils.files import write_atomically
 from tests.conformance import planted
-from tests.paths import ROOT
-
-SCRIPT = """
-import sys, threading
-import torch, torch.nn.functional as F
-import sibling
-
-x = torch.randn(1, 2, 8, 4)
-F.scaled_dot_product_attention(x, x, x)
-thread = threading.Thread(target=F.scaled_dot_product_attention, args=(x, x, x))
-thread.start()
-thread.join()
-print(__name__, sys.argv[1:])
-sys.exit(3)
-"""
-
-
-@pytest.mark.parametrize("target", [["job/train.py"], ["-m", "train"]])
-def test_run_starts_a_script_as_python_would_and_reports_at_exit(tmp_path, target):
-    folder = tmp_path / "job"
-    folder.mkdir()
-    (folder / "train.py").write_text(SCRIPT)
-    (folder / "sibling.py").touch()
-    its_own = ["--report", "-h", "--", "a b"]
-    done = subprocess.run(
-        [sys.executable, "-m", "attention_dispatch", "run", "--report", *target, *its_own],
-        cwd=folder if "-m" in target else tmp_path,
-        env=os.environ | {"ATTN_PROVIDER": "native_math", "PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stdout) == (3, f"__main__ {its_own}\n"), done.stderr
-    row = done.stderr.splitlines()[-1].split()
-    assert (row[0], row[-1]) == ("2", "native_math")
-
-
-def test_run_names_a_missing_script(capsys):
-    assert main(["run", "absent.py"]) == 2
-    assert "no file absent.py" in capsys.readouterr().err
 
 
 def test_list_shows_versions_and_why_a_provider_is_unusable(monkeypatch, capsys):

@@ -1,8 +1,8 @@
 """`tune` picks the fastest provider within the budget, and `auto` follows its file."""
 
 import json
+import re
 import shutil
-import sys
 import time
 from functools import partial
 
@@ -29,6 +29,7 @@ from attention_dispatch.request import Result
 from attention_dispatch.scope.state import state
 from attention_dispatch.tuning import race
 from attention_dispatch.utils.timing import Timing
+from tests.cli.commands import command
 from tests.paths import FIXTURES
 from tests.probes import Lossy, Times, gradients, providers, qkv, run_python, stack, use_planted_times
 
@@ -311,8 +312,14 @@ def test_a_choice_that_has_since_gone_is_named(path, times):
         chosen()
 
 
-def test_the_command_stops_an_endless_script(path, times, installed, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", []), monkeypatch.setattr(sys, "path", list(sys.path))
+@pytest.mark.slow
+def test_the_command_stops_an_endless_script(path, capsys):
+    path.with_name("sitecustomize.py").write_text(
+        "from attention_dispatch import register_provider\n"
+        "from tests import probes\n"
+        "register_provider('times_1', probes.Times(1)), register_provider('rough', probes.Lossy())\n"
+        "probes.use_planted_times(setattr, {'times_1': 0.5, 'rough': 0.1})\n"
+    )
     script = path.with_name("train.py")
     script.write_text(
         "import sys, torch\n"
@@ -320,12 +327,56 @@ def test_the_command_stops_an_endless_script(path, times, installed, capsys, mon
         "while True:\n"
         "    torch.nn.functional.scaled_dot_product_attention(x, x, x)\n"
     )
-    options = ["--out", str(path), "--providers", "times_1", "--providers", "rough:noise=0.5"]
-    assert main(["tune", *options, "--max-error", "0.1", "--max-calls", "3", str(script), "--out", "7"]) == 0
+    options = [
+        "--out",
+        path,
+        "--providers",
+        "times_1",
+        "--providers",
+        "rough:noise=0.5",
+        "--max-error",
+        "0.1",
+    ]
+    done = command("tune", *options, "--max-calls", "3", script, "--out", "7", path=[path.parent])
     call = only_call(path)
     assert (call["query"], call["count"], call["best"]) == ([1, 2, 7, 8], 3, "times_1")
-    assert f"ATTN_TUNING_FILE={path}" in capsys.readouterr().out
+    assert f"ATTN_TUNING_FILE={path}" in done.stdout
     assert main(["tune", "--out", str(script), str(script)]) == 2 and "not JSON" in capsys.readouterr().err
+
+
+def gain_rows(tuning):
+    return {name: rest for name, *rest in (re.split(r"  +", x) for x in tuning.gain.splitlines()[2:])}
+
+
+def test_it_ends_with_a_steps_time_under_sdpa_its_choices_and_a_lossy_provider(path, times):
+    model = stack(1, 1, 1)
+    with tune(path, providers="times_1") as tuning:
+        for _ in range(4):
+            model(X)
+    assert str(tuning).endswith(tuning.gain) and "a step, the mean of 4" in tuning.gain
+    assert gain_rows(tuning) == {
+        "SDPA": ["3", "1.00x", "exact"],
+        "auto, untuned": ["3", "1.00x", "exact"],
+        "auto, tuned": ["1.5", "2.00x", "exact"],
+        "with rough too": ["0.3", "10.00x", "0.01"],
+    }
+    assert set(only_call(path)["outcomes"]) == {"native", "times_1"}  # The lossy one was only shown.
+
+
+def test_the_gain_counts_a_checkpoints_layer_once_and_says_what_sdpa_lacks(path, times):
+    times["rough"] = 2
+    model = stack(1, 1)
+    with tune(path, providers="times_1") as tuning:
+        checkpoint(model, X, use_reentrant=False).sum().backward()
+        attention_dispatch(*qkv(), softcap=5.0)
+    assert "the whole run" in tuning.gain
+    assert gain_rows(tuning) == {
+        "SDPA": ["3", "1.00x", "exact"],
+        "auto, untuned": ["3", "1.00x", "exact"],
+        "auto, tuned": ["2", "1.50x", "exact"],
+        "SDPA can't serve 1 of the calls, which count there as untuned.": [],
+        "No lossy provider would add to that.": [],
+    }
 
 
 def test_with_no_script_the_command_tunes_on_the_benchmarks_calls(path, probes, monkeypatch, capsys):

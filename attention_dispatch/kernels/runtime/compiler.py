@@ -20,13 +20,15 @@ from attention_dispatch.utils.log import logger
 
 _QUIET_SECONDS = 1.0
 _lock = threading.Lock()
+# By this process, on compiling and loading, for `run --report`.
+seconds_spent = 0.0
 
 
 def prepare(binaries: list[Binary]) -> None:
     """Each becomes ready, or gets a `failure`. They are of one device."""
     if all([binary.is_ready for binary in binaries]):  # Without waiting for another thread's compile.
         return
-    with _lock:
+    with _lock, _counting_seconds():
         waiting = [binary for binary in dict.fromkeys(binaries) if not (binary.is_ready or binary.failure)]
         if not waiting:
             return
@@ -58,6 +60,16 @@ def require(binaries: list[Binary]) -> None:
             prepare(binaries)
             if binary.failure:
                 raise KernelFailure(binary.failure)
+
+
+@contextmanager
+def _counting_seconds() -> Iterator[None]:
+    global seconds_spent
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        seconds_spent += time.perf_counter() - start
 
 
 def _compile(binaries: list[Binary]) -> dict[Binary, Future[Any]]:
