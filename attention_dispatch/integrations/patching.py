@@ -94,7 +94,6 @@ def _trace_into_multi_head_attention(undo: ExitStack, rules: Any) -> None:
         "torch.nn.functional._check_key_padding_mask": rules.TorchInGraphFunctionVariable,
     }
     undo.callback(forget)
-    undo.callback(table.update, {name: table[name] for name in ours if name in table})
     for name, rule in ours.items():
         replacing.add(undo, table, name, rule)
     forget()

@@ -139,6 +139,11 @@ def current() -> Choice:
     return state.default if block is None else block
 
 
+def is_chosen() -> bool:
+    """Whether a block, the default or ATTN_PROVIDER names a provider, be it `auto`."""
+    return current().chain is not None or state.environment_names_provider
+
+
 @constant
 def _policy(fallback: Any, checks: Any, outer_fallback: str, outer_checks: bool) -> tuple[str, bool]:
     fallback = outer_fallback if fallback is None else fallback

@@ -79,6 +79,10 @@ class _State(ModuleType):
             raise type(error)(f"from ATTN_PROVIDER and ATTN_OPTIONS: {error}") from None
 
     @cached_property
+    def environment_names_provider(self) -> bool:
+        return "provider" in self.settings.model_fields_set
+
+    @cached_property
     def tuning(self) -> Any:
         """The table that `auto` asks before its rules, or None."""
         path = self.settings.tuning_file

@@ -18,5 +18,8 @@ def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
 
 def add(undo: ExitStack, table: dict[Any, Any], key: Any, value: Any) -> None:
     """Set `table[key]` until `undo` closes."""
+    if key in table:
+        undo.callback(table.__setitem__, key, table[key])
+    else:
+        undo.callback(table.pop, key, None)
     table[key] = value
-    undo.callback(table.pop, key, None)
