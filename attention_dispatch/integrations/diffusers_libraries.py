@@ -4,18 +4,15 @@ As its modules are imported, they note which libraries are installed and take th
 """
 
 import importlib
-import sys
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from attention_dispatch.compat.probing import tolerating
-from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.utils.aliasing import real_packages
 from attention_dispatch.utils.import_hooks import when_imported
 from attention_dispatch.utils.replacing import add
 
-_CHECKS = "diffusers.utils.import_utils"
 # Its name for each library, and the switch of that library's backends.
 _NAMES = {
     "flash_attn": ("flash_attn", "_CAN_USE_FLASH_ATTN"),
@@ -27,7 +24,7 @@ _NAMES = {
 
 def offer(undo: ExitStack, library: str, target: str) -> None:
     """Tell diffusers of a library that has just been replaced by our package `target`."""
-    when_imported(undo, _CHECKS, partial(_note_installed, undo, library, target))
+    when_imported(undo, "diffusers.utils.import_utils", partial(_note_installed, undo, library, target))
     when_imported(undo, "diffusers.models.attention_dispatch", partial(_fill_backends, undo, library, target))
     if library == "xformers":
         for module, name in (("attention", "xops"), ("attention_processor", "xformers")):
@@ -40,8 +37,7 @@ def _note_installed(undo: ExitStack, library: str, target: str, checks: Any) -> 
     with real_packages():  # What `uninstall` goes back to. It may have seen only the drop-in.
         truth = checks._is_package_available(name)
     vars(checks)[f"_{name}_available"], vars(checks)[f"_{name}_version"] = truth
-    # Of flash_attn it hears later, or its backends would import private functions and warn that they fail.
-    add(undo, vars(checks), f"_{name}_available", library != "flash_attn")
+    add(undo, vars(checks), f"_{name}_available", True)
     add(undo, vars(checks), f"_{name}_version", importlib.import_module(target).__version__)
     forget = getattr(getattr(checks, f"is_{name}_version", None), "cache_clear", None)
     if forget is not None:
@@ -59,19 +55,12 @@ def _fill_backends(undo: ExitStack, library: str, target: str, backends: Any) ->
     else:
         prefix = _NAMES[library][0]
         names = {f"{prefix}_func": ours.flash_attn_func, f"{prefix}_varlen_func": ours.flash_attn_varlen_func}
-    if library == "flash_attn":
-        names |= dict.fromkeys(("_wrapped_flash_attn_forward", "_wrapped_flash_attn_backward"), _refuse)
-        add(undo, vars(sys.modules[_CHECKS]), "_flash_attn_available", True)
+    if library == "flash_attn":  # For its own context parallelism.
+        for name in ("_wrapped_flash_attn_forward", "_wrapped_flash_attn_backward"):
+            names[name] = getattr(ours.flash_attn_interface, name)
     for name, value in {**names, _NAMES[library][1]: True}.items():
         add(undo, vars(backends), name, value)
 
 
 def _set_package(undo: ExitStack, name: str, target: str, module: Any) -> None:
     add(undo, vars(module), name, importlib.import_module(target))
-
-
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise UnsupportedCall(
-        "diffusers' own parallelism calls private functions of flash_attn, which the drop-in lacks; "
-        "keep its 'native' backend, or use attention_dispatch.parallel"
-    )
