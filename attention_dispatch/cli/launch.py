@@ -4,6 +4,7 @@ The command keeps our process id, so its signals, terminal and exit status need 
 """
 
 import argparse
+import ctypes
 import importlib
 import json
 import os
@@ -93,9 +94,21 @@ def become(
         signal.SIGXFSZ,
     ):  # Python ignores them, and the command would inherit that.
         signal.signal(ignored, signal.SIG_DFL)
+    _release_cores()
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:
         if report:
             os.remove(marker)
         raise InvalidArguments(f"{command[0]} can't be started: {error.strerror}") from None
+
+
+def _release_cores() -> None:
+    """Under OMP_PROC_BIND, importing torch tied us to one core, which the command would inherit."""
+    openmp, cores = ctypes.CDLL(None), set[int]()
+    for place in range(getattr(openmp, "omp_get_num_places", int)()):
+        ids = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, ids)
+        cores.update(ids)
+    if cores and sys.platform == "linux":
+        os.sched_setaffinity(0, cores)

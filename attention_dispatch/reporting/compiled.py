@@ -48,8 +48,10 @@ def note_call(provider: str, query: Tensor, key: Tensor, note: str, fallback: An
 
 def _note_traced(frame: Any) -> None:
     with tolerating(_LOSS):
-        provider, note, fallback = (
-            frame.get_local(name).as_python_constant() for name in ("provider", "note", "fallback")
+        provider, note = (frame.get_local(name).as_python_constant() for name in ("provider", "note"))
+        reasons = frame.get_local("fallback")  # One may quote a dynamic size.
+        fallback = (
+            reasons.as_python_constant() if reasons.is_python_constant() else (("the choice", "declined"),)
         )
         query, key = (frame.get_local(name).as_fake() for name in ("query", "key"))
         compiler = wrap_backend(frame, _CountingCompiler)

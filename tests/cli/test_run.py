@@ -61,7 +61,8 @@ def test_it_starts_a_script_as_python_would_and_reports_at_exit(tmp_path, target
 
 OBSERVANT = """
 import atexit, json, os, pickle, sys
-seen = {"torch came early": "torch" in sys.modules, "file": __file__, "argv": sys.argv, "path": list(sys.path)}
+seen = {"torch came early": "torch" in sys.modules, "file": __file__, "argv": sys.argv}
+seen |= {"path": list(sys.path)}
 seen |= {"names": sorted(set(globals()) - {"__annotations__"}), "spec": __spec__ and __spec__.name}
 os.environ["OMP_NUM_THREADS"] = "1"
 import torch
@@ -158,6 +159,14 @@ def test_any_command_keeps_its_signals_and_status():
         "run", "sh", "-c", 'yes | head -1; echo "$1"; kill -HUP $$', "sh", "a $b", status=-signal.SIGHUP
     )
     assert (done.stdout, done.stderr) == ("y\na $b\n", "")  # With SIGPIPE ignored, `yes` would complain.
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sched_getaffinity")
+def test_the_command_may_use_every_core_that_we_could():
+    code = "import os; print(sorted(os.sched_getaffinity(0)))"
+    done = command("run", "python", "-c", code, OMP_PROC_BIND="true")
+    assert done.stdout == f"{sorted(os.sched_getaffinity(0))}\n"
 
 
 @slow
@@ -275,7 +284,8 @@ TERMINATED = {
         """
         attend(2)
         assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-        earlier = signal.signal(signal.SIGTERM, lambda *event: earlier(*event) if callable(earlier) else print("saved"))
+        own = lambda *event: earlier(*event) if callable(earlier) else print("saved")
+        earlier = signal.signal(signal.SIGTERM, own)
         terminate()
         print("went on")
         """,
@@ -327,7 +337,16 @@ def test_audit_names_the_bad_layer_of_an_unchanged_script(tmp_path):
         while True:
             model.forward(torch.randn(1, 128, 64))
     """
-    options = ["--provider", "fp8_emulated:min_seq=0", "--max-error", "0.1", "--max-calls", "7", "--replace", "flash-attn"]
+    options = [
+        "--provider",
+        "fp8_emulated:min_seq=0",
+        "--max-error",
+        "0.1",
+        "--max-calls",
+        "7",
+        "--replace",
+        "flash-attn",
+    ]
     lines = command("audit", *options, write(tmp_path / "infer.py", script)).stdout.splitlines()
     assert {"Calls outside any module", "model: Sequential", "# 1 of 3 layers are over 0.1."} <= set(lines)
     assert [line.split()[:2] for line in lines if line.endswith("keep exact")] == [["1.self_attn", "2"]]

@@ -9,11 +9,11 @@ from tests.probes import qkv
 from tests.reporting.test_meter import rows
 
 
-def test_compiled_calls_of_our_kernels_have_their_counts_shapes_and_times():
+def test_compiled_calls_of_our_kernels_have_their_counts_shapes_and_times(device):
     def attend(q, k, v):
         return attention_dispatch(q, k, v, is_causal=True, provider="triton")
 
-    inputs = qkv(1, 1, 20, 16, dtype=torch.float16, requires_grad=True)
+    inputs = qkv(1, 1, 20, 16, dtype=torch.float16, device=device, requires_grad=True)
     with metering(Meter()) as meter:
         compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)
         for _ in range(3):
