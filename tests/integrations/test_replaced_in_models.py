@@ -65,7 +65,10 @@ def with_gradients(out, model):
 def test_transformers_matches_eager(replaced, implementation, device, kind, form):
     inputs, real = tiny.tokens(form)
     if form == "packed":  # For FlashAttention, transformers packs only a batch of one row.
-        inputs, real = {**inputs, **{name: inputs[name][:1] for name in ("input_ids", "position_ids")}}, real[:1]
+        inputs, real = (
+            {**inputs, **{name: inputs[name][:1] for name in ("input_ids", "position_ids")}},
+            real[:1],
+        )
 
     def results(model, inputs):
         return with_gradients(model(**inputs).logits[real], model)
@@ -109,7 +112,9 @@ def test_diffusers_flash_3_which_it_runs_only_on_a_gpu_and_forward(replaced):
     plain.set_attention_backend("native")
     model.set_attention_backend("_flash_3")
     with torch.no_grad():
-        assert_like_float64(lambda model, inputs: [model(**inputs).sample], model, plain, inputs, "cuda", calls)
+        assert_like_float64(
+            lambda model, inputs: [model(**inputs).sample], model, plain, inputs, "cuda", calls
+        )
 
 
 @DEVICES

@@ -209,7 +209,9 @@ def test_an_imported_library_steps_aside_and_comes_back(on_disk):
 
 @pytest.mark.parametrize("imported_first", [False, True])
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_provider_flash_runs_the_real_library_under_the_drop_in(on_disk, monkeypatch, imported_first, compiled):
+def test_provider_flash_runs_the_real_library_under_the_drop_in(
+    on_disk, monkeypatch, imported_first, compiled
+):
     on_disk(FLASH)
     monkeypatch.setattr(Request, "capability", property(lambda request: (9, 0)))
     if imported_first:
@@ -286,7 +288,8 @@ def test_a_plugin_gets_the_real_library(on_disk):
             return None
 
         def run(request, options):
-            return flash_attn_func(*(x.transpose(1, 2) for x in request.qkv), request.scale).transpose(1, 2), None
+            out = flash_attn_func(*(x.transpose(1, 2) for x in request.qkv), request.scale)
+            return out.transpose(1, 2), None
     """
     on_disk({**FLASH, "own_plugin.py": plugin})
     install(replace="all")

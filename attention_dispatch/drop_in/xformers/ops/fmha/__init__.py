@@ -85,7 +85,9 @@ def memory_efficient_attention(
     # Heads that `expand` repeated need no copy, unless each must get a gradient of its own.
     trains = torch.is_grad_enabled() and (key.requires_grad or value.requires_grad)
     shared = key.stride(3) == 0 and value.stride(3) == 0 and not trains
-    key, value = (key.select(3, 0), value.select(3, 0)) if shared else (key.flatten(2, 3), value.flatten(2, 3))
+    key, value = (
+        (key.select(3, 0), value.select(3, 0)) if shared else (key.flatten(2, 3), value.flatten(2, 3))
+    )
     query, key, value = query.flatten(2, 3).transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     out = attention_dispatch(query, key, value, mask, p, is_causal, scale, shared)
     return out.transpose(1, 2).contiguous().unflatten(2, groups)
@@ -105,7 +107,9 @@ def memory_efficient_attention_forward(
     """`memory_efficient_attention`, outside autograd."""
     ops = None if op is None else (op, None)
     with torch.no_grad():
-        return memory_efficient_attention(query, key, value, attn_bias, p, scale, op=ops, output_dtype=output_dtype)
+        return memory_efficient_attention(
+            query, key, value, attn_bias, p, scale, op=ops, output_dtype=output_dtype
+        )
 
 
 def _by_head(bias: Any, query: Tensor) -> Tensor:

@@ -166,7 +166,10 @@ class BlockDiagonalMask(_Blocks):
 
     @classmethod
     def from_tensor_lists_qkv(
-        cls, tensors_q: Sequence[Tensor], tensors_k: Sequence[Tensor], tensors_v: Sequence[Tensor] | None = None
+        cls,
+        tensors_q: Sequence[Tensor],
+        tensors_k: Sequence[Tensor],
+        tensors_v: Sequence[Tensor] | None = None,
     ) -> tuple["BlockDiagonalMask", Tensor, Tensor, Tensor | None]:
         values = None if tensors_v is None else _joined(tensors_v)
         return cls._for_batches(tensors_q, tensors_k), _joined(tensors_q), _joined(tensors_k), values
@@ -258,9 +261,10 @@ class BlockDiagonalCausalWithOffsetPaddedKeysMask(BlockDiagonalPaddedKeysMask):
 
 
 def _keys_before(window_size: int) -> int:
-    if isinstance(window_size, bool) or not hasattr(window_size, "__index__") or window_size < 1:
+    is_integer = isinstance(window_size, (int, torch.SymInt)) or hasattr(window_size, "__index__")
+    if not is_integer or window_size < 1:
         raise InvalidArguments(f"window_size={window_size!r} is not valid; pass an integer of 1 or more")
-    return min(int(window_size), MAX_LENGTH) - 1
+    return int(min(window_size, MAX_LENGTH)) - 1
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
