@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from attention_dispatch.compat.probing import tolerating
-from attention_dispatch.utils.aliasing import real_packages
+from attention_dispatch.utils.aliasing import Alias, real_packages
 from attention_dispatch.utils.import_hooks import when_imported
 from attention_dispatch.utils.replacing import add
 
@@ -22,9 +22,10 @@ _NAMES = {
 }
 
 
-def offer(undo: ExitStack, library: str, target: str) -> None:
-    """Tell diffusers of a library that has just been replaced by our package `target`."""
-    when_imported(undo, "diffusers.utils.import_utils", partial(_note_installed, undo, library, target))
+def offer(undo: ExitStack, library: str, alias: Alias) -> None:
+    """Tell diffusers of a library that has just been replaced."""
+    target, version = alias.target, alias.version
+    when_imported(undo, "diffusers.utils.import_utils", partial(_note_installed, undo, library, version))
     when_imported(undo, "diffusers.models.attention_dispatch", partial(_fill_backends, undo, library, target))
     if library == "xformers":
         for module, name in (("attention", "xops"), ("attention_processor", "xformers")):
@@ -32,13 +33,13 @@ def offer(undo: ExitStack, library: str, target: str) -> None:
 
 
 @tolerating("diffusers does not know of the drop-ins, if it was imported before install()")
-def _note_installed(undo: ExitStack, library: str, target: str, checks: Any) -> None:
+def _note_installed(undo: ExitStack, library: str, version: str, checks: Any) -> None:
     name = _NAMES[library][0]
     with real_packages():  # What `uninstall` goes back to. It may have seen only the drop-in.
         truth = checks._is_package_available(name)
     vars(checks)[f"_{name}_available"], vars(checks)[f"_{name}_version"] = truth
     add(undo, vars(checks), f"_{name}_available", True)
-    add(undo, vars(checks), f"_{name}_version", importlib.import_module(target).__version__)
+    add(undo, vars(checks), f"_{name}_version", version)
     forget = getattr(getattr(checks, f"is_{name}_version", None), "cache_clear", None)
     if forget is not None:
         forget()

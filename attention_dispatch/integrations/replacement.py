@@ -12,10 +12,12 @@ _OURS = "attention_dispatch.drop_in"
 _BUILT_ON_FLASH = ("xformers", "mslk", "transformer_engine")
 LIBRARIES = {
     # FlashAttention 4 is `flash_attn.cute`.
-    "flash_attn": Alias(f"{_OURS}.flash_attn", "flash_attn", "cute", _BUILT_ON_FLASH),
-    "flash_attn_interface": Alias(f"{_OURS}.flash_attn_interface", "flash_attn_3", None, _BUILT_ON_FLASH),
-    "xformers": Alias(f"{_OURS}.xformers", "xformers"),
-    "sageattention": Alias(f"{_OURS}.sageattention", "sageattention"),
+    "flash_attn": Alias(f"{_OURS}.flash_attn", "flash_attn", "2.8.3", "cute", _BUILT_ON_FLASH),
+    "flash_attn_interface": Alias(
+        f"{_OURS}.flash_attn_interface", "flash_attn_3", "3.0.0", None, _BUILT_ON_FLASH
+    ),
+    "xformers": Alias(f"{_OURS}.xformers", "xformers", "0.0.35"),
+    "sageattention": Alias(f"{_OURS}.sageattention", "sageattention", "2.2.0"),
 }
 
 _replaced: set[str] = set()
@@ -44,4 +46,4 @@ def replace_library(undo: ExitStack, name: str) -> None:
     undo.callback(_replaced.remove, name)
     add_alias(undo, name, LIBRARIES[name])
     transformers_flash.offer(undo, name, LIBRARIES[name].distribution)
-    diffusers_libraries.offer(undo, name, LIBRARIES[name].target)
+    diffusers_libraries.offer(undo, name, LIBRARIES[name])

@@ -21,7 +21,7 @@ _HIDDEN = "_replaced_"
 
 
 class Alias(NamedTuple):
-    """`target` is our package, and `distribution` the name that pip has for the real one.
+    """`target` is our package, and `distribution` and `version` are what pip would say of the real one.
 
     `guest` is a subpackage that another distribution installs there, and which stays real. `dependents` are
     packages that need the real one's private parts, or that could call back into us through ours.
@@ -29,6 +29,7 @@ class Alias(NamedTuple):
 
     target: str
     distribution: str
+    version: str
     guest: str | None = None
     dependents: tuple[str, ...] = ()
 
@@ -186,7 +187,7 @@ class _Finder:
         from attention_dispatch.utils.distributions import matching  # Late: importlib.metadata is slow.
 
         aliases = {} if _open_blocks else _aliases
-        return matching(context, [(each.distribution, name, each.target) for name, each in aliases.items()])
+        return matching(context, [(each.distribution, each.version, name) for name, each in aliases.items()])
 
 
 _FINDER = _Finder()

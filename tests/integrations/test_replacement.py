@@ -145,7 +145,8 @@ def test_import_spec_and_metadata_agree_until_uninstall(name):
     assert [each for each in DISTRIBUTIONS if importlib.util.find_spec(each)] == [name]
     assert importlib.import_module(name) is ours(name)
     assert ours(name).__spec__.name == ours(name).__name__ == f"attention_dispatch.drop_in.{name}"
-    assert importlib.metadata.version(DISTRIBUTIONS[name]) == ours(name).__version__
+    version = "3.0.0" if name == "flash_attn_interface" else ours(name).__version__  # FA3's module has none.
+    assert importlib.metadata.version(DISTRIBUTIONS[name]) == version
     assert not list(importlib.metadata.distributions(path=[]))
 
     uninstall()
