@@ -42,7 +42,7 @@ def note_call(provider: str, query: Tensor, key: Tensor, note: str, fallback: An
     """Dynamo traces this, and `_note_traced` reads its arguments."""
     from attention_dispatch.compat.dynamo_names import comptime
 
-    if comptime is not None and isinstance(query, Tensor) and not is_exporting():
+    if comptime is not None and isinstance(query, Tensor) and isinstance(key, Tensor) and not is_exporting():
         comptime(_note_traced)
 
 

@@ -35,9 +35,11 @@ class Meter:
         if is_dynamo_compiling():
             compiled.note_call(provider, query, key, note, fallback)
             return None
-        if type(query) is Tensor and not query.is_nested and not is_tracing():
+        if type(query) is type(key) is Tensor and not (query.is_nested or key.is_nested or is_tracing()):
             shapes: tuple[Any, Any] = query.shape, key.shape
-        elif not isinstance(query, Tensor) or is_tracing() or torch.compiler.is_compiling():
+        elif not (isinstance(query, Tensor) and isinstance(key, Tensor)):
+            return None  # A torch.fx proxy, or a mistake that SDPA will name.
+        elif is_tracing() or torch.compiler.is_compiling():
             return None  # A tracer's call, which computes nothing.
         else:
             shapes = compiled.static_shape(query), compiled.static_shape(key)

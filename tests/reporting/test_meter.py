@@ -190,6 +190,11 @@ def test_an_export_counts_nothing(meter, strict):
     assert not rows(meter)
 
 
+def test_a_bad_call_still_gets_sdpas_error(meter):
+    with pytest.raises(TypeError, match="'key' must be Tensor"):
+        attention_dispatch(X, None, X)
+
+
 def test_a_graphs_calls_count_at_each_replay():
     class Graph:
         capture_end = replay = lambda self: None
