@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -121,6 +122,12 @@ def _attach_guest(root: str) -> None:
         setattr(parent, name, guest)
 
 
+@contextmanager
+def _with_guest(root: str) -> Iterator[None]:
+    _attach_guest(root)
+    yield
+
+
 def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
     """`__import__`, so that the imports inside a real package's functions still give its own modules."""
     importer = globals.get("__name__") if type(globals) is dict else None
@@ -148,7 +155,7 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         root, dot, rest = name.partition(".")
         if _open_blocks:
-            return None
+            return self._real_host(name) if name in _aliases and _aliases[name].guest else None
         if _is_dependent(name):
             spec = find_elsewhere(self, name, path)
             if spec is not None and spec.loader is not None:
@@ -174,6 +181,16 @@ class _Finder:
                 name=name,
             )
         return None
+
+    def _real_host(self, name: str) -> ModuleSpec | None:
+        """A real package that is imported after its guest would never get that as an attribute."""
+        guest = sys.modules.get(f"{name}.{_aliases[name].guest}")
+        spec = guest and find_elsewhere(self, name, None)
+        if spec is None:
+            return None
+        module = importlib.util.module_from_spec(spec)  # It gives a namespace package a loader.
+        spec.loader = WrappedLoader(module.__loader__, partial(_with_guest, name))  # type: ignore[assignment]
+        return spec
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

@@ -3,7 +3,7 @@
 import copy
 import subprocess
 import sys
-from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -39,7 +39,9 @@ def moved(inputs, device, dtype=None):
 
 def assert_like_float64(results, model, plain, inputs, device, calls):
     """`results(model, inputs)` gives tensors. On a GPU, bfloat16 may err twice as much as in `plain`."""
-    expected = results(copy.deepcopy(plain).double(), moved(inputs, "cpu", torch.float64))
+    # transformers' softmax is in float32, where float64's mask makes a padded row NaN.
+    with mock.patch("torch.nn.functional.softmax", lambda x, dim, dtype=None: x.softmax(dim)):
+        expected = results(copy.deepcopy(plain).double(), moved(inputs, "cpu", torch.float64))
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     inputs = moved(inputs, device, dtype)
     with record() as made:
@@ -82,13 +84,10 @@ def test_transformers_matches_eager(replaced, implementation, device, kind, form
 @pytest.mark.parametrize("form", ["plain", "left"])
 def test_transformers_generates_as_eager(replaced, implementation, device, form):
     inputs = moved(tiny.tokens(form)[0], device)
-    generate = partial(
-        lambda model, **more: model.to(device).generate(**inputs, **more),
-        max_new_tokens=4, do_sample=False, output_logits=True, return_dict_in_generate=True,
-    )  # fmt: skip
+    inputs |= dict(max_new_tokens=4, do_sample=False, output_logits=True, return_dict_in_generate=True)
     with record() as calls:
-        actual = generate(tiny.decoder("mistral", implementation))
-    expected = generate(tiny.decoder("mistral"))
+        actual = tiny.decoder("mistral", implementation).to(device).generate(**inputs)
+    expected = tiny.decoder("mistral").to(device).generate(**inputs)
     assert len(calls) == 4 * tiny.LAYERS
     assert reference.relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
 
