@@ -38,7 +38,8 @@ class Alias(NamedTuple):
 _aliases: dict[str, Alias] = {}
 _lock = threading.RLock()
 _open_blocks = 0  # Of `real_packages`.
-_next_import: Any = None  # What `_import` passes on to, once it is `builtins.__import__`.
+_wraps_import = False  # Whether `_import` is `builtins.__import__`, or lies under a later wrapper.
+_next_import: Any = None
 
 
 def add_alias(undo: ExitStack, name: str, alias: Alias) -> None:
@@ -51,7 +52,7 @@ def add_alias(undo: ExitStack, name: str, alias: Alias) -> None:
 
 
 def _remove_alias(name: str) -> None:
-    global _next_import
+    global _wraps_import
     with real_packages():
         alias = _aliases.pop(name)
         if alias.guest and alias.target in sys.modules:
@@ -59,7 +60,7 @@ def _remove_alias(name: str) -> None:
         if not _aliases:
             sys.meta_path.remove(_FINDER)
             if builtins.__import__ is _import:
-                builtins.__import__, _next_import = _next_import, None
+                builtins.__import__, _wraps_import = _next_import, False
 
 
 @contextmanager
@@ -97,14 +98,16 @@ def _show_real() -> None:
 
 
 def _hide_real() -> None:
-    global _next_import
+    global _next_import, _wraps_import
     real = [name for name in list(sys.modules) if _is_aliased(name)]
     for root in _aliases:
         _attach_guest(root)
     for name in real:
         _move(name, _HIDDEN + name)
-    if real and _next_import is None:
-        _next_import, builtins.__import__ = builtins.__import__, _import
+    if real and not _wraps_import:
+        if builtins.__import__ is not _import:  # Another library may have put it back.
+            _next_import, builtins.__import__ = builtins.__import__, _import
+        _wraps_import = True
 
 
 def _move(old: str, new: str) -> None:
