@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -37,7 +38,8 @@ class Alias(NamedTuple):
 _aliases: dict[str, Alias] = {}
 _lock = threading.RLock()
 _open_blocks = 0  # Of `real_packages`.
-_next_import: Any = None  # What `_import` passes on to, once it is `builtins.__import__`.
+_wraps_import = False  # Whether `_import` is `builtins.__import__`, or lies under a later wrapper.
+_next_import: Any = None
 
 
 def add_alias(undo: ExitStack, name: str, alias: Alias) -> None:
@@ -50,7 +52,7 @@ def add_alias(undo: ExitStack, name: str, alias: Alias) -> None:
 
 
 def _remove_alias(name: str) -> None:
-    global _next_import
+    global _wraps_import
     with real_packages():
         alias = _aliases.pop(name)
         if alias.guest and alias.target in sys.modules:
@@ -58,7 +60,7 @@ def _remove_alias(name: str) -> None:
         if not _aliases:
             sys.meta_path.remove(_FINDER)
             if builtins.__import__ is _import:
-                builtins.__import__, _next_import = _next_import, None
+                builtins.__import__, _wraps_import = _next_import, False
 
 
 @contextmanager
@@ -96,14 +98,16 @@ def _show_real() -> None:
 
 
 def _hide_real() -> None:
-    global _next_import
+    global _next_import, _wraps_import
     real = [name for name in list(sys.modules) if _is_aliased(name)]
     for root in _aliases:
         _attach_guest(root)
     for name in real:
         _move(name, _HIDDEN + name)
-    if real and _next_import is None:
-        _next_import, builtins.__import__ = builtins.__import__, _import
+    if real and not _wraps_import:
+        if builtins.__import__ is not _import:  # Another library may have put it back.
+            _next_import, builtins.__import__ = builtins.__import__, _import
+        _wraps_import = True
 
 
 def _move(old: str, new: str) -> None:
@@ -119,6 +123,12 @@ def _attach_guest(root: str) -> None:
     parent, guest = sys.modules.get(root), sys.modules.get(f"{root}.{name}")
     if name and parent and guest:
         setattr(parent, name, guest)
+
+
+@contextmanager
+def _with_guest(root: str) -> Iterator[None]:
+    _attach_guest(root)
+    yield
 
 
 def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
@@ -148,7 +158,7 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         root, dot, rest = name.partition(".")
         if _open_blocks:
-            return None
+            return self._real_host(name) if name in _aliases and _aliases[name].guest else None
         if _is_dependent(name):
             spec = find_elsewhere(self, name, path)
             if spec is not None and spec.loader is not None:
@@ -174,6 +184,16 @@ class _Finder:
                 name=name,
             )
         return None
+
+    def _real_host(self, name: str) -> ModuleSpec | None:
+        """A real package that is imported after its guest would never get that as an attribute."""
+        guest = sys.modules.get(f"{name}.{_aliases[name].guest}")
+        spec = guest and find_elsewhere(self, name, None)
+        if spec is None:
+            return None
+        module = importlib.util.module_from_spec(spec)  # It gives a namespace package a loader.
+        spec.loader = WrappedLoader(module.__loader__, partial(_with_guest, name))  # type: ignore[assignment]
+        return spec
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
