@@ -5,7 +5,6 @@ The command keeps our process id, so its signals, terminal and exit status need 
 
 import argparse
 import ctypes
-import importlib
 import json
 import os
 import signal
@@ -71,10 +70,7 @@ def become(
 ) -> NoReturn:
     libraries = replacement.parse(_GIVEN.get("ATTN_REPLACE") if replace is None else replace)
     aliases = {name: replacement.LIBRARIES[name] for name in libraries}
-    drop_ins = [
-        f"{name}:{alias.distribution}:{importlib.import_module(alias.target).__version__}"
-        for name, alias in aliases.items()
-    ]
+    drop_ins = [f"{name}:{alias.distribution}:{alias.version}" for name, alias in aliases.items()]
     dependents = {name for alias in aliases.values() for name in alias.dependents}
     search = _GIVEN["PYTHONPATH"].split(os.pathsep) if _GIVEN.get("PYTHONPATH") else []
     environment = _GIVEN | variables
