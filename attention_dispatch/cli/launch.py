@@ -22,6 +22,7 @@ _STARTUP = Path(__file__).with_name("startup")
 _WATCHED = (
     "transformers.modeling_utils",
     "transformers.modeling_flash_attention_utils",
+    "diffusers.utils.import_utils",
     "diffusers.models.attention",
     "diffusers.models.attention_dispatch",
     "diffusers.models.attention_processor",

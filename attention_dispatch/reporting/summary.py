@@ -37,7 +37,7 @@ def summary(kinds: Iterable[Kind], deadline: float) -> tuple[str, str]:
     cells += [[_calls(row), "others", "", "", "", name, *_figures(row)] for name, row in rest.items()]
     reasons = list(dict.fromkeys(one.kind.fallback for one in timed if one.kind.fallback))[:_MOST_SIZES]
     untimed = [one for one in timed if one.forward_s is None]
-    totals = f"{_calls(timed)} attention calls took {_seconds(timed):.4g} s"
+    totals = f"{_calls(timed)} attention call(s) took {_seconds(timed):.4g} s"
     totals += f" ({_calls(untimed)} of them are not timed)" if untimed else ""
     return totals, "\n".join([table(_HEADER, cells), *(f"fallback from {reason}" for reason in reasons)])
 

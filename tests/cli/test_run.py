@@ -237,7 +237,8 @@ def test_a_config_alone_can_name_the_dispatcher(tmp_path, library):
             print(backend)
         """,
     }
-    done = command("run", "--report", write(tmp_path / "train.py", scripts[library]), cwd=tmp_path)
+    script = write(tmp_path / "train.py", scripts[library])
+    done = command("run", "--replace", "all", "--report", script, cwd=tmp_path)
     assert done.stdout == "attention_dispatch\n" and counts(done) == [("native", 2)]
     assert "has gone" not in done.stderr
 

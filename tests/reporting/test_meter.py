@@ -107,7 +107,7 @@ def test_too_many_kinds_share_a_row_and_lose_no_call(meter, monkeypatch):
         attention_dispatch(*qkv(1, 1, 2**power, 4))
     assert len(meter.kinds) == 4
     assert {row["query"]: row["calls"] for row in rows(meter)}["others"] == "5"
-    assert summary(meter.kinds.values(), 0)[0].startswith("8 attention calls")
+    assert summary(meter.kinds.values(), 0)[0].startswith("8 attention call(s)")
 
 
 def test_kinds_and_fallbacks_are_told_apart(meter, probes):
