@@ -191,7 +191,7 @@ def test_an_export_counts_nothing(meter, strict):
 
 
 def test_a_bad_call_still_gets_sdpas_error(meter):
-    with pytest.raises(TypeError, match="'key' must be Tensor"):
+    with pytest.raises(TypeError, match="'key' .*must be Tensor"):
         attention_dispatch(X, None, X)
 
 
