@@ -19,7 +19,7 @@ LAYERS = {
         integrations
         parallel linear drop_in
         dispatch
-        auto
+        auto reporting
         scope
         backends plotting
         registry kernels

@@ -64,12 +64,18 @@ def linear_attention(
         _check_inputs(request)
     if not torch.compiler.is_dynamo_compiling() and recording.active:
         recording.notify(step.name, (request.query, request.key, request.value), declined, fell_back)
+    stop = None
+    if recording.meter is not None:
+        fallback = tuple(declined) if fell_back else ()
+        stop = recording.meter(step.name, tuple(request.tensors.values()), "linear", fallback)
 
     if is_any_autocast_enabled() and not request.query.is_meta:
         with torch.autocast(request.query.device.type, enabled=False):  # It would round the state to 16 bits.
             out, last_state = _run(step, request)
     else:
         out, last_state = _run(step, request)
+    if stop is not None:
+        stop(out)
     if checked and not out.isfinite().all():
         raise InvalidArguments(
             f"provider {step.name!r} turned finite inputs into NaN or infinity; use a wider dtype, and with "

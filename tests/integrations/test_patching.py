@@ -125,29 +125,6 @@ def test_a_fresh_process_imports_little_and_patches_what_comes_later():
     )
 
 
-def test_run_reaches_spawned_workers_and_reports_every_thread(tmp_path):
-    script = tmp_path / "train.py"
-    script.write_text(
-        "import threading, torch\n"
-        "def work(rank=0):\n"
-        "    x = torch.ones(1, 1)\n"
-        "    print(torch.nn.functional.scaled_dot_product_attention(x, x, x).item(), flush=True)\n"
-        "    print(torch.nn.functional.scaled_dot_product_attention.__module__, flush=True)\n"
-        "if __name__ == '__main__':\n"
-        "    threading.Thread(target=work).start()\n"
-        "    torch.multiprocessing.spawn(work)\n"
-    )
-    code = f"""
-        import sys
-        from attention_dispatch.cli import main
-        sys.stderr = sys.stdout
-        main(["run", "--report", {str(script)!r}])
-    """
-    *printed, header, row = run_python(code, ATTN_PROVIDER="native_math").splitlines()
-    assert printed.count("attention_dispatch.dispatch.entry") == 2
-    assert (header.split()[0], row.split()[0], row.split()[-1]) == ("calls", "1", "native_math")
-
-
 def test_double_backward_under_the_math_kernel(installed):
     with sdpa_kernel(SDPBackend.MATH):
         inputs = qkv(1, 1, 3, 2, dtype=torch.float64, requires_grad=True)

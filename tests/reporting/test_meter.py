@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from attention_dispatch import attention_dispatch, attention_provider, register_provider
+from attention_dispatch import attention_dispatch, attention_provider, linear_attention, register_provider
 from attention_dispatch.reporting import meter as meter_module
 from attention_dispatch.reporting import metering, series
 from attention_dispatch.reporting.meter import Meter
@@ -188,6 +188,13 @@ def test_compiled_calls_count_once_a_run_in_an_unchanged_graph(installed, checkp
 def test_an_export_counts_nothing(meter, strict):
     torch.export.export(stack(1), (X,), strict=strict)
     assert not rows(meter)
+
+
+def test_linear_attention_is_counted_and_timed(meter):
+    linear_attention(*qkv(requires_grad=True)).sum().backward()
+    (row,) = rows(meter)
+    assert (row["calls"], row["kind"], row["provider"]) == ("1", "linear", "native")
+    assert "-" not in (row["forward s"], row["backward s"])
 
 
 def test_a_bad_call_still_gets_sdpas_error(meter):
