@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -9,7 +10,8 @@ from attention_dispatch import registry
 from attention_dispatch.bench.measure import Contender, Trial
 from attention_dispatch.bench.runner import Trials
 from attention_dispatch.conformance.candidates import unless_named
-from attention_dispatch.conformance.linear import VARIANTS, Shape, Tensors, make_inputs
+from attention_dispatch.conformance.linear import VARIANTS, Shape, Tensors, as_arguments, make_inputs
+from attention_dispatch.conformance.linear_reference import recurrence
 from attention_dispatch.conformance.reference import relative_error
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.linear.dispatch import linear_attention
@@ -53,12 +55,14 @@ def prepare(
     batch, heads, length, dim = shape
     inputs = make_inputs(variant, shape, device, dtype, decay_rate=0.05)
 
-    def named(tensors: Sequence[torch.Tensor]) -> Tensors:
-        return dict(zip(inputs, tensors, strict=True))
+    def named(tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        return as_arguments(dict(zip(inputs, tensors, strict=True)))
 
     def loop(*tensors: torch.Tensor) -> torch.Tensor:
         zeros = torch.zeros(batch, heads, dim, dim, device=device)
-        return token_by_token(as_tokens(**named(tensors)), zeros, dim**-0.5)[0]
+        arguments = named(tensors)
+        bonus = arguments.pop("bonus", None)
+        return token_by_token(as_tokens(**arguments), zeros, dim**-0.5, bonus)[0]
 
     def loop_declines(query: torch.Tensor, *others: torch.Tensor) -> str | None:
         if length > _LONGEST_LOOP:
@@ -67,7 +71,7 @@ def prepare(
         return "its backward would keep too many states" if too_large else None
 
     def attend(provider: str, *tensors: torch.Tensor) -> torch.Tensor:
-        return linear_attention(**named(tensors), provider=provider)  # type: ignore[arg-type]
+        return linear_attention(**named(tensors), provider=provider)
 
     contenders = [Contender("token-loop", loop, baseline=True, decline=loop_declines)]
     for name in dict.fromkeys(providers):
@@ -79,8 +83,13 @@ def prepare(
         shape=shape,
         inputs=list(inputs.values()),
         grad_out=torch.randn(shape, generator=generator, device=device, dtype=dtype),
-        # The recurrence's own: a write and a read of the state, and for the delta rule a second read.
-        forward_flops=(6.0 if "beta" in inputs else 4.0) * batch * heads * length * dim * dim,
+        # The recurrence's own: a write and a read of the state, a read for beta, and both for low_rank.
+        forward_flops=(4.0 + 2 * ("beta" in inputs) + 4 * ("a" in inputs))
+        * batch
+        * heads
+        * length
+        * dim
+        * dim,
         contenders=contenders,
         error=_judge(inputs),
     )
@@ -93,9 +102,10 @@ def _judge(inputs: Tensors) -> Callable[[torch.Tensor, torch.Tensor | None], flo
 
     @cache
     def expected(grad_out: torch.Tensor | None) -> torch.Tensor:
-        exact = {name: x[corner[: x.dim()]].double().cpu() for name, x in inputs.items()}
+        exact = {name: (x[corner] if x.dim() > 2 else x[:1]).double().cpu() for name, x in inputs.items()}
         query = exact["query"].requires_grad_(grad_out is not None)
-        out, _ = token_by_token(as_tokens(**exact), query.new_zeros(1, 1, dim, dim), dim**-0.5)
+        zeros = query.new_zeros(1, 1, dim, dim)
+        out, _ = recurrence(**as_arguments(exact), initial_state=zeros, scale=dim**-0.5)
         return out if grad_out is None else torch.autograd.grad(out, query, grad_out[corner].to(out))[0]
 
     return lambda result, grad_out: relative_error(result[corner].cpu(), expected(grad_out))

@@ -7,26 +7,30 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from attention_dispatch.conformance.linear_reference import recurrence
 from attention_dispatch.conformance.outcomes import Wrong
 from attention_dispatch.conformance.reference import relative_error
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.linear.dispatch import linear_attention, select
-from attention_dispatch.linear.recurrent import as_tokens, token_by_token
 from attention_dispatch.linear.request import build_request
 from attention_dispatch.scope.chains import resolve
 from attention_dispatch.scope.recording import record
 
 PREFIX = "linear:"
 
-# The number of dimensions of `log_decay`, and whether there is a `beta`.
-VARIANTS = {
-    "plain": (0, False),
-    "retention": (1, False),
-    "simple-gla": (3, False),
-    "gla": (4, False),
-    "delta": (0, True),
-    "gated-delta": (3, True),
-    "channel-gated-delta": (4, True),
+# The number of dimensions of `log_decay`, and the other arguments.
+VARIANTS: dict[str, tuple[int, tuple[str, ...]]] = {
+    "plain": (0, ()),
+    "retention": (1, ()),
+    "simple-gla": (3, ()),
+    "gla": (4, ()),
+    "delta": (0, ("beta",)),
+    "gated-delta": (3, ("beta",)),
+    "channel-gated-delta": (4, ("beta",)),
+    "comba": (3, ("low_rank",)),
+    "rwkv7": (4, ("low_rank",)),
+    "rwkv6": (4, ("bonus",)),
+    "all-terms": (4, ("beta", "low_rank", "bonus")),
 }
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.02}
 _HEADS, _DIM = 2, 64
@@ -66,17 +70,31 @@ CASES = [
 def make_inputs(
     variant: str, shape: Shape, device: torch.device, dtype: torch.dtype, decay_rate: float
 ) -> Tensors:
-    """Random arguments of `linear_attention`. Keys have length 1, or the delta rule would diverge."""
+    """Random inputs for `as_arguments`. Keys have length 1, or the delta rule would diverge."""
     generator = torch.Generator(device).manual_seed(0)
     query, key, value = (torch.randn(shape, generator=generator, device=device) for _ in range(3))
     inputs = {"query": query.to(dtype), "key": F.normalize(key, dim=-1).to(dtype), "value": value.to(dtype)}
-    decay_dims, has_beta = VARIANTS[variant]
+    decay_dims, extras = VARIANTS[variant]
     if decay_dims:
         sizes = shape[1:2] if decay_dims == 1 else shape[:decay_dims]
         inputs["log_decay"] = -2 * decay_rate * torch.rand(sizes, generator=generator, device=device)
-    if has_beta:
+    if "beta" in extras:
         inputs["beta"] = torch.rand(shape[:3], generator=generator, device=device).to(dtype)
+    if "low_rank" in extras:  # As in RWKV-7: it erases along one direction, at a rate for each channel.
+        direction = F.normalize(torch.randn(shape, generator=generator, device=device), dim=-1)
+        rate = torch.rand(shape, generator=generator, device=device)
+        inputs["a"], inputs["b"] = -direction.to(dtype), (direction * rate).to(dtype)
+    if "bonus" in extras:
+        inputs["bonus"] = torch.randn(shape[1], shape[3], generator=generator, device=device)
     return inputs
+
+
+def as_arguments(inputs: Tensors) -> dict[str, Any]:
+    """The inputs as `linear_attention` takes them, with `a` and `b` paired."""
+    arguments: dict[str, Any] = dict(inputs)
+    if "a" in arguments:
+        arguments["low_rank"] = arguments.pop("a"), arguments.pop("b")
+    return arguments
 
 
 def check(provider: str, case: Case, device: torch.device) -> dict[str, float]:
@@ -122,7 +140,7 @@ def _attend(inputs: Tensors, case: Case, provider: str) -> tuple[torch.Tensor, t
     state, outputs = inputs["initial_state"], []
     cu_seqlens = torch.tensor(case.offsets, device=state.device) if case.offsets else None
     for start, end in itertools.pairwise((0, *case.cuts, case.length)):
-        arguments: dict[str, Any] = {"log_decay": None, "beta": None, **_between(inputs, start, end)}
+        arguments = _between(inputs, start, end)
         arguments |= {"scale": _SCALE, "initial_state": state, "return_state": True, "cu_seqlens": cu_seqlens}
         _, declined, _ = select(build_request(**arguments), provider)
         if declined:
@@ -137,15 +155,15 @@ def _expected(inputs: Tensors, case: Case) -> tuple[torch.Tensor, torch.Tensor]:
     starts = inputs["initial_state"].split(1) if case.offsets else [inputs["initial_state"]]
     for state, (start, end) in zip(starts, itertools.pairwise(case.offsets or (0, case.length)), strict=True):
         if end > start:
-            out, state = token_by_token(as_tokens(**_between(inputs, start, end)), state, _SCALE)
+            out, state = recurrence(**_between(inputs, start, end), initial_state=state, scale=_SCALE)
             outputs.append(out)
         states.append(state)
     return torch.cat(outputs, 2), torch.cat(states)
 
 
-def _between(inputs: Tensors, start: int, end: int) -> Tensors:
+def _between(inputs: Tensors, start: int, end: int) -> dict[str, Any]:
     by_token = {name: x for name, x in inputs.items() if name != "initial_state"}
-    return {name: x if x.dim() == 1 else x[:, :, start:end] for name, x in by_token.items()}
+    return as_arguments({name: x if x.dim() < 3 else x[:, :, start:end] for name, x in by_token.items()})
 
 
 def _with_gradients(out: torch.Tensor, state: torch.Tensor, inputs: Tensors) -> Tensors:

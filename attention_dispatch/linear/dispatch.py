@@ -29,6 +29,8 @@ def linear_attention(
     *,
     log_decay: torch.Tensor | None = None,
     beta: torch.Tensor | None = None,
+    low_rank: tuple[torch.Tensor, torch.Tensor] | None = None,
+    bonus: torch.Tensor | None = None,
     scale: float | None = None,
     initial_state: torch.Tensor | None = None,
     return_state: bool = False,
@@ -43,6 +45,10 @@ def linear_attention(
     Args:
         log_decay: At most 0, and (heads,), (batch, heads, length) or (batch, heads, length, key dim).
         beta: (batch, heads, length). The write becomes the delta rule's `beta * outer(k, v - k @ S)`.
+        low_rank: `(a, b)`, each shaped like `key`. The decay step becomes
+            `S = exp(log_decay) * S + outer(b, a @ S)`, both terms from the old state.
+        bonus: (heads, key dim). A token then reads before its decay and write, and gives
+            `scale * q @ (S + outer(bonus * k, v))`.
         scale: By default `key_dim ** -0.5`.
         initial_state: (sequences, heads, key dim, value dim); by default zeros.
         return_state: Return `(out, state)`, with the last state in float32 or wider.
@@ -50,7 +56,7 @@ def linear_attention(
         provider: A name or chain; by default ATTN_LINEAR_PROVIDER, or `auto`. Blocks do not choose it.
     """
     request = build_request(
-        query, key, value, log_decay, beta, scale, initial_state, return_state, cu_seqlens
+        query, key, value, log_decay, beta, scale, initial_state, return_state, cu_seqlens, low_rank, bonus
     )
     choice = current()
     provider = state.settings.linear_provider if provider is None else provider
@@ -72,8 +78,8 @@ def linear_attention(
         out, last_state = _run(step, request)
     if checked and not out.isfinite().all():
         raise InvalidArguments(
-            f"provider {step.name!r} turned finite inputs into NaN or infinity; use a wider dtype, and with "
-            "beta normalise the keys"
+            f"provider {step.name!r} turned finite inputs into NaN or infinity; use a wider dtype, with "
+            "beta normalise the keys, and with low_rank keep the decay step from growing the state"
         )
     return (out, last_state) if return_state else out
 
@@ -96,7 +102,15 @@ def _decline(step: Step, request: LinearRequest) -> str | None:
         return "it has no linear attention; use provider 'auto', 'fla' or 'native'"
     if not step.transformable and _is_transformed(request):
         return "can't run under torch.func or forward-mode differentiation; use provider 'native'"
-    return step.linear.decline(request, step.options)
+    return step.linear.decline(request, step.options) or _decline_unlisted(step.linear, request)
+
+
+def _decline_unlisted(adapter: object, request: LinearRequest) -> str | None:
+    """An adapter that has never heard of these arguments would run the call without them."""
+    for name in ("low_rank", "bonus"):
+        if getattr(request, name) is not None and name not in getattr(adapter, "FEATURES", ()):
+            return f"its linear adapter's FEATURES lack {name}; use provider 'auto', or add it there"
+    return None
 
 
 def _choose_for_auto(request: LinearRequest) -> Step:

@@ -19,7 +19,8 @@ class LinearRequest:
     `query` and `key` are (batch, heads, length, key_dim), and `value` is (batch, heads, length, value_dim).
     `log_decay` is (heads,), (batch, heads, length) or the shape of `key`. `beta` is (batch, heads, length).
     `initial_state` is (sequences, heads, key_dim, value_dim) in `state_dtype`. With `cu_seqlens` the batch
-    is 1, and `offsets` holds the same numbers on the host.
+    is 1, and `offsets` holds the same numbers on the host. Both of `low_rank` have the shape of `key`, and
+    `bonus` is (heads, key_dim). Only `query`, `key` and `value` are sure to share a dtype.
     """
 
     query: Tensor
@@ -32,6 +33,8 @@ class LinearRequest:
     return_state: bool = False
     cu_seqlens: Tensor | None = None
     offsets: tuple[int, ...] | None = None
+    low_rank: tuple[Tensor, Tensor] | None = None
+    bonus: Tensor | None = None
 
     @property
     def state_shape(self) -> tuple[int, int, int, int]:
@@ -45,8 +48,11 @@ class LinearRequest:
     @property
     def tensors(self) -> dict[str, Tensor]:
         """The floating-point inputs that were given, by argument name."""
-        names = ("query", "key", "value", "log_decay", "beta", "initial_state")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        names = ("query", "key", "value", "log_decay", "beta", "bonus", "initial_state")
+        given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        if self.low_rank is not None:
+            given["low_rank[0]"], given["low_rank[1]"] = self.low_rank
+        return given
 
     @property
     def needs_grad(self) -> bool:
@@ -55,7 +61,7 @@ class LinearRequest:
     @property
     def features(self) -> frozenset[str]:
         """What the call asks beyond the plain recurrence. An adapter declines any that it does not list."""
-        asked = [name for name in self.tensors if name not in ("query", "key", "value")]
+        asked = [name.partition("[")[0] for name in self.tensors if name not in ("query", "key", "value")]
         flags = {"cu_seqlens": bool(self.offsets), "return_state": self.return_state, "grad": self.needs_grad}
         return frozenset(asked + [name for name, is_set in flags.items() if is_set])
 
@@ -71,17 +77,20 @@ def build_request(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    log_decay: Tensor | None,
-    beta: Tensor | None,
-    scale: float | None,
-    initial_state: Tensor | None,
-    return_state: bool,
-    cu_seqlens: Tensor | None,
+    log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    return_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
+    bonus: Tensor | None = None,
 ) -> LinearRequest:
     """Check the arguments of `linear_attention`, and bring them to one form."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         _check_tensor(name, tensor, query)
-    for name, extra in (("log_decay", log_decay), ("beta", beta), ("initial_state", initial_state)):
+    extras = {"log_decay": log_decay, "beta": beta, "bonus": bonus, "initial_state": initial_state}
+    for name, extra in extras.items():
         if extra is not None:
             _check_tensor(name, extra, query)
     if (cast_to := autocast_dtype(query)) is not None:
@@ -95,6 +104,10 @@ def build_request(
         log_decay = _broadcast("log_decay", log_decay, shapes, layouts)
     if beta is not None:
         beta = _broadcast("beta", beta, {3: (batch, heads, length)}, "(batch, heads, length)")
+    if low_rank is not None:
+        low_rank = _checked_low_rank(low_rank, query)
+    if bonus is not None:
+        bonus = _broadcast("bonus", bonus, {2: (heads, key_dim)}, "(heads, key dim)")
     offsets = None if cu_seqlens is None else _read_offsets(cu_seqlens, batch, length)
     if initial_state is not None:
         shape = (batch if offsets is None else len(offsets) - 1, heads, key_dim, value.shape[3])
@@ -106,7 +119,18 @@ def build_request(
     elif not isinstance(scale, int | float) or not -math.inf < scale < math.inf:
         raise InvalidArguments(f"scale={scale!r} is not a finite number; pass a float, or None")
     return LinearRequest(
-        query, key, value, float(scale), log_decay, beta, initial_state, return_state, cu_seqlens, offsets
+        query,
+        key,
+        value,
+        float(scale),
+        log_decay,
+        beta,
+        initial_state,
+        return_state,
+        cu_seqlens,
+        offsets,
+        low_rank,
+        bonus,
     )
 
 
@@ -130,6 +154,19 @@ def _check_qkv(query: Tensor, key: Tensor, value: Tensor) -> None:
         raise InvalidArguments(
             f"query is {query.dtype}, key {key.dtype} and value {value.dtype}; cast them to one dtype"
         )
+
+
+def _checked_low_rank(low_rank: tuple[Tensor, Tensor], query: Tensor) -> tuple[Tensor, Tensor]:
+    if not isinstance(low_rank, tuple | list) or len(low_rank) != 2:
+        found = type(low_rank).__name__ + (
+            f" of {len(low_rank)}" if isinstance(low_rank, tuple | list) else ""
+        )
+        raise InvalidArguments(f"low_rank is a {found}; pass a pair (a, b), each with the shape of key")
+    factors = []
+    for name, factor in zip(("low_rank[0]", "low_rank[1]"), low_rank, strict=True):
+        _check_tensor(name, factor, query)
+        factors.append(_broadcast(name, factor, {4: tuple(query.shape)}, "(batch, heads, length, key dim)"))
+    return factors[0], factors[1]
 
 
 def _broadcast(name: str, tensor: Tensor, shapes: dict[int, tuple[int, ...]], layouts: str) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from attention_dispatch import (
     FallbackWarning,
@@ -25,7 +25,14 @@ from attention_dispatch import (
     record,
 )
 from attention_dispatch.linear import chunked
-from tests.linear.linear_reference import VARIANTS, errors, make_inputs, recurrence
+from tests.linear.linear_reference import (
+    COMBINATIONS,
+    errors,
+    make_inputs,
+    paired,
+    recurrence,
+    tokens_between,
+)
 from tests.reference import relative_error
 
 native = partial(linear_attention, return_state=True, provider="native")
@@ -36,9 +43,9 @@ def inputs():
     return make_inputs("gated_delta", (1, 2, 40, 8), 4)
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=60, deadline=None, derandomize=True)
 @given(
-    variant=st.sampled_from(list(VARIANTS)),
+    variant=st.sampled_from(COMBINATIONS),
     lengths=st.lists(st.integers(0, 70), min_size=1, max_size=4).filter(sum),
     dims=st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 9)),
     rate=st.sampled_from([0.0, 0.05, 0.9, 4.0]),
@@ -53,7 +60,38 @@ def test_any_packing_matches_the_recurrence_in_float64(variant, lengths, dims, r
     assert all(error < 1e-9 for error in measured.values()), measured
 
 
-@pytest.mark.parametrize("variant", ["gla", "gated_delta"])
+@pytest.mark.parametrize("combination", COMBINATIONS, ids=lambda x: "-".join([str(x[0]), *x[1]]))
+def test_every_combination_trains_and_then_decodes(combination):
+    inputs = {name: x.double() for name, x in make_inputs(combination, (2, 2, 37, 5), 3).items()}
+    assert all(error < 1e-9 for error in errors(native, inputs).values())
+
+    def decode(initial_state, **arguments):
+        outputs, state = [], initial_state
+        for start, end in [(0, 35), (35, 36), (36, 37)]:
+            out, state = native(**tokens_between(arguments, start, end), initial_state=state)
+            outputs.append(out)
+        return torch.cat(outputs, 2), state
+
+    assert all(error < 1e-9 for error in errors(decode, inputs, grad=False).values())
+
+
+def test_the_delta_rule_is_a_low_rank_step(inputs):
+    beta, key = inputs.pop("beta"), inputs["key"]
+    written_key = beta[..., None] * key
+    low_rank = (-inputs["log_decay"].exp()[..., None] * key, written_key)
+    out = linear_attention(**inputs | {"key": written_key}, low_rank=low_rank)
+    assert relative_error(out, recurrence(**inputs, beta=beta)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("variant", ["rwkv6", "everything"])
+def test_16_bit_inputs_are_rounded_only_once(variant):
+    inputs = paired(make_inputs(variant, (1, 2, 40, 8), 4, torch.bfloat16))
+    (out, state), (exact_out, exact_state) = native(**inputs), recurrence(**inputs)
+    assert out.dtype == torch.bfloat16 and relative_error(state, exact_state) < 1e-5
+    assert relative_error(out, exact_out) < 1.01 * relative_error(exact_out.bfloat16(), exact_out)
+
+
+@pytest.mark.parametrize("variant", ["gla", "gated_delta", "rwkv7"])
 def test_the_state_passes_from_span_to_span(variant, monkeypatch):
     monkeypatch.setattr(chunked, "_CPU_SPAN_ELEMENTS", 1)
     assert all(error < 1e-4 for error in errors(native, make_inputs(variant, (2, 2, 100, 8), 4)).values())
@@ -68,7 +106,7 @@ class CountElements(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("variant", ["plain", "simple_gla", "channel_gated_delta"])
+@pytest.mark.parametrize("variant", ["plain", "simple_gla", "channel_gated_delta", "everything"])
 def test_work_and_memory_are_linear_in_length_backward_too(variant):
     totals = []
     for length in (256, 2560):
@@ -76,7 +114,7 @@ def test_work_and_memory_are_linear_in_length_backward_too(variant):
             name: x.requires_grad_() for name, x in make_inputs(variant, (1, 1, length, 8), 8, rate=3).items()
         }
         with CountElements() as counter:
-            native(**inputs)[0].sum().backward()
+            native(**paired(inputs))[0].sum().backward()
         totals.append(counter.total)
     assert 9 < totals[1] / totals[0] < 10.5
 
@@ -95,8 +133,17 @@ def test_gates_and_state_broadcast(inputs):
     assert relative_error(linear_attention(**inputs | shared), recurrence(**inputs | repeated)[0]) < 1e-5
 
 
-def test_no_tokens_leave_the_state_alone():
-    inputs = make_inputs("gated_delta", (2, 2, 0, 8), 4)
+def test_low_rank_and_bonus_broadcast():
+    inputs = make_inputs("everything", (2, 2, 9, 8), 4)
+    shared = {"a": inputs["a"][:1, :, :1], "b": inputs["b"][:, :1] / 4, "bonus": inputs["bonus"][:1, :1]}
+    repeated = {name: x.expand_as(inputs[name]) for name, x in shared.items()}
+    expected = recurrence(**paired(inputs | repeated))[0]
+    assert relative_error(linear_attention(**paired(inputs | shared)), expected) < 1e-5
+
+
+@pytest.mark.parametrize("variant", ["gated_delta", "everything"])
+def test_no_tokens_leave_the_state_alone(variant):
+    inputs = paired(make_inputs(variant, (2, 2, 0, 8), 4))
     inputs["query"].requires_grad_()
     out, state = native(**inputs)
     out.sum().backward()
@@ -111,12 +158,23 @@ def test_a_nan_stays_in_its_document():
     assert out[:, :, 4:].isfinite().all() and state[1:].isfinite().all() and out[:, :, :4].isnan().all()
 
 
-@pytest.mark.parametrize("variant", ["simple_gla", "channel_gated_delta"])
+def test_with_a_bonus_a_nan_query_stays_out_of_the_previous_document():
+    inputs = make_inputs("rwkv6", (1, 2, 12, 8), 4, sequences=2)
+    inputs["query"][:, :, 4] = math.nan
+    key = inputs["key"].requires_grad_()
+    out, _ = native(**inputs, cu_seqlens=torch.tensor([0, 4, 12]))
+    out[:, :, :4].sum().backward()
+    assert (
+        out[:, :, :4].isfinite().all() and key.grad[:, :, :4].isfinite().all() and out[:, :, 4].isnan().all()
+    )
+
+
+@pytest.mark.parametrize("variant", ["simple_gla", "channel_gated_delta", "everything"])
 def test_native_compiles_whole_and_runs_under_vmap(variant):
-    inputs = make_inputs(variant, (1, 2, 40, 8), 4)
+    inputs = paired(make_inputs(variant, (1, 2, 40, 8), 4))
     expected = recurrence(**inputs)[0]
     compiled = torch.compile(lambda x: linear_attention(**x), fullgraph=True, backend="eager")
-    mapped = torch.vmap(lambda x: linear_attention(**x))({name: x[None] for name, x in inputs.items()})
+    mapped = torch.vmap(lambda x: linear_attention(**x))(tree_map(lambda x: x[None], inputs))
     assert relative_error(compiled(inputs), expected) < 1e-5
     assert relative_error(mapped[0], expected) < 1e-5
 
@@ -133,6 +191,12 @@ def test_native_compiles_whole_and_runs_under_vmap(variant):
         ({"log_decay": torch.zeros(2, 40)}, r"log_decay is \(2, 40\)"),
         ({"log_decay": torch.zeros(2).long()}, "floating-point"),
         ({"initial_state": torch.zeros(1, 2, 4, 8)}, r"here \(1, 2, 8, 4\)"),
+        ({"low_rank": torch.zeros(2, 1, 2, 40, 8)}, r"low_rank is a Tensor; pass a pair \(a, b\)"),
+        ({"low_rank": [torch.zeros(1, 2, 40, 8)] * 3}, "low_rank is a list of 3"),
+        ({"low_rank": (torch.zeros(1, 2, 40, 8), None)}, r"low_rank\[1\] is a NoneType"),
+        ({"low_rank": [torch.zeros(1, 2, 40, 4)] * 2}, r"low_rank\[0\] is .* here \(1, 2, 40, 8\)"),
+        ({"bonus": torch.zeros(8, 2)}, r"bonus is \(8, 2\); pass \(heads, key dim\), here \(2, 8\)"),
+        ({"bonus": 1.0}, "bonus is a float"),
         ({"scale": math.nan}, "scale=nan"),
         ({"cu_seqlens": [0, 40]}, "1-D int32 or int64"),
         ({"cu_seqlens": torch.tensor([0, 41])}, "end at the length, 40"),
@@ -158,6 +222,14 @@ def test_checks_find_bad_values(inputs, name, factor, message):
     with pytest.raises(InvalidArguments, match=message), attention_provider("native", checks=True):
         attention_dispatch(inputs["query"], inputs["key"], inputs["value"])
         linear_attention(**inputs | {name: inputs[name] * factor})
+
+
+@pytest.mark.parametrize(("name", "message"), [("b", r"low_rank\[1\] holds"), ("bonus", "bonus holds")])
+def test_checks_cover_low_rank_and_bonus(name, message):
+    inputs = make_inputs("everything", (1, 2, 4, 8), 4)
+    with pytest.raises(InvalidArguments, match=message), attention_provider("native", checks=True):
+        attention_dispatch(inputs["query"], inputs["key"], inputs["value"])
+        linear_attention(**paired(inputs | {name: inputs[name] * math.nan}))
 
 
 def test_a_mistyped_provider_suggests_the_nearest(inputs):

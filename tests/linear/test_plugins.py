@@ -17,8 +17,10 @@ from attention_dispatch import (
 )
 from attention_dispatch.cli import main
 from attention_dispatch.conformance import verify
+from attention_dispatch.linear import native
 from attention_dispatch.linear.request import LinearResult
 from tests import reference
+from tests.linear.linear_reference import recurrence
 from tests.probes import Times
 
 QKV = torch.randn(3, 1, 2, 9, 4, generator=torch.Generator().manual_seed(0))
@@ -65,6 +67,25 @@ def test_what_it_declines_goes_on():
         torch.func.grad(lambda q: linear_attention(q, *QKV[1:], provider="quadratic").sum())(QKV[0])
     assert [call.provider for call in calls] == ["native"]
     assert "only linear" in explain(*QKV, provider="quadratic").declined["quadratic"]
+
+
+@pytest.mark.parametrize(
+    ("name", "given"), [("low_rank", (-QKV[1] / 9, QKV[2] / 9)), ("bonus", torch.ones(2, 4))]
+)
+def test_it_gets_low_rank_and_bonus_only_if_it_lists_them(name, given):
+    careless = SimpleNamespace(decline=lambda request, options: None, run=QUADRATIC.run)
+    register_provider("careless", SimpleNamespace(LINEAR=careless))
+    register_provider(
+        "able",
+        SimpleNamespace(LINEAR=SimpleNamespace(FEATURES={name}, decline=careless.decline, run=native.run)),
+    )
+    with record() as calls:
+        out = linear_attention(*QKV, **{name: given}, provider="quadratic,careless,able")
+    (call,) = calls
+    assert call.provider == "able"
+    assert call.declined["quadratic"] == f"can't honour {name}"
+    assert f"FEATURES lack {name}" in call.declined["careless"]
+    assert reference.relative_error(out, recurrence(*QKV, **{name: given})[0]) < 1e-5
 
 
 def test_one_provider_may_serve_both_kinds():
