@@ -28,8 +28,8 @@ SIGNATURES = {
     "record": "()",
     "available_providers": "()",
     "register_provider": "(name, adapter, *, replace=False)",
-    "linear_attention": "(query, key, value, *, log_decay=None, beta=None, scale=None, initial_state=None, "
-    "return_state=False, cu_seqlens=None, provider=None)",
+    "linear_attention": "(query, key, value, *, log_decay=None, beta=None, low_rank=None, bonus=None, "
+    "scale=None, initial_state=None, return_state=False, cu_seqlens=None, provider=None)",
     "tune": "(path=None, *, max_error=0.0, providers=None)",
     "audit": "(model, provider='fp8', *, max_error=0.05, **options)",
     "masks.causal": "(align='top_left')",
