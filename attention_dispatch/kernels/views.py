@@ -27,6 +27,14 @@ def broadcast_strides(tensor: torch.Tensor) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
+def is_aligned_matrix(mask: torch.Tensor) -> bool:
+    """Whether a mask varies by row, and its rows load 16 bytes at a time."""
+    rows, keys = mask.shape[2:]
+    if rows == 1 or mask.stride(3) != 1 or mask.data_ptr() % 16:
+        return False
+    return not any([size % max(16 // mask.itemsize, 8) for size in (keys, *broadcast_strides(mask)[:3])])
+
+
 @triton.jit
 def locate(tensor: View, batch: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
     """The address of a row, or of each in a block. Strides are int64, so nothing overflows."""

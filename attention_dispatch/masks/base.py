@@ -29,6 +29,9 @@ MAX_TERMS, MAX_DEPTH = 1024, 32
 # Layers above may put one function here that draws a mask as a PNG, for notebooks.
 painters: list[Callable[["Mask"], bytes | None]] = []
 
+# A CUDA graph reads a mask's own copies of its tensors, which the caller can't know of, and may outlive it.
+_captured: dict[int, "Mask"] = {}
+
 _AND = (Tensor.__and__, Tensor.__rand__, Tensor.__iand__, Tensor.bitwise_and, Tensor.bitwise_and_, and_)
 _OR = (Tensor.__or__, Tensor.__ror__, Tensor.__ior__, Tensor.bitwise_or, Tensor.bitwise_or_, or_)
 
@@ -64,6 +67,10 @@ class Mask:
     def as_test(self, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Test | None:
         """`keeps` as one test of a `Rule`, if it has that form. Its vectors broadcast to that rule's."""
         return None
+
+    def hold_for_graph(self) -> None:
+        if self.is_fixed and self.tensors():
+            _captured[id(self)] = self
 
     def tensors(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.tensor_fields]
@@ -166,6 +173,10 @@ class Combination(Mask):
     def tensors(self) -> list[Tensor]:
         return [tensor for part in self.parts for tensor in part.tensors()]
 
+    def hold_for_graph(self) -> None:
+        for part in self.parts:
+            part.hold_for_graph()
+
     def check_lengths(self, q_len: int, k_len: int) -> None:
         for part in self.parts:
             part.check_lengths(q_len, k_len)
@@ -218,6 +229,9 @@ class Biased(Mask):
 
     def keeps(self, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor, q_len: int, k_len: int) -> Tensor:
         return self.mask.keeps(b, h, q_idx, k_idx, q_len, k_len)
+
+    def hold_for_graph(self) -> None:
+        self.mask.hold_for_graph()
 
     def tensors(self) -> list[Tensor]:
         return [self.bias, *self.mask.tensors()]

@@ -10,7 +10,7 @@ from attention_dispatch.masks.band import CAUSAL, OPEN, Band
 from attention_dispatch.masks.base import AllOf, Biased, Dense, Mask
 from attention_dispatch.masks.flex import FlexBlocks
 from attention_dispatch.masks.kinds import KeyPadding, Window
-from attention_dispatch.masks.tensors import as_4d, together, unexpanded
+from attention_dispatch.masks.tensors import as_4d, is_capturing, together, unexpanded
 from attention_dispatch.masks.varlen import Sequences
 
 Parts = tuple[Band, Mask | None, Tensor | None, Tensor | None]
@@ -26,11 +26,13 @@ def split(attn_mask: Any, is_causal: bool, q_len: int, k_len: int) -> Parts:
     if attn_mask is None or (isinstance(attn_mask, Tensor) and not is_causal_bias(attn_mask)):
         _, _, keep, bias = parts_of_tensor(attn_mask)
         return (band if k_len > 1 else OPEN), None, keep, bias  # Over one key, a causal mask hides nothing.
-    if type(attn_mask) is Sequences:  # A drop-in's, which is new on every call.
+    if type(attn_mask) is Sequences and attn_mask.borrows:  # A drop-in's, which is new on every call.
         attn_mask.check_lengths(q_len, k_len)
         return (band if k_len > 1 else OPEN), attn_mask, None, None
 
     mask = as_mask(attn_mask)
+    if is_capturing():
+        mask.hold_for_graph()
     # A tracer's lengths are symbols or tensors, which mean nothing to a later call.
     if torch.compiler.is_compiling() or type(q_len) is not int or type(k_len) is not int:
         return _split_mask(mask, band, q_len, k_len)

@@ -21,6 +21,8 @@ from attention_dispatch.kernels.tiles.storage import tile_shape
 from attention_dispatch.masks.varlen import Sequences
 from attention_dispatch.request import Attend, Prepared, Request, Result, without_unused_keys
 
+_STACKED_KEY_ELEMENTS = 2**22  # Under this, the views cost the host more than they save the GPU.
+
 
 def plan(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> Prepared | None:
     """Exact attention, or 8-bit with `qk` set. None where a tracer, a mode or a tensor must see an op."""
@@ -146,6 +148,8 @@ def _stacks(request: Request, qk: str | None) -> bool:
         return False
     _, heads, q_len, _ = request.query.shape
     if q_len != 1 or heads == request.kv_heads or request.structure is not None or request.sinks is not None:
+        return False
+    if not (qk or torch.compiler.is_compiling()) and request.key.numel() < _STACKED_KEY_ELEMENTS:
         return False
     return request.band.is_open and all([x is None or x.shape[1] == 1 for x in (request.keep, request.bias)])
 

@@ -13,7 +13,7 @@ from attention_dispatch.kernels.ops.passes import Backward, Forward, Operands, S
 from attention_dispatch.kernels.problem import SequenceTiles, Structure, TileMask
 from attention_dispatch.kernels.runtime import compiler
 from attention_dispatch.kernels.runtime.program import Program, draw_up, layouts_of
-from attention_dispatch.kernels.tiles.kept import hold_for_graph, tiles_of
+from attention_dispatch.kernels.tiles.kept import tiles_of
 from attention_dispatch.kernels.tiles.sequences import Geometry, from_sequences
 from attention_dispatch.kernels.tiles.storage import stand_in_layouts
 from attention_dispatch.masks.base import Mask
@@ -91,9 +91,7 @@ class Plan:
         seed = torch.randint(2**62, (1,), device=query.device) if self.forward.settings.dropout_p else None
         tiles: Structure | None = None
         if structure is not None and self.locate is not None:
-            tiles = SequenceTiles(*self.locate(query, *self._inputs_of(structure, device := query.device)))
-            if structure.is_fixed:
-                hold_for_graph(structure, device)
+            tiles = SequenceTiles(*self.locate(query, *self._inputs_of(structure, query.device)))
         elif structure is not None:
             tiles = tiles_of(structure, query, key.shape[2])
         if self.trains:

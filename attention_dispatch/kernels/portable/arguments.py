@@ -12,7 +12,7 @@ from attention_dispatch.kernels.problem import Problem
 from attention_dispatch.kernels.regimes import SHORT, compact
 from attention_dispatch.kernels.runtime.signature import Int32
 from attention_dispatch.kernels.tiles.storage import KeyTiles
-from attention_dispatch.kernels.views import View, broadcast_strides, view
+from attention_dispatch.kernels.views import View, is_aligned_matrix, view
 from attention_dispatch.masks.tensors import hiding_bias
 
 
@@ -55,10 +55,10 @@ def config_of(problem: Problem, tiling: Tiling, aligned: bool = True) -> Config:
         split=splits(problem),
         bits_by_row=not isinstance(problem.tiles, KeyTiles),
         keep_by_row=keep is not None and keep.shape[2] > 1,
-        keep_aligned=aligned and keep is not None and _is_aligned_matrix(keep),
+        keep_aligned=aligned and keep is not None and is_aligned_matrix(keep),
         bias_by_row=bias is not None and bias.shape[2] > 1,
         bias_by_key=bias is not None and bias.shape[3] > 1,
-        bias_aligned=aligned and bias is not None and (_is_aligned_matrix(bias) or _is_copied(problem, bias)),
+        bias_aligned=aligned and bias is not None and (is_aligned_matrix(bias) or _is_copied(problem, bias)),
         hiding=0.0 if bias is None else hiding_bias(bias.dtype),
         # Only a positive scale, and one that survives as a float32, keeps a hidden score at -inf.
         late_scale=problem.scale > 1e-30
@@ -114,13 +114,6 @@ def scoring_of(problem: Problem, aligned: bool = True) -> Scoring:
     )
 
 
-def _is_aligned_matrix(mask: torch.Tensor) -> bool:
-    rows, keys = mask.shape[2:]
-    if rows == 1 or mask.stride(3) != 1 or mask.data_ptr() % 16:
-        return False
-    return not any([size % max(16 // mask.itemsize, 8) for size in (keys, *broadcast_strides(mask)[:3])])
-
-
 def _is_copied(problem: Problem, bias: torch.Tensor) -> bool:
     """Whether this matrix gets aligned rows. On short ones, a launch would cost more than narrow loads."""
     rows, keys = bias.shape[2:]
@@ -132,7 +125,7 @@ def _is_copied(problem: Problem, bias: torch.Tensor) -> bool:
 def _readable_bias(problem: Problem, bias: torch.Tensor, aligned: bool) -> torch.Tensor:
     """`bias`, or a copy, whose keys are adjacent."""
     keys = bias.shape[3]
-    needs_padding = aligned and not _is_aligned_matrix(bias) and _is_copied(problem, bias)
+    needs_padding = aligned and not is_aligned_matrix(bias) and _is_copied(problem, bias)
     if keys == 1 or (bias.stride(3) == 1 and not needs_padding):
         return bias
     copy = bias.new_empty((*bias.shape[:3], blocks_in(keys, 8) * 8))  # The padding is always masked.

@@ -19,25 +19,16 @@ _KEPT_ANALYSES = 8  # Of one mask, for different lengths, devices and streams.
 
 # By `BlockMask`, since each call wraps it anew.
 _flex_analyses: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
-# A CUDA graph reads a mask's own copies of its tensors, which the caller can't know of, and may outlive it.
-_captured: dict[int, Mask] = {}
 
 
 def tiles_of(mask: Mask, query: Tensor, k_len: int) -> TileMask:
     queue = current_queue(query.device)
     if queue is not None and type(mask) is FlexBlocks:
         return _flex_tiles(mask, query, k_len, queue)
-    if queue is None and mask.is_fixed:
-        _captured[id(mask)] = mask
     if queue is None or not mask.is_fixed:
         return _analyse(mask, query, k_len)
     analyses, place = mask.cache.setdefault("tiles", {}), (queue, query.shape[2], k_len)
     return analyses.get(place) or _store(analyses, place, _kept(mask, query, k_len, queue))
-
-
-def hold_for_graph(mask: Mask, device: torch.device) -> None:
-    if current_queue(device) is None:
-        _captured[id(mask)] = mask
 
 
 def _analyse(mask: Mask, query: Tensor, k_len: int) -> TileMask:

@@ -62,6 +62,19 @@ def test_a_graph_captures_a_mask_of_cpu_tensors_and_outlives_it(provider, kind, 
     del reused
 
 
+@pytest.mark.parametrize("provider", ["triton", "native_efficient", "native_math"])
+def test_a_graph_outlives_a_mask_that_copied_gpu_tensors(provider):
+    qkv, ids = make(300), torch.arange(300, device="cuda") // 100
+    keys = torch.rand(2, 300, device="cuda") < 0.7
+    held = [masks.documents(ids) & masks.key_padding(keys)]
+    graph, out = captured(*[lambda: attend(provider, *qkv, held[0])] * 2)
+    held.clear()
+    held += [torch.zeros_like(x) for x in (ids, keys) * 64]  # These would take the places of its copies.
+    graph.replay()
+    keep = (ids[:, None] == ids) & keys[:, None, None]
+    assert reference.relative_error(out, reference.attention(*qkv, keep=keep)[0]) < EPS
+
+
 def test_eager_calls_follow_a_mask_that_a_graph_builds():
     qkv, ids = make(300), torch.zeros(300, dtype=torch.int64, device="cuda")
     graph, mask = captured(lambda: masks.documents(ids), lambda: masks.documents(ids))

@@ -3,17 +3,18 @@
 import itertools
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from attention_dispatch import attention_dispatch, attention_provider, explain
-from attention_dispatch.kernels import regimes
+from attention_dispatch.kernels import ops, regimes
 from attention_dispatch.kernels.ops import programs
 from attention_dispatch.kernels.portable import backward, decode, forward, short_backward
 from attention_dispatch.masks.band import CAUSAL, OPEN, Band
-from tests import reference
+from tests import provider_checks, reference
 from tests.kernels.interpreted.test_portable import TOLERANCE, check, inputs, problem_of, visible
 from tests.provider_checks import run
 from tests.reference import relative_error
@@ -186,3 +187,13 @@ def test_no_mask_is_analysed(device, q_len, k_len, kernels):
         pytest.skip("the interpreter's plans name no kernels")
     keep = torch.rand(1, 1, q_len, k_len, device=device) < 0.7
     assert explain(*inputs(device, q_len, k_len), keep, provider="triton").kernels == kernels
+
+
+def test_training_one_query_on_many_keys_makes_a_groups_heads_the_rows_of_a_tile(device, monkeypatch):
+    monkeypatch.setattr(ops, "_STACKED_KEY_ELEMENTS", 0)
+    stacked = mock.Mock(wraps=ops._stacked)
+    monkeypatch.setattr(ops, "_stacked", stacked)
+    qkv = provider_checks.inputs(2, 4, 1, 291, 16, torch.float32, device, kv_heads=2)
+    keep = torch.rand(2, 1, 1, 291, device=device) < 0.7
+    provider_checks.check("triton", *qkv, keep, keep=keep, lse=True)
+    assert stacked.called

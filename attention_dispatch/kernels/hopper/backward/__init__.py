@@ -11,14 +11,13 @@ from attention_dispatch.kernels.hopper.tile_scheduler import lists_of
 from attention_dispatch.kernels.layout import empty_like_rows, padded_width
 from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_unit
 from attention_dispatch.kernels.portable import tiling
-from attention_dispatch.kernels.portable.arguments import _is_aligned_matrix as is_aligned_matrix
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Gradients, Problem
 from attention_dispatch.kernels.regimes import compact
 from attention_dispatch.kernels.runtime.driver import multiprocessors
 from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.runtime.tma import TmaDescriptor
 from attention_dispatch.kernels.tiles.lists import by_key
-from attention_dispatch.kernels.views import rows_of
+from attention_dispatch.kernels.views import is_aligned_matrix, rows_of
 
 # dQ is summed in float32, in whole tiles. On short rows or small heads that is mostly padding.
 _SUMS_PER_QUERY_BYTE, _SMALL_SUMS_BYTES = 6, 2**24
