@@ -188,7 +188,7 @@ class _Finder:
     def _real_host(self, name: str) -> ModuleSpec | None:
         """A real package that is imported after its guest would never get that as an attribute."""
         guest = sys.modules.get(f"{name}.{_aliases[name].guest}")
-        spec = guest and find_elsewhere(self, name, None)
+        spec = None if guest is None else find_elsewhere(self, name, None)
         if spec is None:
             return None
         module = importlib.util.module_from_spec(spec)  # It gives a namespace package a loader.
