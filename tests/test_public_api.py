@@ -22,7 +22,7 @@ SIGNATURES = {
     "attention_provider": "(provider, *, fallback=None, checks=None, **options)",
     "set_default_provider": "(provider, *, fallback=None, checks=None, **options)",
     "apply_provider": "(module, provider, *, fallback=None, checks=None, **options)",
-    "install": "()",
+    "install": "(replace=None)",
     "uninstall": "()",
     "bind": "(fn)",
     "record": "()",

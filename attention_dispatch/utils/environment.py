@@ -8,6 +8,7 @@ import torch
 from pydantic import BaseModel
 
 from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.utils.aliasing import real_packages
 
 _FLASH = ("flash-attn", "flash-attn-3", "fa3-fwd", "flash-attn-4")
 _OTHER_LIBRARIES = ("xformers", "transformer-engine", "sageattention", "kernels", "fla-core")
@@ -30,9 +31,10 @@ def describe(device: torch.device) -> Environment:
         versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
     else:
         hardware = f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
-    for name in _PACKAGES:
-        for package in importlib.metadata.distributions(name=name):
-            versions.setdefault(name, package.version)
+    with real_packages():  # A drop-in's version says nothing of what was measured.
+        for name in _PACKAGES:
+            for package in importlib.metadata.distributions(name=name):
+                versions.setdefault(name, package.version)
     return Environment(hardware=hardware, versions=versions, date=datetime.date.today())
 
 
