@@ -17,9 +17,9 @@ LAYERS = {
         conformance
         __init__
         integrations
-        parallel linear
+        parallel linear drop_in
         dispatch
-        auto
+        auto reporting
         scope
         backends plotting
         registry kernels
