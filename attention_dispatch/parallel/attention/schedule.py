@@ -142,7 +142,7 @@ def _selection(request: Request, masking: Masking, choice: Choice) -> Selection 
 
     None if there is anything to tell of each block.
     """
-    if masking.has_tensors or masking.score_mod or request.is_empty or recording.active:
+    if masking.has_tensors or masking.score_mod or request.is_empty or recording.active or recording.meter:
         return None
     arguments = as_arguments(request)._replace(sinks=None, return_lse=True)
     selection = find_plan(arguments, execution.chain_of(choice))[0].selection
