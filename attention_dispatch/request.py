@@ -58,6 +58,7 @@ class Request:
     sinks: torch.Tensor | None = None
     score_mod: Callable[..., torch.Tensor] | None = None
     return_lse: bool = False
+    sm_margin: int = 0  # Multiprocessors that a persistent kernel should leave to a transfer.
 
     @property
     def qkv(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

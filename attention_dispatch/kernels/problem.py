@@ -98,6 +98,7 @@ class Problem(NamedTuple):
     keep: torch.Tensor | None = None
     spans: torch.Tensor | None = None
     slopes: torch.Tensor | None = None
+    sm_margin: int = 0  # Multiprocessors that a persistent kernel leaves free.
 
     @property
     def widest(self) -> int:

@@ -91,7 +91,9 @@ def gradients(request: Request, merged: tuple[Any, ...]) -> tuple[Tensor, ...] |
 
 def _settings(request: Request, shape: tuple[int, ...], qk: str | None, repair_tau: float) -> Settings:
     numbers = request.scale, request.softcap, request.dropout_p
-    return Settings(shape, request.band, *numbers, qk, repair_tau, request.is_deterministic)
+    return Settings(
+        shape, request.band, *numbers, qk, repair_tau, request.is_deterministic, request.sm_margin
+    )
 
 
 def _geometry(request: Request, qk: str | None) -> Geometry | None:

@@ -56,7 +56,7 @@ class Call(NamedTuple):
         return Call(Operands(*tensors), Rule(term_sizes, rule), settings)
 
     def arguments(self) -> tuple[Any, ...]:
-        (*tensors, _), (term_sizes, rule), (shape, band, *numbers) = self
+        (*tensors, _), (term_sizes, rule), (shape, band, *numbers, _) = self
         return *tensors, rule, list(shape), term_sizes, *band, *numbers
 
     def structure(self) -> Structure | None:
@@ -85,7 +85,7 @@ def attend(
     bias: Tensor | None,
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    q_len, k_len, (analysed, band, *numbers) = query.shape[2], key.shape[2], settings
+    q_len, k_len, (analysed, band, *numbers, _) = query.shape[2], key.shape[2], settings
     seed = torch.randint(2**62, (1,), device=query.device) if settings.dropout_p else None
     if geometry is not None and isinstance(structure, Sequences):
         slopes, *vectors = structure.inputs_on(query.device)

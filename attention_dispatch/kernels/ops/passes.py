@@ -15,6 +15,7 @@ from attention_dispatch.kernels.portable.uneven_offsets import redo
 from attention_dispatch.kernels.problem import Problem, SequenceTiles, Structure
 from attention_dispatch.kernels.regimes import compact, reads_masks_directly
 from attention_dispatch.kernels.runtime.launch import apply
+from attention_dispatch.kernels.runtime.sizes import fixed
 from attention_dispatch.kernels.tiles.analyse import from_dense
 from attention_dispatch.kernels.tiles.intersect import intersect
 from attention_dispatch.kernels.tiles.storage import empty_flat, tile_shape, unflattened
@@ -55,6 +56,7 @@ class Settings(NamedTuple):
     qk: str | None
     repair_tau: float
     deterministic: bool = False  # Whatever torch's own switch says.
+    sm_margin: int = 0  # The ops don't take it.
 
 
 class Forward(NamedTuple):
@@ -143,7 +145,8 @@ def _problem(operands: Operands, structure: Structure | None, settings: Settings
         if structure is not None:
             tiles = intersect(structure, tiles)
     qkv, keep = (conform(query), conform(key), conform(value)), None if shape else keep
-    problem = Problem(*qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, seed, keep, spans, slopes)
+    rest = seed, keep, spans, slopes, fixed(settings.sm_margin)
+    problem = Problem(*qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, *rest)
     return problem, made if settings.tile_shape else None
 
 
