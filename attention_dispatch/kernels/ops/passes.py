@@ -145,8 +145,10 @@ def _problem(operands: Operands, structure: Structure | None, settings: Settings
         if structure is not None:
             tiles = intersect(structure, tiles)
     qkv, keep = (conform(query), conform(key), conform(value)), None if shape else keep
-    rest = seed, keep, spans, slopes, fixed(settings.sm_margin)
-    problem = Problem(*qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, *rest)
+    margin = fixed(settings.sm_margin)
+    problem = Problem(
+        *qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, seed, keep, spans, slopes, margin
+    )
     return problem, made if settings.tile_shape else None
 
 
