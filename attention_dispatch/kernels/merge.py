@@ -16,9 +16,9 @@ def merge(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
     """Fills `out`, which may be the first part's, and returns the LSE. Nothing is differentiated."""
     if out.is_cuda and out.numel() and out.dtype != torch.float64:
         try:
-            from attention_dispatch.kernels.merge_kernel import merge_fused
+            from attention_dispatch.kernels.merge_kernel import merge_planned
 
-            return merge_fused(parts, out)
+            return merge_planned(parts, out)
         except (ImportError, KernelFailure):  # The plain form is right too, and our providers give the cause.
             pass
     return merge_plain(parts, out)

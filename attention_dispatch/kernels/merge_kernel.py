@@ -1,7 +1,7 @@
 """`merge` in one pass over memory."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from attention_dispatch.kernels.runtime import compiler
 from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.runtime.program import Program, draw_up, layouts_of
 from attention_dispatch.kernels.runtime.signature import Int64
+from attention_dispatch.kernels.runtime.sizes import fixed
 
 _TILE_ELEMENTS = 2048  # 16 a thread: enough loads in flight to fill the memory bus.
 
@@ -26,42 +27,46 @@ class _Described(NamedTuple):
 
 
 def merge_fused(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
+    batch, heads, q_len, value_dim = out.shape
+    lse = out.new_empty((batch, heads, q_len), dtype=torch.float32)
+    width = triton.next_power_of_2(fixed(value_dim))
+    rows = max(1, _TILE_ELEMENTS // width)
+    with torch.cuda.device(out.get_device()):
+        launch(
+            _merge,
+            (batch * heads * -(-q_len // rows),),
+            _described(Part(out, lse)),
+            tuple(map(_described, parts)),
+            heads,
+            q_len,
+            DIM=value_dim,
+            ROWS=rows,
+            WIDTH=width,
+        )
+    return lse
+
+
+def merge_planned(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
+    """`merge_fused` for real tensors, whose host code runs once for their layouts."""
     tensors = [out, *[x for part in parts for x in (part.out, part.lse.float())]]
     with torch.cuda.device(out.get_device()):
-        program = _program(layouts_of(tensors), tuple([part.start for part in parts]), out.device)
-        return program(*tensors)[0]
+        return _program(layouts_of(tensors), tuple([part.start for part in parts]), out.device)(*tensors)[0]
 
 
 @lru_cache(256)
 def _program(layouts: tuple[Any, ...], starts: tuple[int, ...], device: torch.device) -> Program:
-    program = Program(*draw_up(partial(_launch, starts), layouts, device))
+    def host_code(out: Any, *tensors: Any) -> list[torch.Tensor]:
+        return [merge_fused([*map(Part, tensors[::2], tensors[1::2], starts)], out)]
+
+    program = Program(*draw_up(host_code, layouts, device))
     compiler.require(program.binaries)
     return program
 
 
-def _launch(starts: Sequence[int], out: torch.Tensor, *tensors: torch.Tensor) -> list[torch.Tensor]:
-    """`tensors` are each part's output and float32 LSE. Returns the whole's LSE."""
-    batch, heads, q_len, value_dim = out.shape
-    lse = out.new_empty((batch, heads, q_len), dtype=torch.float32)
-    width = triton.next_power_of_2(value_dim)
-    rows = max(1, _TILE_ELEMENTS // width)
-    launch(
-        _merge,
-        (batch * heads * -(-q_len // rows),),
-        _described(out, lse, 0),
-        tuple(map(_described, tensors[::2], tensors[1::2], starts)),
-        heads,
-        q_len,
-        DIM=value_dim,
-        ROWS=rows,
-        WIDTH=width,
-    )
-    return [lse]
-
-
-def _described(out: torch.Tensor, lse: torch.Tensor, start: int) -> _Described:
-    out = out if out.stride(3) == 1 else out.contiguous()
-    return _Described(out, lse.contiguous(), start, out.shape[2], out.stride()[:3])
+def _described(part: Part) -> _Described:
+    out = part.out if part.out.stride(3) == 1 else part.out.contiguous()
+    lse = part.lse if part.lse.dtype == torch.float32 else part.lse.float()
+    return _Described(out, lse.contiguous(), part.start, out.shape[2], out.stride()[:3])
 
 
 @triton.jit
