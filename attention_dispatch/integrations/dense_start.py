@@ -1,0 +1,108 @@
+"""A lossy provider for a diffusers pipeline's later steps. The first ones set the composition."""
+
+import math
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any
+
+import torch
+
+from attention_dispatch.errors import InvalidArguments
+from attention_dispatch.scope.blocks import attention_provider
+from attention_dispatch.scope.modules import ProviderHandle, apply_provider
+
+_DENOISERS = "transformer", "unet"  # With any suffix, as in Wan 2.2's transformer_2.
+
+
+class DenseStart:
+    """Stands in for the pipeline's `progress_bar`, through which its loop reports each step.
+
+    That happens outside the model, however it is compiled, and with any scheduler.
+    """
+
+    def __init__(self, pipe: Any, provider: str, share: float, options: dict[str, Any]) -> None:
+        self._pipe, self._provider, self._share, self._options = pipe, provider, share, options
+        self._replaced = vars(pipe).get("progress_bar")
+        self._handles: list[ProviderHandle] = []
+        self._removed = False
+
+    def __call__(self, iterable: Any = None, total: int | None = None) -> Any:
+        make_bar = self._replaced or type(self._pipe).progress_bar.__get__(self._pipe)
+        bar = make_bar(iterable=iterable, total=total)
+        return _Steps(bar, bar.total if total is None else total, self)
+
+    def remove(self) -> None:
+        """Undo that `dense_start`. Safe to repeat."""
+        self._removed = True
+        self._stop()
+        if vars(self._pipe).get("progress_bar") is self:
+            del self._pipe.progress_bar
+            if self._replaced is not None:
+                self._pipe.progress_bar = self._replaced
+
+    def _before_step(self, done: int, total: int | None) -> None:
+        # Rounded first, since 0.07 * 100 is a little over 7.
+        if self._removed or total is None or not math.ceil(round(self._share * total, 6)) <= done < total:
+            self._stop()
+        elif not self._handles:
+            self._handles = [apply_provider(x, self._provider, **self._options) for x in _denoisers(self._pipe)]
+
+    def _stop(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+
+class _Steps:
+    """One generation's progress bar. It counts for itself, since a disabled one does not."""
+
+    def __init__(self, bar: Any, total: int | None, start: DenseStart) -> None:
+        self._bar, self._total, self._start, self._done = bar, total, start, 0
+        start._before_step(0, total)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bar, name)
+
+    def __enter__(self) -> "_Steps":
+        self._bar.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._start._stop()
+        self._bar.__exit__(*error)
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            for done, step in enumerate(self._bar):
+                self._start._before_step(done, self._total)
+                yield step
+        finally:
+            self._start._stop()
+
+    def update(self, n: int = 1) -> Any:
+        self._done += n
+        self._start._before_step(self._done, self._total)
+        return self._bar.update(n)
+
+
+def _denoisers(pipe: Any) -> list[torch.nn.Module]:
+    parts = vars(pipe).items()
+    return [part for name, part in parts if name.startswith(_DENOISERS) and isinstance(part, torch.nn.Module)]
+
+
+def dense_start(pipe: Any, provider: str = "sparse", *, share: float = 0.2, **options: Any) -> DenseStart:
+    """Run the denoiser of a diffusers pipeline on `provider`, after the first `share` of each generation's steps.
+
+    Those steps, and the other parts, stay on the provider in force. Other keywords are as for
+    `apply_provider`. It replaces the pipeline's earlier dense start, and the result's `remove()` undoes it.
+    """
+    if not hasattr(type(pipe), "progress_bar") or not _denoisers(pipe):
+        raise InvalidArguments(
+            f"dense_start got a {type(pipe).__name__}; pass a diffusers pipeline that has a transformer or a unet"
+        )
+    if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= share <= 1:
+        raise InvalidArguments(f"share={share!r} is out of range; pass a share of the steps, from 0 to 1")
+    attention_provider(provider, **options)._choice()  # A mistake is reported here, not some steps later.
+    if isinstance(pipe.progress_bar, DenseStart):
+        pipe.progress_bar.remove()
+    pipe.progress_bar = start = DenseStart(pipe, provider, float(share), options)
+    return start
