@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from attention_dispatch import attention_provider, install, record, uninstall
+from attention_dispatch.conformance import candidates
 from attention_dispatch.utils.environment import choose_device, describe
 from attention_dispatch.utils.files import write_atomically
 from attention_dispatch.utils.text import table
@@ -131,7 +132,8 @@ def routed(workload: Workload, route: str) -> Iterator[None]:
     install()
     if route == NAMED:
         workload.model.config._attn_implementation = "attention_dispatch"
-    with attention_provider(workload.provider, fallback="error"):
+    ((_, provider, options),) = candidates.parse([workload.provider])
+    with attention_provider(provider, fallback="error", checks=None, **options):
         yield
     if route == NAMED:
         workload.model.config._attn_implementation = "sdpa"
@@ -171,7 +173,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
-    parser.add_argument("--provider", help="instead of fp8 for wan and flux, and auto for llama")
+    parser.add_argument("--provider", metavar="NAME[:OPTIONS]", help="instead of fp8 for wan and flux, and auto for llama")
     parser.add_argument("--depth", type=int, help="fewer layers than the real model has")
     parser.add_argument(
         "--shrink", type=int, choices=[1, 4, 16], default=1, help="divides widths and lengths"
