@@ -34,6 +34,7 @@ BUDGETS = {
     "density": [0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.15],
 }
 SAMPLED_BLOCKS, ROW_STEP = 8, 8  # A layer's error is taken on every eighth row of eight blocks.
+LONG = 4096  # Keys. Shorter layers are left out of the averages.
 
 
 class Workload(NamedTuple):
@@ -135,36 +136,46 @@ def sweep(request: Request) -> dict[tuple[str, float], tuple[float, float, float
 
 
 @torch.no_grad()
-def measure(workload: Workload, top_ps: list[float]) -> dict[str, Any]:
+def run_exactly(workload: Workload) -> tuple[Tensor, dict[str, list[Any]]]:
+    """With each budget's `sweep`, averaged over the layers."""
     layers = defaultdict(list)
 
-    def note_layer(_: Any, request: Request) -> None:
-        if request.k_len >= 4096:
+    def note(_: Any, request: Request) -> None:
+        if request.k_len >= LONG:
             for budget, figures in sweep(request).items():
                 layers[budget].append(figures)
 
-    with watching(note_layer, all_threads=False), attention_provider("native"):
+    with watching(note, all_threads=False), attention_provider("native"):
         exact = workload.run()
     curves: dict[str, list[Any]] = {option: [] for option in BUDGETS}
     for (option, budget), figures in layers.items():
         share, with_means, without = map(statistics.fmean, zip(*figures, strict=True))
         curves[option].append({"budget": budget, "skipped": share, "error": with_means, "no_means": without})
-        print(f"{option}={budget}: {share:.1%} skipped, layer error {with_means:.4f} ({without:.4f} with no means)")
+    return exact, curves
 
-    runs = []
+
+@torch.no_grad()
+def run_sparsely(workload: Workload, top_p: float) -> tuple[Tensor, list[float]]:
+    """With the share that each layer skipped."""
+    shares = []
+
+    def note(_: Any, request: Request) -> None:
+        if request.k_len >= LONG:
+            shares.append(sparse.share_skipped(request, sparse.Options(top_p=top_p)))
+
+    chosen = attention_provider("sparse", fallback="error", min_seq=0, top_p=top_p)
+    with watching(note, all_threads=False), chosen, record() as calls:
+        found = workload.run()
+    assert {call.provider for call in calls} == {"sparse"}, str(calls)
+    return found, shares
+
+
+def measure(workload: Workload, top_ps: list[float]) -> dict[str, Any]:
+    (exact, curves), runs = run_exactly(workload), []
     for top_p in top_ps:
-        shares: list[float] = []
-
-        def note_share(_: Any, request: Request, top_p: float = top_p, shares: Any = shares) -> None:
-            if request.k_len >= 4096:
-                shares.append(sparse.share_skipped(request, sparse.Options(top_p=top_p)))
-
-        chosen = attention_provider("sparse", fallback="error", min_seq=0, top_p=top_p)
-        with watching(note_share, all_threads=False), chosen, record() as calls:
-            found = workload.run()
-        assert {call.provider for call in calls} == {"sparse"}, str(calls)
+        found, shares = run_sparsely(workload, top_p)
         runs.append({"top_p": top_p, "skipped": statistics.fmean(shares), **workload.compare(found, exact)})
-        print(runs[-1], flush=True)
+        print(workload.description, runs[-1], flush=True)
         runs[-1]["skipped_by_layer"] = shares
     return {"workload": workload.description, "runs": runs, "layer_error": curves}
 

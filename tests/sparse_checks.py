@@ -45,6 +45,8 @@ def expected(q, k, v, band, shown, *, top_p=None, density=None, dense_prefix=0, 
     shown = shown.cpu().expand(batch, heads, 1, k_len)[:, :, 0]
     out, lse, skips = q.new_empty(batch, heads, q_len, v.shape[3]), q.new_empty(batch, heads, q_len), 0
 
+    reach = None if band[0, -1] else int(band[0].sum()) - 1
+
     def mean(x):
         return x.mean(0).to(dtype).double()
 
@@ -65,6 +67,8 @@ def expected(q, k, v, band, shown, *, top_p=None, density=None, dense_prefix=0, 
             span = slice(start, start + BLOCK)
             if start in (row, spans[0].start) or is_dense(rows, q_len) or is_dense(span, k_len):
                 continue
+            if reach is not None and start + 2 * BLOCK - 1 > row + reach:
+                continue  # The first row does not see the next block whole.
             spare -= masses[start] if density is None else 1
             if spare <= 0:
                 break

@@ -73,6 +73,9 @@ def select(call: Call, pooled: Pooled, sparsity: Sparsity) -> Blocks:
     (first_row, end_row), (first_key, end_key) = map(sparsity.sparse_blocks, (q_len, k_len))
     optional = judged & (rows >= first_row) & (rows < end_row) & (keys >= first_key) & (keys < end_key)
     optional &= (keys != rows) & (visible.cumsum(3) > 1)
+    # Under a causal mask, a block's first rows have their nearest keys in the block before the diagonal.
+    upper = call.band.bounds(q_len, k_len)[1]
+    optional &= ((keys - rows + 2) * BLOCK <= upper + 1) | (upper >= k_len)
     if sparsity.top_p is not None:
         weights = (-gaps).exp() * judged
         budget = (1 - sparsity.top_p) * weights.sum(3, keepdim=True)

@@ -141,6 +141,7 @@ def _select(
 
     optional = judged & (block >= first_row) & (block < end_row) & (keys >= first_key) & (keys < end_key)
     optional &= (keys != block) & (keys > tl.min(tl.where(visible, keys, SPAN)))
+    optional &= ((keys - block + 2) * BLOCK <= upper + 1) | (upper >= k_len)
     if spare_mass is not None:
         weights = tl.where(judged, tl.exp(-gaps), 0.0)
         budget = spare_mass * tl.sum(weights)
