@@ -1,6 +1,6 @@
 """What `sparse` costs on real weights: each model's own measure, and its layers' error by the share skipped.
 
-    python benchmarks/sparse_quality.py dinov2 smollm2 ddpm --out benchmarks/results --plot docs/images/sparse.png
+    python benchmarks/sparse_quality.py dinov2 smollm2 ddpm --out benchmarks/results --plot sparse.png
 
 With no model named, it only plots the results that are in the folder.
 """
@@ -120,7 +120,9 @@ def sweep(request: Request) -> dict[tuple[str, float], tuple[float, float, float
     weights = F.pad((scores - lse).exp(), (0, padding)).unflatten(3, (-1, BLOCK))
     # Each block's part of each row, from which any choice of blocks is a sum.
     masses = weights.sum(4)
-    parts = torch.einsum("bhrjk,bhjkd->bhrjd", weights, F.pad(value, (0, 0, 0, padding)).unflatten(2, (-1, BLOCK)))
+    parts = torch.einsum(
+        "bhrjk,bhjkd->bhrjd", weights, F.pad(value, (0, 0, 0, padding)).unflatten(2, (-1, BLOCK))
+    )
     stand_ins = (query @ pooled.key.mT + pooled.log_counts[:, :, None] - lse).exp()
     exact, found = parts.sum(3), {}
     for option, budgets in BUDGETS.items():

@@ -43,11 +43,16 @@ def new_masks(workload: Workload, device: torch.device) -> Trial:
 
     ours = [Contender(name, partial(attend, name), name) for name in ("triton", "fp8")]
     description = f"{trial.description}, a new mask of 30% of the blocks, which SDPA is not given"
-    return replace(trial, workload="wan-new-mask", description=description, contenders=[*trial.contenders, *ours])
+    return replace(
+        trial, workload="wan-new-mask", description=description, contenders=[*trial.contenders, *ours]
+    )
 
 
 def trials_on(device: torch.device, wan: Workload = WAN) -> runner.Trials:
-    trials = {"wan": partial(chosen_blocks, wan, ON_WAN, device), "wan-new-mask": partial(new_masks, wan, device)}
+    trials = {
+        "wan": partial(chosen_blocks, wan, ON_WAN, device),
+        "wan-new-mask": partial(new_masks, wan, device),
+    }
     for part in (8, 4, 2):
         length = 2 ** wan.shape[2].bit_length() // part
         shorter = replace(wan, name=f"length-{length}", shape=(*wan.shape[:2], length, wan.shape[3]))

@@ -173,7 +173,9 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
-    parser.add_argument("--provider", metavar="NAME[:OPTIONS]", help="instead of fp8 for wan and flux, and auto for llama")
+    parser.add_argument(
+        "--provider", metavar="NAME[:OPTIONS]", help="instead of fp8 for wan and flux, and auto for llama"
+    )
     parser.add_argument("--depth", type=int, help="fewer layers than the real model has")
     parser.add_argument(
         "--shrink", type=int, choices=[1, 4, 16], default=1, help="divides widths and lengths"

@@ -14,13 +14,17 @@ BLOCK = 128
 
 
 def clustered(batch, heads, kv_heads, q_len, k_len, dim, dtype, device, value_dim=None, seed=0):
-    """Tokens lie round their block's centre, so that blocks differ in weight. Laid out as models have them."""
+    """Tokens lie round their block's centre, so that blocks differ in weight. Laid out as in models."""
     generator = torch.Generator().manual_seed(seed)
 
     def draw(count, length, width):
         centres = torch.randn(batch, length // BLOCK + 1, count, width, generator=generator)
         noise = torch.randn(batch, length, count, width, generator=generator)
-        return (1.2 * centres.repeat_interleave(BLOCK, 1)[:, :length] + 0.7 * noise).to(device, dtype).transpose(1, 2)
+        return (
+            (1.2 * centres.repeat_interleave(BLOCK, 1)[:, :length] + 0.7 * noise)
+            .to(device, dtype)
+            .transpose(1, 2)
+        )
 
     return draw(heads, q_len, dim), draw(kv_heads, k_len, dim), draw(kv_heads, k_len, value_dim or dim)
 
@@ -39,7 +43,7 @@ def run(*arguments, **options):
 
 
 def expected(q, k, v, band, shown, *, top_p=None, density=None, dense_prefix=0, dense_suffix=0):
-    """The output, the log-sum-exp and how many blocks were skipped. `band` is by row and key, `shown` by key."""
+    """The output, log-sum-exp and count of skipped blocks. `band` is by row and key, `shown` by key."""
     (batch, heads, q_len, dim), k_len, dtype = q.shape, k.shape[2], q.dtype
     q, k, v = (x.cpu().double().repeat_interleave(heads // x.shape[1], 1) for x in (q, k, v))
     shown = shown.cpu().expand(batch, heads, 1, k_len)[:, :, 0]
@@ -54,7 +58,7 @@ def expected(q, k, v, band, shown, *, top_p=None, density=None, dense_prefix=0, 
         return span.start < dense_prefix or min(span.stop, length) > length - dense_suffix
 
     for b, h, row in itertools.product(range(batch), range(heads), range(0, q_len, BLOCK)):
-        rows, keys, values, own = slice(row, row + BLOCK), k[b, h].clone(), v[b, h].clone(), shown[b, h]
+        rows, keys, values, own = slice(row, row + BLOCK), k[b, h].clone(), v[b, h].clone(), shown[b, h].clone()
         spans = [slice(start, start + BLOCK) for start in range(0, k_len, BLOCK)]
         spans = [span for span in spans if band[rows, span].any() and own[span].any()]
         masses = {
@@ -72,8 +76,15 @@ def expected(q, k, v, band, shown, *, top_p=None, density=None, dense_prefix=0, 
             spare -= masses[start] if density is None else 1
             if spare <= 0:
                 break
-            keys[span], values[span], skips = mean(keys[span][own[span]]), mean(values[span][own[span]]), skips + 1
-        out[b, h, rows], lse[b, h, rows] = reference.attention(q[b, h, rows], keys, values, keep=band[rows] & own)
+            keys[span], values[span], skips = (
+                mean(keys[span][own[span]]),
+                mean(values[span][own[span]]),
+                skips + 1,
+            )
+            own[span] &= band.all()  # Under a band, it is dropped instead.
+        out[b, h, rows], lse[b, h, rows] = reference.attention(
+            q[b, h, rows], keys, values, keep=band[rows] & own
+        )
     return out, lse, skips
 
 
@@ -95,7 +106,11 @@ CASES = {
     "causal-padded": ((2, 1, 1, 1000, 1000, 64), "causal keys", {"top_p": 0.6}),
     "mask-by-head": ((1, 2, 1, 200, 800, 64), "heads", {"top_p": 0.8}),
     "window": ((1, 1, 1, 900, 900, 20), "window", {"density": 0.6}),
-    "dense-ends": ((1, 1, 1, 900, 900, 64), "none", {"density": 0.1, "dense_prefix": 130, "dense_suffix": 10}),
+    "dense-ends": (
+        (1, 1, 1, 900, 900, 64),
+        "none",
+        {"density": 0.1, "dense_prefix": 130, "dense_suffix": 10},
+    ),
     "one-query": ((1, 2, 1, 1, 700, 64), "none", {"density": 0.5}),
     "wide": ((1, 1, 1, 200, 600, 256), "none", {"density": 0.5}),
 }

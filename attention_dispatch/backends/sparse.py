@@ -1,4 +1,4 @@
-"""Skips the blocks that carry little weight: lossy, for inference. Off the GPU it runs in plain PyTorch."""
+"""Skips the blocks that carry little weight: lossy, for inference. On a CPU it runs in plain PyTorch."""
 
 from typing import Any, Literal
 
@@ -62,7 +62,7 @@ def decline(request: Request, options: Options) -> str | None:
         return f"can't honour {in_words(lacking)}; {fix} provider 'auto'"
     if request.keep is not None and request.keep.shape[2] != 1:
         return "can't honour a mask that differs by query; pass a key mask, or use provider 'auto'"
-    if request.query.is_cuda:
+    if not request.query.is_cpu:
         if options.precision == "fp8" and (8, 0) <= request.capability < (8, 9):
             return "8 bits need an Ada, Hopper or newer GPU; pass precision='exact'"
         return own_kernels.decline(request, (8, 0), "Ampere", DTYPES, "auto")

@@ -45,7 +45,9 @@ class DenseStart:
         if self._removed or total is None or not math.ceil(round(self._share * total, 6)) <= done < total:
             self._stop()
         elif not self._handles:
-            self._handles = [apply_provider(x, self._provider, **self._options) for x in _denoisers(self._pipe)]
+            self._handles = [
+                apply_provider(x, self._provider, **self._options) for x in _denoisers(self._pipe)
+            ]
 
     def _stop(self) -> None:
         while self._handles:
@@ -90,14 +92,14 @@ def _denoisers(pipe: Any) -> list[torch.nn.Module]:
 
 
 def dense_start(pipe: Any, provider: str = "sparse", *, share: float = 0.2, **options: Any) -> DenseStart:
-    """Run the denoiser of a diffusers pipeline on `provider`, after the first `share` of each generation's steps.
+    """Run a diffusers pipeline's denoiser on `provider`, after the first `share` of each run's steps.
 
     Those steps, and the other parts, stay on the provider in force. Other keywords are as for
     `apply_provider`. It replaces the pipeline's earlier dense start, and the result's `remove()` undoes it.
     """
     if not hasattr(type(pipe), "progress_bar") or not _denoisers(pipe):
         raise InvalidArguments(
-            f"dense_start got a {type(pipe).__name__}; pass a diffusers pipeline that has a transformer or a unet"
+            f"dense_start got a {type(pipe).__name__}; pass a diffusers pipeline with a transformer or unet"
         )
     if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= share <= 1:
         raise InvalidArguments(f"share={share!r} is out of range; pass a share of the steps, from 0 to 1")

@@ -42,7 +42,10 @@ def test_with_every_block_kept_it_is_exact(options):
 
 def test_dense_tokens_are_exact_as_queries():
     q, k, v = inputs()
-    out, exact = run(q, k, v, precision="exact", density=0.1, dense_suffix=5)[0], reference.attention(q, k, v)[0]
+    out, exact = (
+        run(q, k, v, precision="exact", density=0.1, dense_suffix=5)[0],
+        reference.attention(q, k, v)[0],
+    )
     assert reference.relative_error(out[:, :, -5:], exact[:, :, -5:]) < 1e-5
     assert reference.relative_error(out[:, :, :768], exact[:, :, :768]) > 1e-3
 

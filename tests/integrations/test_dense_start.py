@@ -21,7 +21,11 @@ def wan():
 
 def ddim():
     """It iterates over its progress bar."""
-    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
+    blocks = {
+        "down_block_types": ["DownBlock2D"],
+        "up_block_types": ["UpBlock2D"],
+        "block_out_channels": [32],
+    }
     unet = diffusers.UNet2DModel(sample_size=4, layers_per_block=1, **blocks)
     return diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler()), {"output_type": "np"}, 1
 

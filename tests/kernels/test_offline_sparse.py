@@ -34,7 +34,9 @@ pytestmark = pytest.mark.slow
     ],
 )
 def test_they_fit_and_no_loop_spills(capability, dim, k_len, masked, sparsity):
-    q, k = (torch.empty(1, heads, length, dim, dtype=torch.bfloat16) for heads, length in ((2, 999), (1, k_len)))
+    q, k = (
+        torch.empty(1, heads, length, dim, dtype=torch.bfloat16) for heads, length in ((2, 999), (1, k_len))
+    )
     problem, keep = Problem(q, k, k, 0.1), torch.ones(1, 1, 1, k_len, dtype=torch.bool) if masked else None
     with offline.gpu(capability) as driver, mock.patch.object(analyse, "launch"):
         means = pool(problem, keep)

@@ -18,7 +18,7 @@ from attention_dispatch.kernels.runtime.program import Program, layouts_of
 from attention_dispatch.kernels.sparse.plain import Call
 from attention_dispatch.kernels.sparse.pool import pool
 from attention_dispatch.kernels.sparse.select import select
-from attention_dispatch.kernels.sparse.sparsity import Sparsity
+from attention_dispatch.kernels.sparse.sparsity import Sparsity, has_stand_ins
 from attention_dispatch.kernels.sparse.stand_ins import add_stand_ins
 from attention_dispatch.request import Prepared, Request
 
@@ -39,7 +39,8 @@ class SparseForward(NamedTuple):
         choice = select(problem, keep, means, self.sparsity)
         results: Any = Forward(self.settings, True).on(family, choice.tiles, query, key, value, *[None] * 4)
         out, lse, _ = results
-        add_stand_ins(problem, means, choice, out, lse)
+        if has_stand_ins(problem.band):
+            add_stand_ins(problem, means, choice, out, lse)
         return out, lse
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.kernels.fp8 import emulated
-from attention_dispatch.kernels.sparse.sparsity import BLOCK, COUNT_SLACK, Sparsity, count_blocks
+from attention_dispatch.kernels.sparse.sparsity import BLOCK, COUNT_SLACK, Sparsity, count_blocks, has_stand_ins
 from attention_dispatch.masks.band import Band
 
 
@@ -27,7 +27,7 @@ class Call(NamedTuple):
 class Pooled(NamedTuple):
     """Each block's means over its visible tokens, in float32, for each query head.
 
-    `log_counts` is the logarithm of their number. It is NaN where a mean is not finite, and both are then zero.
+    `log_counts` is the logarithm of their number. It is NaN where a mean is not finite; both are then 0.
     """
 
     query: Tensor
@@ -53,7 +53,11 @@ def pool(call: Call) -> Pooled:
         for x in (key, value)
     )
     sound = keys.isfinite().all(3, keepdim=True) & values.isfinite().all(3, keepdim=True)
-    means = _in_blocks(query.float()).sum(3) / rows, torch.where(sound, keys, 0), torch.where(sound, values, 0)
+    means = (
+        _in_blocks(query.float()).sum(3) / rows,
+        torch.where(sound, keys, 0),
+        torch.where(sound, values, 0),
+    )
     rounded = (mean.to(query.dtype).float() for mean in means)
     return Pooled(*rounded, torch.where(sound, counts.float().log(), math.nan)[..., 0])  # type: ignore[call-arg]
 
@@ -103,6 +107,7 @@ def _attend(call: Call, pooled: Pooled, blocks: Blocks, qk: str | None) -> tuple
     indices = torch.arange(count_blocks(k_len) * BLOCK, device=device).view(-1, BLOCK)
     hidden = _in_blocks(~shown[..., None])[..., 0]
     kept = blocks.visible & ~blocks.skipped
+    averaged = blocks.skipped & has_stand_ins(call.band)
     whole = kept & _in_band(call)[1] & ~hidden.any(3)[:, :, None]
     hidden = hidden | (indices >= k_len)
     whole_query, whole_key, whole_value = query, key, value
@@ -119,7 +124,7 @@ def _attend(call: Call, pooled: Pooled, blocks: Blocks, qk: str | None) -> tuple
         rows, at = slice(block * BLOCK, min(block * BLOCK + BLOCK, q_len)), (b, h, block)
         q = query[b, h, rows] * call.scale
         full, partial, skipped = (
-            x.nonzero()[:, 0] for x in (whole[at], kept[at] & ~whole[at], blocks.skipped[at])
+            x.nonzero()[:, 0] for x in (whole[at], kept[at] & ~whole[at], averaged[at])
         )
 
         on_edge = q @ key[b, h, partial].flatten(0, 1).T

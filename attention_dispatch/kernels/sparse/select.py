@@ -159,4 +159,6 @@ def _select(
     q_tiles = tl.cdiv(q_len, ROWS)
     for part in tl.static_range(BLOCK // ROWS):
         tile = block * (BLOCK // ROWS) + part
-        tl.store(states + (plane.to(tl.int64) * q_tiles + tile) * k_blocks + keys, state, inside & (tile < q_tiles))
+        tl.store(
+            states + (plane.to(tl.int64) * q_tiles + tile) * k_blocks + keys, state, inside & (tile < q_tiles)
+        )

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from attention_dispatch.kernels.problem import TILE_KEYS
+from attention_dispatch.masks.band import Band
 
 BLOCK = TILE_KEYS  # Of queries too: the rows that share one list of tiles on Hopper.
 # So that a share which comes to a whole number of blocks is not rounded under it.
@@ -21,6 +22,11 @@ class Sparsity(NamedTuple):
         """The first block with no dense token, and the one after the last."""
         end = (length - self.dense_suffix) // BLOCK if self.dense_suffix else count_blocks(length)
         return min(count_blocks(self.dense_prefix), count_blocks(length)), max(end, 0)
+
+
+def has_stand_ins(band: Band) -> bool:
+    """Whether a skipped block counts as its means, or is dropped. They gained a causal model nothing."""
+    return band.is_open
 
 
 def count_blocks(length: int) -> int:

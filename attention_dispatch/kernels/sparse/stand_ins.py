@@ -33,14 +33,24 @@ class Tiling(NamedTuple):
 TILINGS = {64: Tiling(128, 64, 8, 2, 128), 128: Tiling(128, 32, 8, 3, 128), 256: Tiling(64, 32, 8, 1)}
 
 
-def add_stand_ins(problem: Problem, means: Means, choice: Choice, out: torch.Tensor, lse: torch.Tensor) -> None:
+def add_stand_ins(
+    problem: Problem, means: Means, choice: Choice, out: torch.Tensor, lse: torch.Tensor
+) -> None:
     batch, heads, q_len, head_dim = problem.query.shape
     _, pooled_heads, k_blocks, width = means.key.shape
     tiling = TILINGS[padded_width(problem)]
     launch(
         _add_stand_ins,
         (batch * heads * -(-q_len // tiling.rows),),
-        *(view(problem.query), view(means.key), view(means.value), view(out), lse, choice.skipped, choice.ends),
+        *(
+            view(problem.query),
+            view(means.key),
+            view(means.value),
+            view(out),
+            lse,
+            choice.skipped,
+            choice.ends,
+        ),
         *(float(problem.scale), heads, heads // pooled_heads, q_len, k_blocks),
         HEAD_DIM=head_dim,
         VALUE_DIM=out.shape[3],
@@ -96,7 +106,9 @@ def _add_stand_ins(
             k, v = load_rows(keys, start, KEYS, WIDTH, WIDTH), load_rows(values, start, KEYS, WIDTH, WIDTH)
             counts = tl.load(log_counts + start)[None, :] * LOG2_E
             # Adding -inf would not hide a product that has overflowed.
-            scores = tl.where(counts == -INFINITY, -INFINITY, tl.dot(q, tl.trans(k)) * (scale * LOG2_E) + counts)
+            scores = tl.where(
+                counts == -INFINITY, -INFINITY, tl.dot(q, tl.trans(k)) * (scale * LOG2_E) + counts
+            )
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             row_scale, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
             row_max, row_sum = new_max, row_sum * row_scale + tl.sum(weights, 1)

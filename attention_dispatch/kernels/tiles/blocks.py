@@ -47,7 +47,7 @@ def from_blocks(mask: Mask, cells: Cells, q_len: int, k_len: int, device: torch.
     def blocks_of_cells(length: int, tile: int, cell: int, block: int, count: int) -> Tensor:
         # Past the length the last block repeats, which changes no tile's state.
         starts = torch.arange(0, (length + tile - 1) // tile * tile, cell, device=device)
-        return (starts // block).clamp(max=torch.sym_min((length - 1) // block, count - 1))
+        return (starts // block).clamp(max=(length - 1) // block).clamp(max=count - 1)
 
     rows = blocks_of_cells(q_len, TILE_ROWS, cells.rows, mask.block_rows, blocks.shape[2])
     keys = blocks_of_cells(k_len, TILE_KEYS, cells.keys, mask.block_keys, blocks.shape[3])
@@ -62,7 +62,9 @@ def from_blocks(mask: Mask, cells: Cells, q_len: int, k_len: int, device: torch.
     down, across, patterns = TILE_ROWS // cells.rows, TILE_KEYS // cells.keys, 2**cells.to_a_tile
     by_tile = kept.unflatten(3, (-1, across)).unflatten(2, (-1, down))
     slots = (by_tile << count_to(down * across).view(down, 1, across)).sum((3, 5), dtype=torch.int32)
-    states = torch.where(slots == patterns - 1, FULL, slots << SLOT_SHIFT | MASKED).masked_fill(slots == 0, EMPTY)
+    states = torch.where(slots == patterns - 1, FULL, slots << SLOT_SHIFT | MASKED).masked_fill(
+        slots == 0, EMPTY
+    )
     cell_of = count_to(TILE_ROWS)[:, None] // cells.rows * across + count_to(TILE_KEYS) // cells.keys
     seen = count_to(patterns)[:, None, None] >> cell_of & 1
     return TileMask(states, (seen.unflatten(2, (-1, 32)) << count_to(32)).sum(3, dtype=torch.int32))

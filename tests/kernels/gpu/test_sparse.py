@@ -1,4 +1,4 @@
-"""`sparse` and block masks at a video's length, in CUDA graphs and compiled. The small cases are interpreted."""
+"""`sparse` and block masks at a video's length, in CUDA graphs and compiled."""
 
 import contextlib
 
@@ -33,7 +33,9 @@ def inputs(length, seed=0, heads=2):
 
 @pytest.mark.parametrize("precision", ["exact", "fp8"])
 def test_a_long_call_matches_float64(precision):
-    sparse_checks.check(((1, 2, 1, 1100, 9000, 128), "keys", {"top_p": 0.9}), precision, torch.bfloat16, "cuda")
+    sparse_checks.check(
+        ((1, 2, 1, 1100, 9000, 128), "keys", {"top_p": 0.9}), precision, torch.bfloat16, "cuda"
+    )
 
 
 @pytest.mark.parametrize("precision", ["exact", "fp8"])
@@ -41,7 +43,9 @@ def test_a_videos_length_matches_the_twin(precision):
     q, k, v = inputs(32760, heads=1)
     out, _ = run(q, k, v, density=0.15, precision=precision)
     twin, _ = plain.attend(plain.Call(q, k, v, None, 128**-0.5, OPEN), Sparsity(None, 0.15), None)
-    assert reference.relative_error(out, twin) < (2 * EPS if precision == "exact" else provider_checks.FP8_ERROR)
+    assert reference.relative_error(out, twin) < (
+        2 * EPS if precision == "exact" else provider_checks.FP8_ERROR
+    )
     assert reference.relative_error(twin[:, :, :999], reference.attention(q[:, :, :999], k, v)[0]) > 4 * EPS
 
 

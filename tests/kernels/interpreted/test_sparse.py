@@ -53,7 +53,10 @@ def test_the_choice_is_the_twins_over_many_blocks(band, sparsity, device):
     call, problem = plain.Call(q, k, v, None, 0.25, band), Problem(q, k, v, 0.25, band)
     pooled = plain.pool(call)
     means = Means._make(
-        [*(torch.nn.functional.pad(x, (0, 48)).to(q.dtype).contiguous() for x in pooled[:3]), pooled[3].contiguous()]
+        [
+            *(torch.nn.functional.pad(x, (0, 48)).to(q.dtype).contiguous() for x in pooled[:3]),
+            pooled[3].contiguous(),
+        ]
     )
     skipped = plain.select(call, pooled, sparsity).skipped
     assert bool(skipped.any()) == (sparsity.top_p != 1) and not skipped[..., [2, 39]].any()
