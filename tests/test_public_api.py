@@ -22,14 +22,14 @@ SIGNATURES = {
     "attention_provider": "(provider, *, fallback=None, checks=None, **options)",
     "set_default_provider": "(provider, *, fallback=None, checks=None, **options)",
     "apply_provider": "(module, provider, *, fallback=None, checks=None, **options)",
-    "install": "()",
+    "install": "(replace=None)",
     "uninstall": "()",
     "bind": "(fn)",
     "record": "()",
     "available_providers": "()",
     "register_provider": "(name, adapter, *, replace=False)",
-    "linear_attention": "(query, key, value, *, log_decay=None, beta=None, scale=None, initial_state=None, "
-    "return_state=False, cu_seqlens=None, provider=None)",
+    "linear_attention": "(query, key, value, *, log_decay=None, beta=None, low_rank=None, bonus=None, "
+    "scale=None, initial_state=None, return_state=False, cu_seqlens=None, provider=None)",
     "tune": "(path=None, *, max_error=0.0, providers=None)",
     "audit": "(model, provider='fp8', *, max_error=0.05, **options)",
     "masks.causal": "(align='top_left')",
@@ -37,6 +37,8 @@ SIGNATURES = {
     "masks.key_padding": "(keep)",
     "masks.documents": "(ids, key_ids=None)",
     "masks.packed": "(cu_seqlens, key_cu_seqlens=None)",
+    "masks.sequences": "(cu_seqlens=None, key_cu_seqlens=None, *, lengths=None, key_lengths=None, "
+    "key_starts=None, window=(None, None), align='top_left')",
     "masks.prefix_lm": "(lengths)",
     "masks.block_sparse": "(blocks, block_size)",
     "masks.Mask.to_dense": "(self, q_len, k_len, *, device=None)",
