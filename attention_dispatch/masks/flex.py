@@ -36,6 +36,13 @@ class FlexBlocks(Mask):
     def tensors(self) -> list[Tensor]:
         return self.lists
 
+    @property
+    def keeps_whole_blocks(self) -> bool:
+        """Whether it has flex's default `mask_mod`, which keeps everything."""
+        from torch.nn.attention.flex_attention import noop_mask  # Late: only a `BlockMask` needs flex.
+
+        return self.mask_mod is noop_mask
+
     def trace_on(self, device: torch.device) -> Trace | None:
         return self._trace if self._trace is not None and self._trace.device in (None, device) else None
 

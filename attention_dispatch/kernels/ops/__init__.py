@@ -80,7 +80,9 @@ def gradients(request: Request, merged: tuple[Any, ...]) -> tuple[Tensor, ...] |
     settings = _settings(request, tile_shape(keep, bias, request.q_len, request.k_len), None, -1.0)
     try:
         with torch.cuda.device_of(out):
-            structure = None if mask is None else tiles_of(mask, query, request.k_len)
+            structure = (
+                None if mask is None else tiles_of(mask, query, request.k_len, keep is None and bias is None)
+            )
             work = Backward(settings, False, False, is_deterministic())
             grads: Any = programs.run(work, (*operands, *results), structure)
     except KernelFailure:

@@ -93,7 +93,7 @@ class Plan:
         if structure is not None and self.locate is not None:
             tiles = SequenceTiles(*self.locate(query, *self._inputs_of(structure, query.device)))
         elif structure is not None:
-            tiles = tiles_of(structure, query, key.shape[2])
+            tiles = tiles_of(structure, query, key.shape[2], keep is None and bias is None)
         if self.trains:
             found = _apply(query, key, value, bias, sinks, (seed, keep, tiles, self))
             return found if self.returns_lse else (found, None)

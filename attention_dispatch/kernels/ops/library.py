@@ -17,6 +17,7 @@ from attention_dispatch.kernels.problem import SequenceTiles, Structure
 from attention_dispatch.kernels.regimes import compact
 from attention_dispatch.kernels.tiles import plain as plain_tiles
 from attention_dispatch.kernels.tiles.analyse import from_dense
+from attention_dispatch.kernels.tiles.blocks import cells_of, from_blocks
 from attention_dispatch.kernels.tiles.sequences import Geometry, allocate, from_sequences
 from attention_dispatch.kernels.tiles.storage import budget_for, empty_flat, tile_shape, unflattened
 from attention_dispatch.kernels.tiles.structured import from_rule
@@ -38,7 +39,7 @@ _RESULTS = "Tensor out, Tensor lse, Tensor? grad_out, Tensor? grad_lse, bool bia
 class Call(NamedTuple):
     """The arguments in `_CALL`. The op analyses the rule: a trace can't tell how many bits it needs.
 
-    A rule with tensors but no terms holds `SequenceTiles`, in which a vector stands for None.
+    A rule with tensors but no terms holds `SequenceTiles`, in which a vector stands for None. So do blocks'.
     """
 
     operands: Operands
@@ -91,6 +92,9 @@ def attend(
         slopes, *vectors = structure.inputs_on(query.device)
         inputs = query.detach(), slopes if has_alibi else None, *vectors
         rule: Rule | None = Rule([], torch.ops.attention_dispatch.sequence_tiles(*inputs, *geometry))
+    elif structure is not None and (cells := cells_of(structure, keep is None and bias is None)) is not None:
+        states, bits = from_blocks(structure, cells, q_len, k_len, query.device)
+        rule = Rule([], _without_none(SequenceTiles(states, bits, None, None), states))
     else:
         rule = None if structure is None else rule_of(structure, q_len, k_len, query.device)
     if structure is not None and rule is None:  # An op can't take a Python function, such as a mask_mod.
