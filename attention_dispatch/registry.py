@@ -32,6 +32,7 @@ class AttentionProvider(str, Enum):
     TRITON = "triton"
     FP8 = "fp8"
     FP8_EMULATED = "fp8_emulated"
+    SPARSE = "sparse"
     FLASH = "flash"
     FLASH_VARLEN = "flash_varlen"
     FLASH_3 = "flash_3"

@@ -202,7 +202,7 @@ class Adapter(Protocol[Asked, Answered]):
 
 
 # The reason for which a call moves on with no warning, whatever `fallback` is.
-DEFERRED = "the query is shorter than min_seq"
+DEFERRED = "the call is shorter than min_seq"
 
 _new, _set = object.__new__, object.__setattr__
 

@@ -58,7 +58,12 @@ def expected(q, k, v, band, shown, *, top_p=None, density=None, dense_prefix=0, 
         return span.start < dense_prefix or min(span.stop, length) > length - dense_suffix
 
     for b, h, row in itertools.product(range(batch), range(heads), range(0, q_len, BLOCK)):
-        rows, keys, values, own = slice(row, row + BLOCK), k[b, h].clone(), v[b, h].clone(), shown[b, h].clone()
+        rows, keys, values, own = (
+            slice(row, row + BLOCK),
+            k[b, h].clone(),
+            v[b, h].clone(),
+            shown[b, h].clone(),
+        )
         spans = [slice(start, start + BLOCK) for start in range(0, k_len, BLOCK)]
         spans = [span for span in spans if band[rows, span].any() and own[span].any()]
         masses = {

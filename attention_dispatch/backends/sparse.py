@@ -105,7 +105,7 @@ def _qk(options: Options) -> str | None:
 def _has_kernels(query: Tensor) -> bool:
     if query.is_cuda:
         return True
-    return own_kernels._INTERPRETED and query.dtype in DTYPES and query.shape[3] <= own_kernels.MAX_DIM
+    return own_kernels.INTERPRETED and query.dtype in DTYPES and query.shape[3] <= own_kernels.MAX_DIM
 
 
 # An op, so that a trace holds neither the kernels' program nor the twin's loops. Exported programs name it.

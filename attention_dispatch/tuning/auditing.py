@@ -36,6 +36,13 @@ class Audit:
         return {name: max(layer.errors) for name, layer in self._layers.items() if layer.errors}
 
     @property
+    def skipped(self) -> dict[str, float]:
+        """The mean share of blocks that each layer skipped, under a provider that skips any."""
+        return {
+            name: statistics.fmean(layer.skipped) for name, layer in self._layers.items() if layer.skipped
+        }
+
+    @property
     def keep_exact(self) -> list[str]:
         """The layers over `max_error`, worst first."""
         errors = self.errors
@@ -53,7 +60,13 @@ class Audit:
 
     def __str__(self) -> str:
         rows = [layer.row(name, self._max_error) for name, layer in self._layers.items()]
-        listing = table(("layer", "calls", "mean error", "worst error", "note"), rows)
+        header: tuple[str, ...] = "layer", "calls", "mean error", "worst error", "note"
+        if shares := self.skipped:
+            cells = ["skipped", *(f"{shares[name]:.0%}" if name in shares else "-" for name in self._layers)]
+            header, *rows = [
+                (*row[:-1], cell, row[-1]) for row, cell in zip([header, *rows], cells, strict=True)
+            ]
+        listing = table(header, rows)
         if not self.errors:
             return f"{listing}\n\n{self._chain.provider!r} served no call, so no error was measured."
         over = f"{len(self.keep_exact)} of {len(self.errors)} layers are over {self._max_error:g}"
@@ -66,6 +79,8 @@ class Audit:
             reason = "the chain went on to 'auto'" if step.name == "auto" else decline(step, request)
             if reason is None:
                 layer.errors.append(Sample(request, False).without_dropout(False).error(step))
+                if share_skipped := getattr(step.adapter, "share_skipped", None):
+                    layer.skipped.append(share_skipped(request, step.options))
                 return
             layer.declined = layer.declined or f"{step.name} declines: {reason}"
 
@@ -74,6 +89,7 @@ class Audit:
 class _Layer:
     calls: int = 0
     errors: list[float] = field(default_factory=list)
+    skipped: list[float] = field(default_factory=list)
     declined: str = ""
 
     def row(self, name: str, max_error: float) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ MAX_DIM = 256  # Twice that in 16 bits, on the exact kernels.
 INSTALL = "pip install triton"
 
 # Triton's interpreter runs the portable kernels on CPU tensors.
-_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def version() -> str:
@@ -34,7 +34,7 @@ def decline(
     widest: int = MAX_DIM,
 ) -> str | None:
     query = request.query
-    if request.capability < least and not (_INTERPRETED and query.is_cpu):
+    if request.capability < least and not (INTERPRETED and query.is_cpu):
         where = "an older or non-NVIDIA GPU" if query.is_cuda else query.device.type
         return f"query is on {where}; use an NVIDIA {gpus} or newer GPU, or provider {instead!r}"
     if query.dtype not in dtypes:

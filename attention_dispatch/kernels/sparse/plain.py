@@ -9,7 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.kernels.fp8 import emulated
-from attention_dispatch.kernels.sparse.sparsity import BLOCK, COUNT_SLACK, Sparsity, count_blocks, has_stand_ins
+from attention_dispatch.kernels.sparse.sparsity import (
+    BLOCK,
+    COUNT_SLACK,
+    Sparsity,
+    count_blocks,
+    has_stand_ins,
+)
 from attention_dispatch.masks.band import Band
 
 
@@ -123,9 +129,7 @@ def _attend(call: Call, pooled: Pooled, blocks: Blocks, qk: str | None) -> tuple
     for b, h, block in itertools.product(range(batch), range(heads), range(count_blocks(q_len))):
         rows, at = slice(block * BLOCK, min(block * BLOCK + BLOCK, q_len)), (b, h, block)
         q = query[b, h, rows] * call.scale
-        full, partial, skipped = (
-            x.nonzero()[:, 0] for x in (whole[at], kept[at] & ~whole[at], averaged[at])
-        )
+        full, partial, skipped = (x.nonzero()[:, 0] for x in (whole[at], kept[at] & ~whole[at], averaged[at]))
 
         on_edge = q @ key[b, h, partial].flatten(0, 1).T
         in_band = call.band.keeps(torch.arange(q_len, device=device)[rows, None], indices[partial].flatten())
