@@ -52,7 +52,9 @@ def _widest(request: Request) -> int:
 
 
 def _is_wide(request: Request) -> bool:
-    return request.dtype in HALF and CUDNN_WIDEST < _widest(request) <= 512
+    if request.dtype not in HALF or not CUDNN_WIDEST < _widest(request) <= 512:
+        return False
+    return trains(request) or _is_dynamic(request) or request.q_len <= FEW_QUERIES or request.k_len > 128
 
 
 def _is_many_tiny(request: Request) -> bool:
@@ -72,10 +74,12 @@ def _is_faster_on_cudnn(request: Request) -> bool:
         return False
     if widest > 128:
         if trains(request):
-            return k_len > SHORT
+            return k_len > SHORT and request.value_dim <= 128
         return k_len < 1024 or (request.head_dim, request.value_dim) not in ((192, 128), (256, 256))
     work = request.query.numel() * k_len
     if trains(request) or not request.band.is_open or k_len <= 64 or work < HOST_BOUND_WORK:
+        return False
+    if widest <= 64 and min(request.q_len, k_len) >= 1280:
         return False
     return k_len < 512 if widest > 96 else work < 4 * LONG_WORK
 
@@ -169,7 +173,7 @@ _BEYOND_CUDNN = Row(
 HOPPER = (
     _MASKED,
     Row(
-        "has 16-bit heads over 256, up to 512",
+        "has 16-bit heads over 256, up to 512, and is not a forward of many queries on up to 128 keys",
         _is_wide,
         ("triton", "native"),
         "SDPA has no fast kernel for them",

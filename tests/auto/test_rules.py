@@ -45,12 +45,7 @@ def chosen(*sizes, **call):
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("sizes", [(1, 4096), (4, 4096), (128, 128), (704, 704), (32768, 512), (4096, 4096)])
 def test_on_hopper_eager_calls_reach_cudnn_only_where_we_have_no_good_kernel(sizes, dim, grad):
-    expected = "triton"
-    if dim == 256 and sizes == (4096, 4096) and grad:
-        expected = "native_cudnn"
-    if dim == 64 and sizes == (4096, 4096) and not grad:
-        expected = "native"
-    assert chosen(*sizes, dim=dim, grad=grad) == expected
+    assert chosen(*sizes, dim=dim, grad=grad) == "triton"
     assert chosen(4096, 4096, dim=192) == "native"
 
 
@@ -61,7 +56,8 @@ def test_on_hopper_a_batch_goes_to_cudnn_where_that_is_faster():
     for ours in ({"grad": True}, {"is_causal": True}, {"masked": True}):
         assert chosen(197, 197, batch=64, dim=64, **ours) == "triton"
     assert chosen(1, 1500, batch=8, dim=64) == chosen(1024, 1024, batch=8) == "triton"
-    assert chosen(4096, 4096, batch=4, dim=64) == chosen(128, 128, dim=512) == "triton"
+    assert chosen(4096, 4096, batch=4, dim=64) == chosen(129, 129, dim=512) == "triton"
+    assert chosen(128, 128, dim=512) == "native" and chosen(128, 128, dim=512, grad=True) == "triton"
 
 
 @pytest.mark.parametrize("generation", [80, 89, 100])
@@ -113,7 +109,7 @@ def test_a_score_mod_goes_to_flex_on_a_gpu_only():
 def test_switching_off_one_of_torchs_kernels_removes_only_that_kernel():
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         assert chosen(4096, 4096) == chosen(704, 704, masked=True) == "triton"
-        assert chosen(4096, 4096, dim=256, grad=True) == "native"
+        assert chosen(4096, 4096, dim=192) == "native"
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         assert chosen(4096, 4096) == chosen(704, 704, dtype=torch.float32) == "triton"
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):

@@ -14,8 +14,9 @@ CONFIGS = {
     256: Config(256, 2, 1, 1, min_saving=5, overlap=False, stages_in_query=True),
     512: Config(256, 2, 6, 0, min_saving=3, overlap=False, stages_in_query=True, part_width=64),
 }
-# A third warpgroup gains 14% on long rows. Under a mask its taller blocks lose up to 25%.
-_UNMASKED_64 = CONFIGS[64]._replace(groups=3, query_in_registers=False)
+# Three warpgroups hide each other's softmax, and gain a fifth on long rows. Under a mask their taller blocks
+# lose up to 25%.
+_UNMASKED_64 = CONFIGS[64]._replace(groups=3, overlap=False)
 # Heads of 192 with values of 128, as in MLA.
 _NARROW_VALUES = Config(
     128, 2, 2, 2, min_saving=7, overlap=True, stages_in_query=True, part_width=64, key_parts=3

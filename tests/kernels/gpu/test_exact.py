@@ -102,7 +102,14 @@ def test_the_forward_on_keys_in_parts(dim, value_dim, form):
 
 @pytest.mark.parametrize("form", ["bands", "keep"])
 @pytest.mark.parametrize(
-    "dim, value_dim, dtype", [(256, 256, BF16), (192, 128, torch.float16), (512, 512, BF16), (264, 328, BF16)]
+    "dim, value_dim, dtype",
+    [
+        (256, 256, BF16),
+        (192, 128, torch.float16),
+        (160, 192, torch.float16),
+        (512, 512, BF16),
+        (264, 328, BF16),
+    ],
 )
 def test_the_backward_of_wide_heads(dim, value_dim, dtype, form):
     for q_len, k_len in (700, 700), (130, 901), (901, 300), (1, 333):
@@ -122,6 +129,14 @@ def test_the_backward_of_wide_heads(dim, value_dim, dtype, form):
         by_head = packed_keep(901)[:q_len, :k_len] & (torch.rand(1, 4, 1, k_len, device="cuda") < 0.9)
         for keep in by_head, by_head[:, :1], torch.rand(2, 1, 1, k_len, device="cuda") < 0.7:
             check("triton", *qkv, keep, keep=keep, lse=True)
+
+
+@pytest.mark.parametrize("batch, length", [(1, 300), (4, 1100), (10, 1300)])
+def test_a_wide_group_of_heads_is_cut_into_shares_while_the_gpu_has_room(batch, length):
+    qkv = inputs(batch, 6, length, length, 256, BF16, "cuda", kv_heads=1)
+    keep = torch.rand(1, 6, 1, length, device="cuda") < 0.7
+    check("triton", *qkv, causal=True, lse=True)
+    check("triton", *qkv, keep, keep=keep, lse=True)
 
 
 @pytest.mark.parametrize("dim, k_len", [(64, 520), (64, 517), (80, 520), (256, 520)])

@@ -45,7 +45,9 @@ def decline(problem: Problem, *, bias_grad: bool = False, deterministic: bool = 
     if problem.keep is not None or (problem.has_raw_mask and tiling.is_short(problem)):
         return "it takes a bool mask only as tiles, and any mask on short rows"
     if problem.widest > 128:
-        return None
+        return (
+            "the portable kernels are faster on narrow values" if tiling.has_narrow_values(problem) else None
+        )
     if deterministic:
         return "it has no fixed order of sums"
     if problem.key.shape[2] <= TILE_KEYS and tiling.is_short(problem):
@@ -58,9 +60,11 @@ def decline(problem: Problem, *, bias_grad: bool = False, deterministic: bool = 
 
 
 def _bias_tiles(problem: Problem) -> TmaDescriptor | None:
-    """Small heads leave shared memory to prefetch a bias into, where its layout allows."""
+    """For prefetching. Over head size 64 that costs a stage, which only a bias in every tile repays."""
     bias = None if problem.bias is None else compact(problem.bias)
-    if bias is None or bias.itemsize != 2 or problem.widest > 64 or not is_aligned_matrix(bias):
+    if bias is None or bias.itemsize != 2 or not is_aligned_matrix(bias):
+        return None
+    if problem.widest > 64 and problem.tiles is not None:
         return None
     return TmaDescriptor(bias, (1, 1, TILE_ROWS, TILE_KEYS))
 
@@ -88,7 +92,7 @@ def backward(
         batch * kv_heads,
         k_tiles,
         q_tiles * heads // kv_heads,
-        tiles is None and problem.band.is_open,
+        problem.unmasked,
         programs,
     )
 

@@ -33,7 +33,6 @@ from attention_dispatch.kernels.hopper.backward.layout import (
     KEYS,
     ROWS,
     SPILL_TILES,
-    STAGES,
     STEP_FREE,
     Exchange,
     Item,
@@ -126,6 +125,7 @@ def consume(
     UNIT: gl.constexpr,
 ) -> None:
     WIDTH: gl.constexpr = item.key.shape[4]
+    STAGES: gl.constexpr = steps.ready.shape[0]
     DTYPE: gl.constexpr = item.key.dtype
     SUMS: gl.constexpr = accumulator_layout(WIDTH, 16)
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
@@ -185,7 +185,7 @@ def consume(
             grad_key, grad_value = warpgroup_mma_wait(0, deps=[new_key, new_value])
             arrive(STEP_FREE + stage, 288, True)
             last_place = note[2]
-            stage, phase = advance(stage, phase)
+            stage, phase = advance(steps, stage, phase)
 
         batch, kv_head, spill, _ = read_note(item.notes.index(1))
         grad_query = _start_grad_query(exchange, count - 1, matrix(item.key, stage >> 2), GROUP)

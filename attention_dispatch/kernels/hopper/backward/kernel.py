@@ -8,7 +8,6 @@ from attention_dispatch.kernels.hopper.backward.consumer import Results, consume
 from attention_dispatch.kernels.hopper.backward.layout import (
     KEYS,
     ROWS,
-    STAGES,
     Exchange,
     Item,
     Order,
@@ -56,6 +55,7 @@ def attention_backward(
     UNIT: gl.constexpr,
 ) -> None:
     WIDTH: gl.constexpr = q_desc.block_shape[3]
+    STAGES: gl.constexpr = 2 if WIDTH > 64 and bias_desc is not None else 3
     kv_heads = k_desc.shape[1]
     shape = Shape(kv_heads, q_desc.shape[1] // kv_heads, q_desc.shape[2], k_desc.shape[2], lower, upper)
     rules = Rules(

@@ -17,7 +17,6 @@ from attention_dispatch.kernels.runtime.signature import Int32
 ROWS = gl.constexpr(problem.TILE_ROWS)
 KEYS = gl.constexpr(problem.TILE_KEYS)
 HALF = gl.constexpr(problem.TILE_KEYS // 2)
-STAGES = gl.constexpr(3)
 SUM_COLUMNS = gl.constexpr(32)  # The float32 sums are a matrix of 128-byte rows, for TMA.
 SPILL_TILES = gl.constexpr(4)  # A shared item sums two halves of dK, then two of dV.
 
@@ -59,7 +58,7 @@ class Item(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """A pipeline of `STAGES` steps."""
+    """A pipeline of steps."""
 
     query: gl.shared_memory_descriptor
     grad_out: gl.shared_memory_descriptor
@@ -110,8 +109,8 @@ def read_note(note: gl.shared_memory_descriptor) -> gl.tuple:
 
 
 @gluon.jit
-def advance(stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
-    wraps = stage == STAGES - 1
+def advance(steps: Steps, stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
+    wraps = stage == steps.ready.shape[0] - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
 

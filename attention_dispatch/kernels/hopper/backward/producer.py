@@ -11,7 +11,6 @@ from attention_dispatch.kernels.hopper.backward.layout import (
     ITEM_FREE,
     KEYS,
     ROWS,
-    STAGES,
     STEP_FREE,
     Item,
     Order,
@@ -114,6 +113,7 @@ def _send_work(
     stage: gl.tensor,
 ) -> gl.tensor:
     """Sends the steps of one item from the fraction `begin / shares` up to `end / shares`."""
+    STAGES: gl.constexpr = steps.ready.shape[0]
     lane, tile, rank = locate(index, gl.cdiv(shape.k_len, KEYS), order.lanes, order.section)
     batch, kv_head, key = lane // shape.kv_heads, lane % shape.kv_heads, tile * KEYS
     # Programs share rows in L2 if they reach them together. Causal items all hold the last rows, so those
@@ -148,7 +148,7 @@ def _send_work(
             head = kv_head * shape.group + member + step % together
             at = gl.where(rising, step // together, count - 1 - step // together)
             if lists is None:
-                row_tile, state = first + at, 0 if sources.bias is None else BIASED
+                row_tile, state = first + at, BIASED
             else:
                 entry = lists.entries + (own_list.to(gl.int64) * lists.capacity + at) * 2
                 row_tile, state = gl.load(entry), gl.load(entry + 1)

@@ -75,7 +75,8 @@ def weights_of(
 
     keys = gl.expand_dims(gl.arange(0, HALF, gl.SliceLayout(1 - KEY_AXIS, LAYOUT)), 1 - KEY_AXIS)
     rows = gl.expand_dims(gl.arange(0, ROWS, gl.SliceLayout(KEY_AXIS, LAYOUT)), KEY_AXIS)
-    if rules.bias is not None and (rules.bits is None or state & BIASED != 0):
+    # With no tiles, every state is BIASED. The branch stays, since straight code spills.
+    if rules.bias is not None and state & BIASED != 0:
         if bias_tile is None:
             bias = _load_bias(rules, batch, head_and_edge >> 1, row + rows, key + keys).to(gl.float32)
         else:

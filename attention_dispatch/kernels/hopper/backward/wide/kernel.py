@@ -76,10 +76,10 @@ def _produce(
     for index in range(shared.own.shape[0]):
         first, slot = own.first + index // PARTS * ROWS, index % PARTS
         if slot < CONFIG.head_parts:
-            at = (own.batch, own.head, first, _head_column(own, slot, CONFIG))
+            at = (own.batch, own.source_head, first, _head_column(own, slot, CONFIG))
             tma_load(owned.head, at, ready, shared.own.index(index))
         else:
-            at = (own.batch, own.head, first, (slot - CONFIG.head_parts) * CONFIG.part_width)
+            at = (own.batch, own.source_head, first, (slot - CONFIG.head_parts) * CONFIG.part_width)
             tma_load(owned.value, at, ready, shared.own.index(index))
 
     filled = 0
@@ -220,6 +220,7 @@ def wide_gradient(
     shape: Shape,
     lanes: gl.int32,
     section: gl.int32,
+    shares: gl.int32,
     lists: Lists,
     scale: gl.tensor,
     softcap: gl.tensor,
@@ -235,7 +236,7 @@ def wide_gradient(
     owned, streamed = Side(own_head, own_value), Side(streamed_head, streamed_value)
     stream = make_pipeline(streamed_head, CONFIG.stages, CONFIG.groups, _FREE)
     shared = Shared(buffers_for(own_head, CONFIG.groups * PARTS), barriers(1, 1), stream)
-    own = own_block(shape, lanes, section, CONFIG)
+    own = own_block(shape, lanes, section, shares, CONFIG)
     fence_async_shared()
     follow_previous_kernel()
     if CONFIG.groups == 2:

@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attention_dispatch.kernels.hopper.backward.layout import KEYS, ROWS, Shape, locate
+from attention_dispatch.kernels.hopper.scores import BIASED
 from attention_dispatch.kernels.hopper.tile_scheduler import Lists
 
 
@@ -29,10 +30,14 @@ class Config(NamedTuple):
 
 
 class Own(NamedTuple):
-    """`first` is a row or a key, and `first_part` is that of the gradient's columns."""
+    """`first` is a row or a key, and `first_part` is that of the gradient's columns.
+
+    Where a group of heads is cut into shares, each counts as a key head, and reads `source_head`.
+    """
 
     batch: gl.tensor
     head: gl.tensor
+    source_head: gl.tensor
     first: gl.tensor
     first_part: gl.tensor
 
@@ -50,14 +55,17 @@ class Walk(NamedTuple):
 
 
 @gluon.jit
-def own_block(shape: Shape, lanes: gl.tensor, section: gl.tensor, CONFIG: gl.constexpr) -> Own:
+def own_block(
+    shape: Shape, lanes: gl.tensor, section: gl.tensor, shares: gl.tensor, CONFIG: gl.constexpr
+) -> Own:
     """Under a causal mask the longest come first."""
-    SHARERS: gl.constexpr = -(-CONFIG.dim // (CONFIG.held_parts * CONFIG.part_width))
+    STRIPS: gl.constexpr = -(-CONFIG.dim // (CONFIG.held_parts * CONFIG.part_width))
     blocks = gl.num_programs(0) // lanes
     lane, block, _ = locate(gl.program_id(0), blocks, lanes, section)
     heads = shape.kv_heads if CONFIG.keyed else shape.kv_heads * shape.group
     first = (block if CONFIG.keyed else blocks - 1 - block) * (CONFIG.groups * ROWS)
-    return Own(lane // SHARERS // heads, lane // SHARERS % heads, first, lane % SHARERS * CONFIG.held_parts)
+    batch, head = lane // STRIPS // heads, lane // STRIPS % heads
+    return Own(batch, head, head // shares, first, lane % STRIPS * CONFIG.held_parts)
 
 
 @gluon.jit
@@ -99,7 +107,7 @@ def stop_at(walk: Walk, step: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constex
     head = walk.head + step % walk.heads
     at = (walk.count - 1 - step) // walk.heads if CONFIG.keyed else step
     if not walk.origin.dtype.is_ptr():
-        return head, (walk.origin + at) * ROWS, gl.to_tensor(0)
+        return head, (walk.origin + at) * ROWS, gl.to_tensor(BIASED)
     elif CONFIG.keyed:
         return head, gl.load(walk.origin + 2 * at) * ROWS, gl.load(walk.origin + 2 * at + 1)
     else:
