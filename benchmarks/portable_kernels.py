@@ -63,8 +63,6 @@ CASES = {
     "float32-short": Case((8, 12, 256, 64), torch.float32),
     "float32-padded": Case((8, 12, 1024, 64), torch.float32, padded=True),
     "float32-128": Case((1, 16, 2048, 128), torch.float32),
-    "causal-256": Case((2, 8, 4096, 256), causal=True),
-    "padded-256": Case((4, 8, 2048, 256), padded=True),
 }
 
 
