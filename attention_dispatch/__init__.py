@@ -14,6 +14,7 @@ from attention_dispatch.errors import (
     UnknownProvider,
     UnsupportedCall,
 )
+from attention_dispatch.integrations.dense_start import dense_start
 from attention_dispatch.integrations.patching import install, uninstall
 from attention_dispatch.linear.dispatch import linear_attention
 from attention_dispatch.registry import AttentionProvider, available_providers, register_provider
@@ -40,6 +41,7 @@ __all__ = [
     "audit",
     "available_providers",
     "bind",
+    "dense_start",
     "explain",
     "install",
     "linear_attention",

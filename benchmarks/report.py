@@ -146,6 +146,25 @@ def dinov2_table(paths: list[Path]) -> str:
     return markdown(header, [row])
 
 
+def sparse_table(paths: list[Path]) -> str:
+    def effect(run: Any) -> str:
+        if "perplexity" in run:
+            return f"Perplexity {run['perplexity'] / run['exact_perplexity'] - 1:+.1%}"
+        if "patch_cosine" in run:
+            return f"Patch cosine {run['patch_cosine']:.4f}; worst photo {min(run['by_photo']):.4f}"
+        return f"Error of the predicted noise {run['error']:.2g}"
+
+    rows = [
+        [
+            *(model["workload"], str(run["top_p"]), f"{run['skipped']:.1%}"),
+            *(f"{min(run['skipped_by_layer']):.0%} to {max(run['skipped_by_layer']):.0%}", effect(run)),
+        ]
+        for model in map(load, paths)
+        for run in model["runs"]
+    ]
+    return markdown(["Model", "`top_p`", "Blocks skipped", "By layer", "Against exact attention"], rows)
+
+
 def models_table(paths: list[Path]) -> str:
     rows = []
     for model in map(load, paths):
@@ -290,6 +309,7 @@ TABLES: dict[str, Callable[[list[Path]], str]] = {
     "overhead": overhead_table,
     "ranks": ranks_table,
     "scaling": scaling_table,
+    "sparse": sparse_table,
     "training": training_table,
     "tuning": tuning_table,
     "verify": verify_table,

@@ -34,7 +34,7 @@ PACKAGES = {
     "transformer_engine": ["transformer-engine"],
     "sage": ["sageattention"],
     "fla": ["fla-core"],
-    "triton|fp8$": ["triton"],
+    "triton|fp8$|sparse": ["triton"],
     "": ["torch"],
 }
 RULES = {

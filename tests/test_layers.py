@@ -31,7 +31,7 @@ LAYERS = {
     """,
     "attention_dispatch.kernels": """
         ops
-        hopper
+        hopper sparse
         portable
         fp8
         merge

@@ -22,6 +22,7 @@ SIGNATURES = {
     "attention_provider": "(provider, *, fallback=None, checks=None, **options)",
     "set_default_provider": "(provider, *, fallback=None, checks=None, **options)",
     "apply_provider": "(module, provider, *, fallback=None, checks=None, **options)",
+    "dense_start": "(pipe, provider='sparse', *, share=0.2, **options)",
     "install": "(replace=None)",
     "uninstall": "()",
     "bind": "(fn)",
@@ -65,7 +66,7 @@ PROVIDERS = """
     auto native native_cudnn native_flash native_efficient native_math flex triton fp8 fp8_emulated flash
     flash_varlen flash_3 flash_4 flash_hub flash_3_hub sage_hub xformers transformer_engine sage sage_varlen
     sage_qk_int8_pv_fp16_triton sage_qk_int8_pv_fp16_cuda sage_qk_int8_pv_fp8_cuda
-    sage_qk_int8_pv_fp8_cuda_sm90 fla
+    sage_qk_int8_pv_fp8_cuda_sm90 fla sparse
 """
 
 

@@ -25,6 +25,8 @@ def check(label: str, case: Case, device: torch.device) -> dict[str, float]:
         raise Skipped("too slow in plain PyTorch")
     if "min_seq" in getattr(getattr(loaded.adapter, "Options", None), "model_fields", ()):
         options.setdefault("min_seq", "0")  # Or it would leave these short cases to another provider.
+    if provider == "sparse" and "density" not in options:
+        options.setdefault("top_p", "1")  # On random inputs, no bound holds for what skipping loses.
     comparison = Comparison(Route(provider, options), case, loaded.lossy, device)
     worst: dict[str, float] = {}
     try:
