@@ -1,6 +1,7 @@
 """`merge` in one pass over memory."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,9 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.problem import Part
+from attention_dispatch.kernels.runtime import compiler
 from attention_dispatch.kernels.runtime.launch import launch
+from attention_dispatch.kernels.runtime.program import Program, draw_up, layouts_of
 from attention_dispatch.kernels.runtime.signature import Int64
 from attention_dispatch.kernels.runtime.sizes import fixed
 
@@ -41,6 +44,23 @@ def merge_fused(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
             WIDTH=width,
         )
     return lse
+
+
+def merge_planned(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
+    """`merge_fused` for real tensors, whose host code runs once for their layouts."""
+    tensors = [out, *[x for part in parts for x in (part.out, part.lse.float())]]
+    with torch.cuda.device(out.get_device()):
+        return _program(layouts_of(tensors), tuple([part.start for part in parts]), out.device)(*tensors)[0]
+
+
+@lru_cache(256)
+def _program(layouts: tuple[Any, ...], starts: tuple[int, ...], device: torch.device) -> Program:
+    def host_code(out: Any, *tensors: Any) -> list[torch.Tensor]:
+        return [merge_fused([*map(Part, tensors[::2], tensors[1::2], starts)], out)]
+
+    program = Program(*draw_up(host_code, layouts, device))
+    compiler.require(program.binaries)
+    return program
 
 
 def _described(part: Part) -> _Described:

@@ -9,8 +9,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from attention_dispatch.compat.torch_names import disable_dynamo
 from attention_dispatch.errors import AttentionError, InvalidArguments
-from attention_dispatch.parallel.attention.context import ContextParallel, Sharding, context_parallel
-from attention_dispatch.parallel.plans.entries import ModulePlan, Plan, uncompiled_frame
+from attention_dispatch.parallel.attention.context import (
+    SM_MARGIN,
+    ContextParallel,
+    Sharding,
+    context_parallel,
+)
+from attention_dispatch.parallel.plans.entries import Inputs, ModulePlan, Plan, uncompiled_frame
 from attention_dispatch.parallel.plans.model_plans import plan_for
 from attention_dispatch.scope.blocks import is_routed, note_choice_on
 from attention_dispatch.scope.modules import require_module
@@ -29,6 +34,7 @@ def apply_context_parallel(
     strategy: str = "auto",
     layout: str = "contiguous",
     gather_logits: bool = True,
+    sm_margin: int = SM_MARGIN,
 ) -> "ContextParallelHandle":
     """Runs the module's forward under `context_parallel`, splitting and gathering as `plan` says.
 
@@ -41,7 +47,7 @@ def apply_context_parallel(
             logits, which saves most of their memory. The loss is still that of the whole sequence.
     """
     require_module("apply_context_parallel", module, "pipe.transformer")
-    context = context_parallel(mesh, strategy=strategy, layout=layout)
+    context = context_parallel(mesh, strategy=strategy, layout=layout, sm_margin=sm_margin)
     module = getattr(module, "_orig_mod", module)
     if any("_context_parallel" in vars(each) for each in module.modules()):
         raise InvalidArguments("this module is already context parallel; call remove() on the earlier handle")
@@ -68,7 +74,12 @@ def apply_context_parallel(
             entries.setdefault(name, []).append(entry)
     # Every entry is checked before any module is changed.
     plans = {name: ModulePlan(name, named[name], own) for name, own in entries.items()}
-    forwards = [_PlannedForward(named[name], own, context, name == "") for name, own in plans.items()]
+    forwards = [
+        (_MarkedForward if name and own.only_marks else _PlannedForward)(
+            named[name], own, context, name == ""
+        )
+        for name, own in plans.items()
+    ]
     return ContextParallelHandle(forwards)
 
 
@@ -92,6 +103,7 @@ class _PlannedForward:
     ) -> None:
         self.module, self.plan, self.context, self.is_root = module, plan, context, is_root
         self.replaced = vars(module).get("forward")
+        self.traceable = self.__wrapped__  # Dynamo can't look into a class that is allowed in its graphs.
         self.removed = False
         vars(module).update(forward=self, _context_parallel=True)
         note_choice_on(module)
@@ -121,6 +133,22 @@ class _PlannedForward:
             del own["forward"]
             if self.replaced is not None:
                 own["forward"] = self.replaced
+
+
+class _MarkedForward(_PlannedForward):
+    """It splits and gathers nothing, so the layer round it can compile as one graph."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self.traceable if torch.compiler.is_dynamo_compiling() else self.__wrapped__
+        sharding, mark = state.interceptor, self.plan.mark
+        if (
+            self.removed
+            or mark is None
+            or not (isinstance(sharding, Sharding) and sharding.context is self.context)
+        ):
+            return forward(*args, **kwargs)
+        with self.plan.measured(mark, Inputs(self.plan.positions, args, kwargs)):
+            return forward(*args, **kwargs)
 
 
 @disable_dynamo
