@@ -43,9 +43,9 @@ SIGNATURES = {
     "masks.prefix_lm": "(lengths)",
     "masks.block_sparse": "(blocks, block_size)",
     "masks.Mask.to_dense": "(self, q_len, k_len, *, device=None)",
-    "parallel.context_parallel": "(mesh, *, strategy='auto', layout='contiguous')",
+    "parallel.context_parallel": "(mesh, *, strategy='auto', layout='contiguous', sm_margin=8)",
     "parallel.apply_context_parallel": "(module, mesh, plan=None, *, strategy='auto', layout='contiguous', "
-    "gather_logits=True)",
+    "gather_logits=True, sm_margin=8)",
     "parallel.CPInput": "(split_dim, expected_dims=None, split_output=False)",
     "parallel.CPOutput": "(gather_dim, expected_dims=None)",
     "parallel.CPAttention": "(*, whole=None, whole_prefix=0, split_prefix=0)",

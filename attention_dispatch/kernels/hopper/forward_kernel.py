@@ -214,7 +214,7 @@ def run(
     _, kv_heads, k_len, value_dim = problem.value.shape
     block_rows = config.groups * TILE_ROWS
     items, k_tiles = batch * heads * -(-q_len // block_rows), -(-k_len // TILE_KEYS)
-    programs = multiprocessors(query.device)
+    programs = max(multiprocessors(query.device) - problem.sm_margin, 1)
     out = empty_like_rows(query, value_dim)
     lse = query.new_empty((batch, heads, q_len), dtype=torch.float32) if want_lse else None
     lse_at, sinks_at = Address(lse), Address(problem.sinks)
@@ -280,6 +280,6 @@ def run(
                 STRIP=_MERGE_STRIP,
                 WIDTH=width,
                 DIM=count,
-                launch_pdl=True,
+                launch_pdl=not problem.sm_margin,  # Set up early, it would fill the margin.
             )
     return out, lse

@@ -87,7 +87,7 @@ def backward(
     width, scale = padded_width(problem), float(problem.scale)
     unit, gain = replay_unit(query.dtype), grad_scores_gain(query.dtype, scale)
     q_tiles, k_tiles = -(-q_len // TILE_ROWS), -(-k_len // TILE_KEYS)
-    programs = multiprocessors(query.device)
+    programs = max(multiprocessors(query.device) - problem.sm_margin, 1)
     order = plan_work(
         batch * kv_heads,
         k_tiles,
@@ -137,6 +137,6 @@ def backward(
         HEAD_DIM=head_dim,
         VALUE_DIM=value_dim,
         num_warps=8,
-        launch_pdl=True,
+        launch_pdl=not problem.sm_margin,  # Set up early, it would fill the margin.
     )
     return Gradients(grads[0], grads[1], grads[2], delta)
