@@ -214,3 +214,37 @@ def test_it_compiles_whole(kind, built_inside):
     for seed, heads in enumerate([(2,), (2,), (2, 2)]):
         call = Call(*kind, seed, heads=heads)
         assert_close(call.results(fmha, attend), call.expected(), 1e-5)
+
+
+@pytest.mark.parametrize("edit", ["in place", "tensor", "info"])
+def test_a_decoding_loop_may_edit_its_bias(edit):
+    padded = biases.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(1, 2, 1, 8), torch.randn(2, 1, 16, 1, 8)
+    bias, later = (padded([1, 1], 8, used, device="cpu") for used in ([3, 4], [4, 5]))
+    memory_efficient_attention(q, k, v, bias)
+    if edit == "in place":
+        bias.k_seqinfo.seqlen.add_(1)
+    elif edit == "tensor":
+        bias.k_seqinfo.seqlen = later.k_seqinfo.seqlen
+    else:
+        bias.k_seqinfo = later.k_seqinfo
+    rows = []
+    for row, used in enumerate([slice(0, 4), slice(8, 13)]):
+        rows.append(
+            (k[0, used, 0].double() @ q[0, row, 0].double() / 8**0.5).softmax(0) @ v[0, used, 0].double()
+        )
+    for same in (bias, bias.to("cpu")):
+        out = memory_efficient_attention(q, k, v, same)
+        assert reference.relative_error(out[0, :, 0], torch.stack(rows)) < 1e-5
+
+
+def test_a_bias_follows_its_window():
+    local, blocks = (
+        biases.LocalAttentionFromBottomRightMask(1, 1),
+        BLOCKS.from_seqlens([4]).make_local_attention(3),
+    )
+    local.window_left, local.window_right, blocks._window_size = 0, 0, 1
+    q, k, v = torch.randn(3, 1, 4, 1, 8)
+    for bias in (local, blocks):
+        assert reference.relative_error(memory_efficient_attention(q, k, v, bias), v.double()) < 1e-6

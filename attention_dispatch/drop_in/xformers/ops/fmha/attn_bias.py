@@ -1,4 +1,4 @@
-"""`xformers.ops.fmha.attn_bias`. Each bias makes its mask once, so that all layers share its analysis."""
+"""`xformers.ops.fmha.attn_bias`. Decoding loops edit a bias in place, so each call reads its fields anew."""
 
 import dataclasses
 import math
@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from attention_dispatch.compat.torch_names import is_capturing
 from attention_dispatch.drop_in.missing import missing_names, refuse
 from attention_dispatch.drop_in.xformers.ops.fmha.lengths import Device, SeqLenInfo
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks import causal, sliding_window
 from attention_dispatch.masks.base import Mask
+from attention_dispatch.masks.kinds import Window
 from attention_dispatch.masks.tensors import MAX_LENGTH
 from attention_dispatch.masks.varlen import Sequences, Vectors
 
@@ -21,16 +23,21 @@ Bias = TypeVar("Bias", bound="AttentionBias")
 
 __getattr__ = missing_names("xformers.ops.fmha.attn_bias")
 
+# A CUDA graph reads a bias's offsets, and may outlive it.
+_captured: dict[int, Tensor] = {}
+
 
 class AttentionBias:
-    _mask: Mask | None = None
-    _is_causal = False
+    def _mask(self) -> tuple[Mask | None, bool]:
+        """The keys that it keeps, and whether a causal mask applies on top."""
+        return None, False
 
     def _for_call(self, query: Tensor, key: Tensor) -> tuple[Any, bool]:
         """The dispatcher's `attn_mask` and `is_causal`."""
-        if self._mask is None and not self._is_causal:
+        mask, is_causal = self._mask()
+        if mask is None and not is_causal:
             refuse(f"a bias of your own, {type(self).__name__}", "pass what its materialize() returns")
-        return self._mask, self._is_causal
+        return mask, is_causal
 
     def to(self: Bias, device: Device) -> Bias:
         return self
@@ -39,10 +46,11 @@ class AttentionBias:
         self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32, device: Device = "cpu"
     ) -> Tensor:
         """As a tensor to add to the scores."""
-        if self._mask is None and not self._is_causal:
+        own, is_causal = self._mask()
+        if own is None and not is_causal:
             raise NotImplementedError(f"{type(self).__name__} must define materialize")
         bias = torch.zeros(shape, dtype=dtype, device=device)
-        for mask in (self._mask, causal() if self._is_causal else None):
+        for mask in (own, causal() if is_causal else None):
             if mask is not None:
                 bias.masked_fill_(~mask.to_dense(shape[-2], shape[-1], device=device)[0, 0], -math.inf)
         return bias
@@ -51,10 +59,11 @@ class AttentionBias:
 class LowerTriangularMask(AttentionBias):
     """Causal, aligned top-left."""
 
-    _is_causal = True
-
     def __init__(self, device: Device = None) -> None:
         pass
+
+    def _mask(self) -> tuple[Mask | None, bool]:
+        return None, True
 
     def add_bias(self, bias: Tensor) -> "LowerTriangularMaskWithTensorBias":
         return LowerTriangularMaskWithTensorBias(bias)
@@ -77,8 +86,8 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
 
 
 class LowerTriangularFromBottomRightMask(AttentionBias):
-    def __init__(self) -> None:
-        self._mask = causal("bottom_right")
+    def _mask(self) -> tuple[Mask | None, bool]:
+        return Window(None, 0, True), False
 
     def make_local_attention(self, window_size: int) -> "LowerTriangularFromBottomRightLocalAttentionMask":
         return LowerTriangularFromBottomRightLocalAttentionMask(window_size)
@@ -91,7 +100,10 @@ class LowerTriangularFromBottomRightLocalAttentionMask(LowerTriangularFromBottom
     _window_size: int
 
     def __post_init__(self) -> None:
-        self._mask = sliding_window(_keys_before(self._window_size), align="bottom_right")
+        _keys_before(self._window_size)
+
+    def _mask(self) -> tuple[Mask | None, bool]:
+        return Window(_keys_before(self._window_size), 0, True), False
 
 
 @dataclass
@@ -102,7 +114,13 @@ class LocalAttentionFromBottomRightMask(AttentionBias):
     window_right: int
 
     def __post_init__(self) -> None:
-        self._mask = sliding_window(self.window_left, self.window_right, align="bottom_right")
+        self._mask()
+
+    def _mask(self) -> tuple[Mask | None, bool]:
+        left, right = self.window_left, self.window_right
+        if type(left) is type(right) is int and 0 <= left < MAX_LENGTH and 0 <= right < MAX_LENGTH:
+            return Window(left, right, True), False  # Without the constructor's slower checks.
+        return sliding_window(left, right, align="bottom_right"), False
 
 
 @dataclass
@@ -117,18 +135,23 @@ class _Blocks(AttentionBias):
         if len(queries.seqlen_py) != len(keys.seqlen_py):
             counts = f"q_seqlen has {len(queries.seqlen_py)} lengths and kv_seqlen {len(keys.seqlen_py)}"
             raise InvalidArguments(f"{counts}; give both one for each sequence")
+        self._window()
+
+    def _mask(self) -> tuple[Mask, bool]:
+        queries, keys = self.q_seqinfo, self.k_seqinfo
         left, right, bottom_right = self._window()
-        if queries is keys and left is None and right == 0:  # Every diagonal is the call's own.
-            right, self._is_causal = None, True
+        is_causal = queries is keys and left is None and right == 0  # Every diagonal is the call's own.
         vectors = Vectors(queries.seqstart, keys.seqstart, None, keys.seqlen)
-        self._mask = Sequences(vectors, left, right, bottom_right)
+        return Sequences(
+            vectors, left, None if is_causal else right, bottom_right, None, False, True
+        ), is_causal
 
     def _window(self) -> tuple[int | None, int | None, bool]:
         """The keys before and after each block's diagonal, and whether that is aligned bottom-right."""
         return None, None, False
 
     def _for_call(self, query: Tensor, key: Tensor) -> tuple[Any, bool]:
-        shape = query.shape
+        shape, (mask, is_causal) = query.shape, self._mask()
         if shape[0] != 1:
             raise InvalidArguments(f"query is {tuple(shape)}; with a block-diagonal bias, pass one batch row")
         if not torch.compiler.is_dynamo_compiling():  # A graph would be specialised on the totals.
@@ -138,7 +161,9 @@ class _Blocks(AttentionBias):
                     f"the bias has {queries} queries and {keys} keys, but the call has {shape[1]} and "
                     f"{key.shape[1]}; build it for the call's lengths"
                 )
-        return self._mask, self._is_causal
+            if query.is_cuda and is_capturing():
+                _captured.update({id(x): x for x in mask.tensors()})
+        return mask, is_causal
 
     def to(self, device: Device) -> Any:
         queries = self.q_seqinfo.to(device)

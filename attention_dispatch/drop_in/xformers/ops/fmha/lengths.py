@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.masks.tensors import MAX_LENGTH
+from attention_dispatch.masks.tensors import MAX_LENGTH, moved
 
 Device = torch.device | str | None
 
@@ -48,7 +48,10 @@ class SeqLenInfo:
         return cls(_uploaded(starts, device), max(lengths), min(lengths), starts, lengths, used, padding)
 
     def to(self, device: Device) -> "SeqLenInfo":
-        return SeqLenInfo.from_seqlens(self.seqlen_py, device=device, padding=self.padding)
+        """From the tensors, which may have been edited since the lists were made."""
+        target = self.seqstart.device if device is None else torch.device(device)
+        used = None if self.seqlen is None else moved(self.seqlen, target)
+        return replace(self, seqstart=moved(self.seqstart, target), seqlen=used)
 
     def intervals(self) -> Iterator[tuple[int, int]]:
         for start, length in zip(self.seqstart_py[:-1], self.seqlen_py, strict=True):
