@@ -62,22 +62,23 @@ def decoding_step(
     return q, *_rows_of(cache, batch, lengths), None
 
 
-def packed_cache(cache: Cache, batch: int, longest: int | None = None) -> tuple[Tensor, Tensor, Tensor, Any]:
+def packed_cache(cache: Cache, batch: int) -> tuple[Tensor, Tensor, Tensor, Any]:
     """The cache as packed keys and values, with their offsets and the lengths in use."""
     cache = _checked(cache, batch, 0)
     used = cache.lengths if isinstance(cache.lengths, Tensor) else None
-    keys, values = _rows_of(cache, batch, cache.lengths if used is None else longest)
+    keys, values = _rows_of(cache, batch, cache.lengths if used is None else None)
     offsets = torch.arange(batch + 1, dtype=torch.int32, device=keys.device) * keys.shape[1]
     return keys.flatten(0, 1), values.flatten(0, 1), offsets, used
 
 
-def packed_pages(k: Tensor, v: Tensor, pages: Tensor, cu_seqlens: Tensor, longest: int) -> tuple[Tensor, ...]:
-    """As `packed_cache`, for a varlen call, whose key offsets give only the lengths."""
-    used = index_vector("cu_seqlens_k", cu_seqlens).diff()
-    # Some callers pass a tensor, and reading it would wait for the GPU.
-    return packed_cache(
-        Cache(k, v, used, None, pages), len(used), None if isinstance(longest, Tensor) else longest
-    )
+def packed_pages(k: Tensor, v: Tensor, pages: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, ...]:
+    """As `packed_cache`, for a varlen call, whose key offsets give only the lengths.
+
+    `max_seqlen_k` would shorten the copy, but one that is stale, as in a CUDA graph, would lose keys.
+    """
+    offsets = index_vector("cu_seqlens_k", cu_seqlens)
+    used = torch.where(offsets[1:] == 0, 0, offsets.diff())  # Zeros may pad the offsets.
+    return packed_cache(Cache(k, v, used, None, pages), len(used))
 
 
 def _rows_of(cache: Cache, batch: int, longest: int | None = None) -> tuple[Tensor, Tensor]:

@@ -312,3 +312,14 @@ def test_compiles_whole(library, kind, features, dynamic, backend):
         function = getattr(library, call.function)
         compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
         assert_right(call, mock.Mock(**{call.function: compiled}))
+
+
+@pytest.mark.parametrize(("padding", "longest"), [([], 3), ([0], 10)])
+def test_pages_go_by_the_offsets_alone(padding, longest):
+    q, k, v = SMALL.normal(8, 4), SMALL.normal(6, 4, 2), SMALL.normal(6, 4, 2)
+    flat = [torch.cat([x[:2].flatten(0, 1)[:6], x[3:].flatten(0, 1)[:10]]) for x in (k, v)]
+    wanted = fa2.flash_attn_varlen_func(q, *flat, OFFSETS, SMALL.integers([0, 6, 16]), 5, 10)
+    offsets = [SMALL.integers(x + padding) for x in ([0, 3, 8], [0, 6, 16])]
+    pages = SMALL.integers([[0, 1, 2], [3, 4, 5], *[[0, 0, 0]] * len(padding)])
+    out = fa2.flash_attn_varlen_func(q, k, v, *offsets, 5, longest, block_table=pages)
+    assert relative_error(out, wanted) < 1e-6

@@ -123,7 +123,7 @@ def flash_attn_varlen_func(
         _refuse_dropout_mask()
     used = None
     if block_table is not None:
-        k, v, cu_seqlens_k, used = packed_pages(k, v, block_table, cu_seqlens_k, max_seqlen_k)
+        k, v, cu_seqlens_k, used = packed_pages(k, v, block_table, cu_seqlens_k)
     out, lse = attend_packed(
         q, k, v, cu_seqlens_q, cu_seqlens_k, reach_of(causal, window_size), True, softmax_scale, dropout_p,
         cap_of(softcap), alibi_slopes, deterministic, return_attn_probs, None, used,
@@ -256,7 +256,7 @@ def _flash_attn_varlen_forward(
     if return_softmax and dropout_p:
         _refuse_dropout_mask()
     if block_table is not None:
-        k, v, cu_seqlens_k, used = packed_pages(k, v, block_table, cu_seqlens_k, max_seqlen_k)
+        k, v, cu_seqlens_k, used = packed_pages(k, v, block_table, cu_seqlens_k)
         seqused_k = used if seqused_k is None else seqused_k
     window = reach_of(causal, (window_size_left, window_size_right))
     out, lse = attend_packed(
