@@ -126,7 +126,26 @@ def _checked(cache: Cache, batch: int, new: int) -> Cache:
                 f"cache_seqlens holds {length}, and {new} tokens are new, but the cache has room for "
                 f"{cache.capacity}; pass lengths from 0 to {cache.capacity - new}, or a longer cache"
             )
+    if rows is not None and is_readable(rows):
+        _check_range("cache_batch_idx", rows, keys.shape[0] if pages is None else pages.shape[0], "rows")
+    if pages is not None and is_readable(pages) and known and (rows is None or is_readable(rows)):
+        table = pages if rows is None else pages[rows]
+        starts = torch.arange(table.shape[1], device=table.device) * keys.shape[1]
+        ends = torch.tensor(known, device=table.device)[:, None] + new
+        # Earlier pages may have been freed, once they lie in the left padding or behind a window.
+        newest = (starts < ends) & (ends - max(new, 1) < starts + keys.shape[1])
+        _check_range("the table of pages", table.masked_select(newest), keys.shape[0], "pages")
     return Cache(keys, values, lengths, rows, pages)
+
+
+def _check_range(name: str, indices: Tensor, count: int, things: str) -> None:
+    """Indexing would take a negative one from the end, and so write over another sequence's keys."""
+    outside = indices[(indices < 0) | (indices >= count)]
+    if outside.numel():
+        raise InvalidArguments(
+            f"{name} holds {int(outside[0])} for tokens in use, and there are {count} {things}; "
+            f"pass indices from 0 to {count - 1}"
+        )
 
 
 def _checked_tokens(k: Tensor | None, v: Tensor | None, cache: Cache, batch: int) -> tuple[Tensor, Tensor]:

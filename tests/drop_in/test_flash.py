@@ -323,3 +323,17 @@ def test_pages_go_by_the_offsets_alone(padding, longest):
     pages = SMALL.integers([[0, 1, 2], [3, 4, 5], *[[0, 0, 0]] * len(padding)])
     out = fa2.flash_attn_varlen_func(q, k, v, *offsets, 5, longest, block_table=pages)
     assert relative_error(out, wanted) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "indices"),
+    [("block_table", [[0, -1], [1, 2]]), ("block_table", [[0, 3], [1, 2]]), ("cache_batch_idx", [-1, 0])],
+)
+def test_an_index_outside_the_cache_raises_before_anything_is_written(name, indices):
+    q, cache = SMALL.normal(2, 1, 2), SMALL.normal(3, 4, 2)
+    before, used = cache.clone(), SMALL.integers([4 if name == "block_table" else 3, 1])
+    with pytest.raises(InvalidArguments, match="pass indices from 0 to 2"):
+        fa2.flash_attn_with_kvcache(
+            q, cache, cache, q, q, cache_seqlens=used, **{name: SMALL.integers(indices)}
+        )
+    assert torch.equal(cache, before)
