@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.integrations import replacement
+from attention_dispatch.integrations import replacement, wan
 from attention_dispatch.utils.paths import typed_path
 
 _STARTUP = Path(__file__).with_name("startup")
@@ -26,6 +26,7 @@ _WATCHED = (
     "diffusers.models.attention",
     "diffusers.models.attention_dispatch",
     "diffusers.models.attention_processor",
+    wan.MODULE,
 )
 # Before any provider's library is loaded, as those set variables of their own.
 _GIVEN = dict(os.environ)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 
 from attention_dispatch.errors import InvalidArguments
-from attention_dispatch.integrations import diffusers_libraries, transformers_flash
+from attention_dispatch.integrations import diffusers_libraries, transformers_flash, wan
 from attention_dispatch.utils.aliasing import Alias, add_alias
 from attention_dispatch.utils.text import normalise_name, suggest
 
@@ -47,3 +47,4 @@ def replace_library(undo: ExitStack, name: str) -> None:
     add_alias(undo, name, LIBRARIES[name])
     transformers_flash.offer(undo, name, LIBRARIES[name].distribution)
     diffusers_libraries.offer(undo, name, LIBRARIES[name])
+    wan.offer(undo, name)

@@ -300,3 +300,46 @@ def test_a_plugin_gets_the_real_library(on_disk):
         out = importlib.import_module("flash_attn").flash_attn_func(ones, ones, ones)
     assert [call.provider for call in calls] == ["own"]
     assert torch.equal(out, 2 * ones)
+
+
+WAN = {
+    "wan/__init__.py": "",
+    "wan/modules/__init__.py": "",
+    "wan/modules/attention.py": """
+        import importlib.util
+        import flash_attn_interface
+
+        FLASH_ATTN_3_AVAILABLE = True
+        if FLASH_ATTN_2_AVAILABLE := bool(importlib.util.find_spec("flash_attn")):
+            import flash_attn
+
+        def attend(*arguments):
+            if FLASH_ATTN_3_AVAILABLE:
+                return flash_attn_interface.flash_attn_varlen_func(*arguments)[0]
+            return flash_attn.flash_attn_varlen_func(*arguments)
+    """,
+}
+
+
+@pytest.fixture
+def import_wan(on_disk):
+    on_disk(WAN)
+    yield lambda: importlib.import_module("wan.modules.attention")
+    for name in ("wan", "wan.modules", "wan.modules.attention"):
+        sys.modules.pop(name, None)
+
+
+def test_wan_gets_the_whole_output(import_wan):
+    install(replace="all")
+    q, k, v = torch.randn(3, 4, 4, 8)  # With as many heads as tokens, one row would pass for the output.
+    offsets = torch.tensor([0, 4], dtype=torch.int32)
+    out = import_wan().attend(q, k, v, offsets, offsets, 4, 4)
+    weights = (torch.einsum("qhd,khd->hqk", q.double(), k.double()) / 8**0.5).softmax(-1)
+    assert out.shape == q.shape
+    assert reference.relative_error(out, torch.einsum("hqk,khd->qhd", weights, v.double())) < 1e-5
+
+
+def test_wan_with_only_flash_3_is_told_what_to_add(import_wan):
+    install(replace="flash_attn_interface")
+    with pytest.warns(RuntimeWarning, match="add flash_attn to `replace`"):
+        import_wan()
