@@ -102,4 +102,4 @@ def test_variables_and_commands():
         ),
         *("FINETRAINERS_ATTN_PROVIDER", "FINETRAINERS_ATTN_CHECKS"),
     }
-    assert set(COMMANDS) == {"list", "verify", "bench", "tune", "plot-mask", "run"}
+    assert set(COMMANDS) == {"list", "verify", "bench", "tune", "audit", "plot-mask", "run"}
