@@ -1,7 +1,6 @@
 """A count of calls, and the times of a few of them, spread evenly over the run."""
 
 import random
-import statistics
 import time
 from contextlib import suppress
 
@@ -66,5 +65,7 @@ class Series:
         times = [ms for span in list(self._spans) if (ms := span.ms(deadline)) is not None]
         if not times:
             return None
-        most = _OUTLIER * statistics.median_low(times)
-        return statistics.fmean(ms for ms in times if ms <= most)
+        # Not by `statistics`: under `run`, that would import the script's own file of that name.
+        most = _OUTLIER * sorted(times)[(len(times) - 1) // 2]
+        usual = [ms for ms in times if ms <= most]
+        return sum(usual) / len(usual)

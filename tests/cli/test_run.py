@@ -360,3 +360,10 @@ def test_a_script_that_fails_or_makes_no_call_is_not_tuned(tmp_path):
     command("tune", failing, status=5, cwd=tmp_path)
     done = command("tune", write(tmp_path / "idle.py"), status=2, cwd=tmp_path)
     assert "nothing to tune" in done.stderr and not list(tmp_path.glob("*.json"))
+
+
+@slow
+def test_a_repositorys_own_statistics_module_is_left_alone(tmp_path):
+    write(tmp_path / "job" / "statistics.py", "print('its analysis ran')")
+    done = command("run", "--report", write(tmp_path / "job" / "train.py", ATTEND, "attend(3)"))
+    assert done.stdout == "" and counts(done) == [("native", 3)]
