@@ -42,6 +42,8 @@ def attend_batched(
     """
     if not q.ndim == k.ndim == v.ndim == 4:
         raise _layout_error(q, k, v, "(batch, length, heads, dim)")
+    if q.is_cpu:
+        check_value_count(k, v, 1)
     (left, right), is_causal, alibi = window, False, None
     mask: Any = None
     deterministic = deterministic and _may_vary(q, k, v)
@@ -114,6 +116,14 @@ def attend_packed(
     if return_lse:
         return _as_tokens(found[0]), found[1].squeeze(0).contiguous()
     return _as_tokens(found), None
+
+
+def check_value_count(k: Tensor, v: Tensor, dim: int) -> None:
+    """The libraries refuse a mismatch. SDPA's CPU kernel would go by one length, and give no error."""
+    if k.shape[dim] != v.shape[dim]:
+        raise InvalidArguments(
+            f"there are {k.shape[dim]} keys and {v.shape[dim]} values; pass one for each key"
+        )
 
 
 def _despite_autocast(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:

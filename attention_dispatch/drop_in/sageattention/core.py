@@ -11,7 +11,7 @@ from torch import Tensor
 from attention_dispatch.compat.torch_names import is_any_autocast_enabled
 from attention_dispatch.dispatch.entry import attention_dispatch
 from attention_dispatch.drop_in.autocast import would_cast
-from attention_dispatch.drop_in.calls import CAUSAL, OPEN, attend_packed
+from attention_dispatch.drop_in.calls import CAUSAL, OPEN, attend_packed, check_value_count
 from attention_dispatch.drop_in.missing import missing_names, refuse
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.scope.blocks import is_chosen
@@ -49,6 +49,8 @@ def sageattn(
         if not isinstance(tensor_layout, str) or tensor_layout != "NHD":
             raise InvalidArguments(f"tensor_layout={tensor_layout!r} is unknown; pass 'HND' or 'NHD'")
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if q.is_cpu:
+        check_value_count(k, v, 2)
     provider = None if is_chosen() else _DEFAULT
     found = attention_dispatch(
         q, k, v, mask, dropout_p, is_causal, sm_scale, True, provider=provider, return_lse=return_lse

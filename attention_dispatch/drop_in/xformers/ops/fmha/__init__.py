@@ -8,6 +8,7 @@ from torch import Tensor
 from attention_dispatch.compat.torch_names import is_any_autocast_enabled
 from attention_dispatch.dispatch.entry import attention_dispatch
 from attention_dispatch.drop_in.autocast import would_cast
+from attention_dispatch.drop_in.calls import check_value_count
 from attention_dispatch.drop_in.missing import missing_names, refuse
 from attention_dispatch.drop_in.xformers.ops.fmha import attn_bias
 from attention_dispatch.drop_in.xformers.ops.fmha.attn_bias import (
@@ -67,6 +68,8 @@ def memory_efficient_attention(
     rank = query.ndim
     if key.ndim != rank or value.ndim != rank or not 3 <= rank <= 5:
         raise _shape_error(query, key, value, "give all the layout (batch, length, [[groups,] heads,] dim)")
+    if query.is_cpu:
+        check_value_count(key, value, 1)
     mask: Any = attn_bias
     is_causal = False
     if isinstance(attn_bias, AttentionBias):
