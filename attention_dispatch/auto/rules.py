@@ -77,7 +77,9 @@ def _is_faster_on_cudnn(request: Request) -> bool:
             return k_len > SHORT and request.value_dim <= 128
         return k_len < 1024 or (request.head_dim, request.value_dim) not in ((192, 128), (256, 256))
     work = request.query.numel() * k_len
-    if trains(request) or not request.band.is_open or k_len <= 64 or work < HOST_BOUND_WORK:
+    if trains(request) or not request.band.is_open or k_len <= 64:
+        return False
+    if not torch.compiler.is_compiling() and work < HOST_BOUND_WORK:  # It would tie a graph to the batch.
         return False
     if widest <= 64 and min(request.q_len, k_len) >= 1280:
         return False

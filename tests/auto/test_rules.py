@@ -146,3 +146,12 @@ def test_a_dynamic_graph_avoids_cudnn_at_every_length():
         found = compiled(short)
         with torch.compiler.set_stance("fail_on_recompile" if dynamic else "default"):
             assert [found, compiled(long)] == expected
+
+
+def test_a_dynamic_batch_is_not_tied_to_the_work_that_bounds_the_host():
+    torch.compiler.reset()
+    compiled = torch.compile(FirstProvider(), backend="eager", fullgraph=True)
+    for batch in (4, 64):
+        query = torch.empty(batch, 12, 197, 64, dtype=torch.bfloat16)
+        torch._dynamo.mark_dynamic(query, 0, min=2, max=64)
+        assert not compiled(query)

@@ -112,7 +112,6 @@ def test_a_tilde_in_a_path_is_the_home_folder(tmp_path):
         from attention_dispatch.scope.state import state
         os.chdir(os.environ["HOME"])
         for words in (
-            "tune --out=~/t.json --providers sdpa ~/train.py",
             "verify --providers sdpa --cases one-key --jobs 0 --json=~/v.json",
             "bench --shape 1,1,8,8 --providers sdpa --device cpu --budget 0.001 --json=~/b.json",
             "bench --from=~/b.json --providers sdpa",
@@ -121,6 +120,9 @@ def test_a_tilde_in_a_path_is_the_home_folder(tmp_path):
         del state.tuning
         assert state.tuning.path == state.settings.tuning_file and state.tuning.path.is_absolute()
     """
+    # `tune` hands its process to the script.
+    tune = ["tune", "--out=~/t.json", "--providers", "sdpa", "~/train.py"]
+    run_python(f"from attention_dispatch.cli import main; main({tune})", HOME=str(tmp_path))
     run_python(code, HOME=str(tmp_path), ATTN_TUNING_FILE="~/t.json")
     assert {"t.json", "v.json", "b.json"} <= {path.name for path in tmp_path.iterdir()}
     assert not (tmp_path / "~").exists()
