@@ -1,6 +1,7 @@
 """Our providers under CUDA graphs, streams, threads, Inductor and the determinism flag."""
 
 import functools
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -167,6 +168,7 @@ def test_memory_is_linear_in_length(provider, form):
             mask = BlockMask.from_kv_blocks(
                 counts, indices, mask_mod=lambda b, h, i, j: j <= i, seq_lengths=lengths
             )
+        gc.collect()  # Or what the longer call left is freed during the shorter one.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         run(provider, *qkv, mask).sum().backward()
