@@ -23,6 +23,13 @@ def are_ordinary(*tensors: Tensor) -> bool:
     return not any([x.is_nested or is_legacy_batched(x) or is_lazy(x) for x in tensors])
 
 
+def must_see_an_op(query: Tensor, *others: Tensor | None) -> bool:
+    """Whether a dispatch mode, a subclass or a lazy tensor would miss a kernel that is launched directly."""
+    if dispatch_mode_count() or type(query).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return True
+    return any([x is not None and is_lazy(x) for x in (query, *others)])
+
+
 def is_lazy(x: Tensor) -> bool:
     """Whether only torch's operators see its values: it is yet to be negated, or zeros with no memory."""
     return x.is_neg() or not x.data_ptr()

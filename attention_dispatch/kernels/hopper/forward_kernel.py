@@ -33,11 +33,11 @@ from attention_dispatch.kernels.hopper.tile_scheduler import (
     Split,
     lists_of,
     make_notes,
+    most_programs,
     split_last_wave,
 )
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Problem
-from attention_dispatch.kernels.runtime.driver import multiprocessors
 from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.runtime.signature import Address
 from attention_dispatch.kernels.runtime.sizes import fixed
@@ -214,7 +214,7 @@ def run(
     _, kv_heads, k_len, value_dim = problem.value.shape
     block_rows = config.groups * TILE_ROWS
     items, k_tiles = batch * heads * -(-q_len // block_rows), -(-k_len // TILE_KEYS)
-    programs = max(multiprocessors(query.device) - problem.sm_margin, 1)
+    programs = most_programs(problem)
     out = empty_like_rows(query, value_dim)
     lse = query.new_empty((batch, heads, q_len), dtype=torch.float32) if want_lse else None
     lse_at, sinks_at = Address(lse), Address(problem.sinks)

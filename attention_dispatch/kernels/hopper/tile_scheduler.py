@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from attention_dispatch.kernels import problem
+from attention_dispatch.kernels.runtime.driver import multiprocessors
 from attention_dispatch.kernels.runtime.signature import Int32
 
 ROWS = gl.constexpr(problem.TILE_ROWS)
@@ -16,6 +17,11 @@ EMPTY = gl.constexpr(problem.EMPTY)
 FULL = gl.constexpr(problem.FULL)
 
 _MIN_SHARE = 4  # Tiles; a shorter split costs more in its prologue and combine than it saves.
+
+
+def most_programs(call: problem.Problem) -> int:
+    """Of a persistent kernel: one to a multiprocessor, but for the margin."""
+    return max(multiprocessors(call.query.device) - call.sm_margin, 1)
 
 
 class Split(NamedTuple):

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention_dispatch.compat.guards import is_lazy
-from attention_dispatch.compat.torch_names import dispatch_mode_count, is_deterministic
+from attention_dispatch.compat.guards import must_see_an_op
+from attention_dispatch.compat.torch_names import is_deterministic
 from attention_dispatch.compat.tracing import is_dynamic, is_exporting
 from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.layout import empty_like_rows
@@ -27,12 +27,7 @@ _STACKED_KEY_ELEMENTS = 2**22  # Under this, the views cost the host more than t
 def plan(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> Prepared | None:
     """Exact attention, or 8-bit with `qk` set. None where a tracer, a mode or a tensor must see an op."""
     query, key, value, sinks = request.query, request.key, request.value, request.sinks
-    if (
-        torch.compiler.is_compiling()
-        or dispatch_mode_count()
-        or type(query).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        or any([x is not None and is_lazy(x) for x in (query, key, value, request.bias, sinks)])
-    ):
+    if torch.compiler.is_compiling() or must_see_an_op(query, key, value, request.bias, sinks):
         return None
     stacked, keep, bias = _stacks(request, qk), request.keep, request.bias
     fitted = stacked or sinks is not None or (query.shape[3] | value.shape[3]) & 7

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention_dispatch.compat.guards import is_lazy
-from attention_dispatch.compat.torch_names import dispatch_mode_count
+from attention_dispatch.compat.guards import must_see_an_op
 from attention_dispatch.kernels.layout import conform, empty_like_rows
 from attention_dispatch.kernels.ops import programs
 from attention_dispatch.kernels.ops.families import Family
@@ -46,12 +45,7 @@ class SparseForward(NamedTuple):
 
 def plan(request: Request, sparsity: Sparsity, qk: str | None) -> Prepared | None:
     """None where a mode or a tensor must see an op, or the op has heads to pad."""
-    if (
-        dispatch_mode_count()
-        or type(request.query).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        or any([is_lazy(x) for x in request.qkv])
-        or (request.head_dim | request.value_dim) & 7
-    ):
+    if must_see_an_op(*request.qkv) or (request.head_dim | request.value_dim) & 7:
         return None
     work = SparseForward.of(request, sparsity, qk)
     job: Any = work, layouts_of((*request.qkv, request.keep)), request.device, None

@@ -7,13 +7,12 @@ from attention_dispatch.kernels.hopper.backward.arguments import bias_arguments,
 from attention_dispatch.kernels.hopper.backward.kernel import attention_backward
 from attention_dispatch.kernels.hopper.backward.layout import SPILL_TILES, SUM_COLUMNS, Order
 from attention_dispatch.kernels.hopper.backward.passes import finish
-from attention_dispatch.kernels.hopper.tile_scheduler import lists_of
+from attention_dispatch.kernels.hopper.tile_scheduler import lists_of, most_programs
 from attention_dispatch.kernels.layout import empty_like_rows, padded_width
 from attention_dispatch.kernels.online_softmax import grad_scores_gain, replay_unit
 from attention_dispatch.kernels.portable import tiling
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS, Gradients, Problem
 from attention_dispatch.kernels.regimes import compact
-from attention_dispatch.kernels.runtime.driver import multiprocessors
 from attention_dispatch.kernels.runtime.launch import launch
 from attention_dispatch.kernels.runtime.tma import TmaDescriptor
 from attention_dispatch.kernels.tiles.lists import by_key
@@ -87,14 +86,8 @@ def backward(
     width, scale = padded_width(problem), float(problem.scale)
     unit, gain = replay_unit(query.dtype), grad_scores_gain(query.dtype, scale)
     q_tiles, k_tiles = -(-q_len // TILE_ROWS), -(-k_len // TILE_KEYS)
-    programs = max(multiprocessors(query.device) - problem.sm_margin, 1)
-    order = plan_work(
-        batch * kv_heads,
-        k_tiles,
-        q_tiles * heads // kv_heads,
-        problem.unmasked,
-        programs,
-    )
+    programs = most_programs(problem)
+    order = plan_work(batch * kv_heads, k_tiles, q_tiles * heads // kv_heads, problem.unmasked, programs)
 
     lists = None if tiles is None else lists_of(by_key(problem), tiles.bits)
     places = batch * heads * q_tiles
