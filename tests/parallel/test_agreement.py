@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from attention_dispatch import InvalidArguments, attention_dispatch, masks, parallel
+from attention_dispatch import InvalidArguments, attention_dispatch, masks, parallel, record
 from attention_dispatch.parallel.comm import agreement
 from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.ranks import Ranks
 from tests import reference
-from tests.parallel.cases import FLOAT32_ROUNDING, check
+from tests.parallel.cases import FLOAT32_ROUNDING, check, summed
 from tests.parallel.worlds import forget_calls, mesh, mesh_for, on_ranks, own_device
 
 every_strategy = pytest.mark.parametrize("strategy", ["ring", "ulysses", "hybrid", "auto"])
@@ -87,6 +87,88 @@ def test_a_length_may_change_on_one_rank_alone(strategy):
             lengths = [7] * (size - 1) + [last]
             call = {"length": sum(lengths), "lengths": lengths, "provider": "native_math", "device": device}
             check(strategy, mask="causal", wrap=wrap, recorded=False, **call)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+@on_ranks(size=2)
+def test_what_goes_by_position_never_meets_a_guessed_length(strategy):
+    """From 17 tokens to 18 and back, the first rank's slice keeps its length."""
+
+    def packed(length):
+        mask = masks.packed(torch.tensor([0, 5, length]))
+        return {"attn_mask": mask}, {"keep": mask.to_dense(length, length, device=own_device())}
+
+    def key_ids(length):
+        ids = torch.arange(length, device=own_device()) % 3
+        return {"attn_mask": masks.documents(ids[:6], ids)}, {"keep": ids[:6, None] == ids}
+
+    def score_mod(length):
+        bias = torch.randn(length).to(own_device())
+        return {"score_mod": lambda score, b, h, q, k: score + bias[k]}, {"bias": bias}
+
+    for case in (packed, key_ids, score_mod):
+        for length in (17, 17, 18, 18, 18, 17):
+            (query, key, value), (arguments, meaning) = (
+                torch.randn(3, 1, 2, length, 8).to(own_device()),
+                case(length),
+            )
+            qkv = query[:, :, :6] if case is key_ids else query, key, value
+            with parallel.context_parallel(mesh(), strategy=strategy) as cp:
+                out = on_slices(cp, qkv, **arguments)
+            expected = cp.split(reference.attention(*qkv, **meaning)[0], 2)
+            assert reference.relative_error(out, expected) < FLOAT32_ROUNDING
+
+
+@pytest.mark.slow
+@on_ranks(size=2)
+def test_no_run_in_vain_is_recorded():
+    forget_calls()
+    for length in (18, 18, 17):
+        with parallel.context_parallel(mesh()) as cp, record() as calls:
+            on_slices(cp, torch.randn(3, 1, 2, length, 8))
+        assert [call.query_shape for call in calls] == [(1, 1, length, 8)]
+
+
+@pytest.mark.slow
+@every_strategy
+@on_ranks(size=4)
+def test_ranks_in_the_backward_of_different_calls_all_raise(strategy):
+    cp = parallel.context_parallel(mesh_for(strategy), strategy=strategy)
+    qkv, is_last = torch.randn(3, 1, 6, 16, 8).to(own_device()).requires_grad_(), dist.get_rank() == 3
+    attend = partial(on_slices, cp)
+    for call in (attend, partial(checkpoint, attend, use_reentrant=False), lambda x: cp.gather(x, 3)):
+        with cp:
+            losses = [call(qkv * factor).square().sum() for factor in (1, 2)]
+        pytest.raises(dist.DistError, losses[is_last].backward).match("backward of different calls")
+    with cp:
+        out = attend(qkv)
+    with watching() as events:
+        (found,) = torch.autograd.grad(out.square().sum(), qkv)
+    assert events.index("notes") == len(events) - 1 > 0, events
+    (wanted,) = torch.autograd.grad(reference.attention(*qkv)[0].square().sum(), qkv)
+    assert reference.relative_error(summed(found), wanted) < FLOAT32_ROUNDING
+
+
+@pytest.mark.slow
+@every_strategy
+@on_ranks(size=4)
+def test_ranks_whose_masks_hold_different_values_all_raise(strategy):
+    qkv, index = torch.randn(3, 1, 6, 16, 8), torch.arange(16)[None]
+    for make in [
+        lambda n: masks.packed(torch.tensor([0, 4 + 3 * n, 12 - 2 * n, 16])),
+        lambda n: masks.causal() & masks.documents(index.roll(n) // 4) & torch.zeros(16),
+        lambda n: masks.block_sparse(torch.eye(4, dtype=torch.bool).roll(n, 0), 4),
+        lambda n: masks.sliding_window(2) | (index == n),
+        lambda n: index != n,
+    ]:
+        both = make(0), make(1)
+        with parallel.context_parallel(mesh_for(strategy), strategy=strategy) as cp:
+            for mask in both * 2:
+                on_slices(cp, qkv, attn_mask=mask)
+            with pytest.raises(InvalidArguments, match="the contents of the mask"):
+                on_slices(cp, qkv, attn_mask=both[dist.get_rank() == 3])
+    check(strategy, mask="documents", length=20)  # The ranks are still in step.
 
 
 @pytest.mark.slow

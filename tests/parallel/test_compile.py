@@ -89,6 +89,25 @@ def test_a_layer_that_enters_the_block_at_lengths_that_change_on_one_rank(strate
 
 
 @on_ranks(size=2)
+def test_a_rank_with_no_tokens_still_takes_part():
+    weight, x = torch.randn(8, 8).div(3).requires_grad_(), torch.randn(1, 2, 9, 8)
+    own = x.split([0, 9], 2)[mesh().get_rank()].clone()
+
+    def layer(x, weight, attend):
+        return attend(*[x @ weight] * 3) @ weight
+
+    on_slices = whole_graph(partial(layer, attend=attention_dispatch), "inductor")
+    with parallel.context_parallel(mesh()) as cp:
+        (found,) = torch.autograd.grad(on_slices(own, weight).square().sum(), weight)
+        with torch.no_grad():
+            out = cp.gather(on_slices(own, weight), 2)
+    expected = layer(x.double(), weight.double(), lambda *qkv: reference.attention(*qkv)[0])
+    (wanted,) = torch.autograd.grad(expected.square().sum(), weight)
+    assert reference.relative_error(out, expected) < FLOAT32_ROUNDING
+    assert reference.relative_error(summed(found), wanted) < FLOAT32_ROUNDING
+
+
+@on_ranks(size=2)
 def test_one_graph_serves_every_entry_and_mistakes_raise_on_all_ranks():
     graphs, q = [], torch.randn(1, 2, 8, 8)
     attend = whole_graph(

@@ -39,6 +39,7 @@ class SplitCall(NamedTuple):
     q_spans: list[Spans]
     k_spans: list[Spans]
     agreement: Agreement
+    mask_is_split: bool
 
 
 class Note(NamedTuple):
@@ -95,6 +96,18 @@ def can_change(mask: Any) -> bool:
     return mask is not None and not (isinstance(mask, Tensor) and is_causal_bias(mask))
 
 
+def suits(arguments: Arguments, guess: Agreement) -> bool:
+    """Whether a call with this rank's note in `guess` would run at that whole length, be it right or not."""
+    if arguments.score_mod is not None:  # It may read a tensor that has the true length.
+        return False
+    if isinstance(arguments.attn_mask, Mask):
+        try:
+            arguments.attn_mask.check_lengths(*guess.kept["spans"][2:4])
+        except InvalidArguments:
+            return False
+    return True
+
+
 def split_call(
     ranks: Ranks, layout: str, mark: CPAttention, request: Request, arguments: Arguments, agreement: Agreement
 ) -> SplitCall:
@@ -117,7 +130,7 @@ def split_call(
     if mask_is_split:
         whole_mask = ranks.gather(own_share(arguments.attn_mask, -1), -1, k_spans)
         arguments = arguments._replace(attn_mask=whole_mask)
-    return SplitCall(request, _masking(arguments, q_len, k_len), q_spans, k_spans, agreement)
+    return SplitCall(request, _masking(arguments, q_len, k_len), q_spans, k_spans, agreement, mask_is_split)
 
 
 def _spans(notes: list[Note], layout: str, mark: CPAttention) -> tuple[Any, ...]:

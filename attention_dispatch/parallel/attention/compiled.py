@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from attention_dispatch.compat.distributed_names import group_named
-from attention_dispatch.compat.torch_names import with_autograd
+from attention_dispatch.compat.torch_names import assert_async, with_autograd
 from attention_dispatch.compat.tracing import constant, fixed
 from attention_dispatch.dispatch import execution
 from attention_dispatch.dispatch.normalise import autocast_dtype, autocast_to
@@ -35,7 +35,7 @@ from attention_dispatch.scope.state import Choice, state
 _CAN_FIND_GROUPS = group_named is not None
 _operator = functools.partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 _graphs: dict[int, tuple[list[Any], list[Any]]] = {}  # By ticket: the edges of outputs, and of inputs.
-_tickets = itertools.count()
+_tickets = itertools.count(1)
 
 
 class _Constants(NamedTuple):
@@ -88,9 +88,11 @@ def attend(ranks: Ranks, setup: Setup, mark: CPAttention, arguments: Arguments, 
     )
     # Drawn in the graph, so that a recompute repeats it.
     seed = draw_seed(arguments.query.device) if arguments.dropout_p else None
-    out, lse, _ = _forward(
+    out, lse, ticket = _forward(
         tensors, seed, numbers, arguments.dropout_p, arguments.scale, arguments.softcap, text
     )
+    if out.numel() == 0:  # The compiler would drop the call, for which the other ranks wait.
+        assert_async(ticket, "a ticket is never 0")
     return (out, lse) if arguments.return_lse else out
 
 
@@ -190,6 +192,10 @@ def _backward(ticket: Tensor, grads: list[Tensor], sizes: list[int], forms: str)
         torch.zeros_like(like, device=device) if grad is None else _as(like, grad, taken)
         for like, grad in zip(_empty_grads(sizes, forms, "meta"), found, strict=True)
     ]
+
+
+# Other ranks wait for it, even where this one's gradients are empty.
+torch.fx.has_side_effect(torch.ops.attention_dispatch.on_slices_backward.default)
 
 
 @_backward.register_fake

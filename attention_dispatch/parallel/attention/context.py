@@ -14,7 +14,7 @@ from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.parallel.attention import compiled
 from attention_dispatch.parallel.attention.marks import CPAttention
 from attention_dispatch.parallel.attention.sharded import Setup, attend
-from attention_dispatch.parallel.comm.agreement import Agreement, agreed
+from attention_dispatch.parallel.comm.agreement import Agreement, agreed, agreed_backward
 from attention_dispatch.parallel.comm.layout import LAYOUTS, even_lengths, spans_of, take
 from attention_dispatch.parallel.comm.ranks import Ranks, require_same
 from attention_dispatch.request import Arguments
@@ -105,7 +105,8 @@ class ContextParallel:
             require_same([note[0] for note in agreement.notes])
             return ranks.gather(tensor, dim, spans_of([note[1] for note in agreement.notes], layout))
 
-        return agreed(ranks, getattr(tensor, "device", None), describe, proceed)
+        whole = agreed(ranks, getattr(tensor, "device", None), describe, proceed)
+        return whole if ranks.size == 1 else agreed_backward(ranks, [whole])[0]
 
 
 @constant

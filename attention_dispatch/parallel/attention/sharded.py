@@ -7,14 +7,16 @@ from torch import Tensor
 
 from attention_dispatch.dispatch import checks, execution
 from attention_dispatch.parallel.attention import strategies
-from attention_dispatch.parallel.attention.call import can_change, note_on, own_request, split_call
+from attention_dispatch.parallel.attention.call import can_change, note_on, own_request, split_call, suits
 from attention_dispatch.parallel.attention.dropout import own_seed
 from attention_dispatch.parallel.attention.marks import CPAttention
-from attention_dispatch.parallel.comm.agreement import Agreement, agreed
+from attention_dispatch.parallel.attention.same_mask import require_same_mask
+from attention_dispatch.parallel.comm.agreement import Agreement, agreed, agreed_backward
 from attention_dispatch.parallel.comm.group import ALONE, Group
 from attention_dispatch.parallel.comm.layout import even_ranges, joined
 from attention_dispatch.parallel.comm.ranks import Ranks
 from attention_dispatch.request import Arguments, Request
+from attention_dispatch.scope import recording
 from attention_dispatch.scope.state import Choice
 
 
@@ -63,9 +65,17 @@ def attend(
         tensors: list[Any] = list(result if arguments.return_lse else result[:1])
         if mark.whole_prefix:
             tensors = [_with_whole_prefix(ranks, x, mark.prefixes[0]) for x in tensors]
-        return tensors, request, leading
+        return tensors, request, leading, call.mask_is_split
 
-    tensors, request, leading = agreed(ranks, getattr(arguments.query, "device", None), describe, proceed)
+    def may_guess(guess: Agreement) -> bool:
+        return not recording.active and suits(arguments, guess)  # Observers would see a run in vain.
+
+    device = getattr(arguments.query, "device", None)
+    tensors, request, leading, mask_is_split = agreed(ranks, device, describe, proceed, may_guess)
+    if arguments.attn_mask is not None and not mask_is_split:
+        require_same_mask(ranks, arguments.attn_mask, request.device)
+    if mark.whole != "keys" or mark.whole_prefix:  # Otherwise the backward has no transfers.
+        tensors = agreed_backward(ranks, tensors)
     if choice.checks and checks.can_read_values(request):
         checks.check_output(tensors[0], execution.chain_of(choice).provider)
     if leading is not None:

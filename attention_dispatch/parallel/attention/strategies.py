@@ -38,6 +38,8 @@ def ring_size_for_auto(request: Request, size: int, choice: Choice) -> int:
     if request.heads % size == 0:
         return 1
     first = next((step for step in execution.chain_of(choice).steps if step.problem is None), None)
+    if first is not None and hasattr(first.adapter, "share_skipped"):  # It chooses among a whole row's keys.
+        return 1
     gives_lse = first is None or "lse" in getattr(first.adapter, "FEATURES", ())
     return size // math.gcd(request.heads, size) if gives_lse and not holds_parameters(request) else 1
 

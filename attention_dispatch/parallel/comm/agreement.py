@@ -4,11 +4,13 @@ A rank can't tell from its own slice that a call is an earlier one, as only anot
 So each sends a hash of its call ahead of the data, and all start on the call that their common history
 predicts. They read the hashes once that work is queued. A rank that has another call sends zeros, so sizes
 always match, and then all drop the result and start again.
+
+A backward sends its call's number ahead in the same way. The numbers are read when the whole pass is queued.
 """
 
 import hashlib
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -16,7 +18,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from attention_dispatch.compat.autograd_engine import after_backward
 from attention_dispatch.compat.distributed_names import saving_hook
 from attention_dispatch.compat.torch_names import dispatch_mode_count
 from attention_dispatch.parallel.comm.ranks import Ranks, attempted
@@ -56,6 +60,7 @@ class History:
         self.agreements: list[Agreement] = []
         self.numbers: dict[tuple[bytes, ...], int] = {}
         self.calls = b""
+        self.count = 0
 
     def add(self, agreement: Agreement) -> None:
         if agreement.hashes not in self.numbers:
@@ -64,6 +69,7 @@ class History:
             self.numbers[agreement.hashes] = len(self.agreements)
             self.agreements.append(agreement)
         self.calls = self.calls[-4 * _LONGEST_MATCH :] + bytes([self.numbers[agreement.hashes]])
+        self.count += 1
 
     def predicted(self) -> Agreement | None:
         """What followed when the latest calls were last made, or else the latest again."""
@@ -88,10 +94,12 @@ def agreed(
     device: torch.device | None,
     describe: Callable[[], tuple[Value, Any]],
     proceed: Callable[[Value, Agreement], Outcome],
+    may_guess: Callable[[Agreement], bool] = lambda guess: True,
 ) -> Outcome:
     """`describe` gives a value and this rank's note. If it fails on one rank, this raises on all.
 
-    `proceed` makes the call. It may first be run in vain, on zeros from other ranks.
+    `proceed` makes the call. It may first be run in vain, on zeros from other ranks, but only where
+    `may_guess` allows: that run must not fail, though the other ranks' lengths may be wrong.
     """
     history, (value, report, error) = history_of(ranks), attempted(describe)
     own = hashlib.blake2b(repr(report).encode(), digest_size=_HASH_BYTES).digest()
@@ -101,7 +109,7 @@ def agreed(
     guess = history.predicted()
     if guess is not None and guess.varies:
         guess = None
-    if guess and guess.hashes[ranks.rank] == own and _may_run_in_vain():
+    if guess and guess.hashes[ranks.rank] == own and _may_run_in_vain() and may_guess(guess):
         outcome = proceed(value, guess)
         if (hashes := _hashes(read(), state)) == guess.hashes:
             history.add(guess)
@@ -130,6 +138,43 @@ def agreed(
     return outcome
 
 
+def agreed_backward(ranks: Ranks, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The latest call's results, whose backward raises unless every rank is in that call's."""
+    if not torch.is_grad_enabled() or not any([x.requires_grad for x in results]):
+        return tuple(results)
+    return _Announced.apply(ranks, history_of(ranks).count, *results)
+
+
+class _Announced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ranks: Ranks, number: int, *results: Tensor) -> Any:
+        ctx.call = ranks, number, results[0].device
+        ctx.save_for_backward(torch.empty(0))  # So that on every rank a checkpoint's recompute comes first.
+        ctx.set_materialize_grads(False)
+        outputs = tuple([x.detach() for x in results])  # Autograd lets nobody write to a view.
+        ctx.mark_non_differentiable(
+            *[y for x, y in zip(results, outputs, strict=True) if not x.requires_grad]
+        )
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        _, (ranks, number, device) = ctx.saved_tensors, ctx.call
+        # As long as a forward's note, so that a rank which has left this backward out finds it out of step.
+        note = number.to_bytes(_HASH_BYTES, "little") + b"back"
+        read = ranks.post(note, device)
+
+        def compare() -> None:
+            if read() != note * ranks.size:
+                raise dist.DistError(
+                    "context parallelism: the ranks ran the backward of different calls, so these gradients "
+                    "are wrong; on each rank, use every call's result and run backward passes in one order"
+                )
+
+        after_backward(compare)
+        return None, None, *grads
+
+
 def _may_run_in_vain() -> bool:
     """A checkpoint would take that run's tensors, or its operators, for the real ones."""
     hook = saving_hook()
@@ -141,7 +186,7 @@ def _hashes(notes: bytes, state: bytes) -> tuple[bytes, ...]:
     starts = range(0, len(notes), step)
     if any([notes[start + _HASH_BYTES : start + step] != state for start in starts]):
         raise dist.DistError(
-            "context parallelism: the ranks are out of step, as after an error that only some of them met; "
-            "start the job again"
+            "context parallelism: the ranks are out of step, as after an error or a backward that only "
+            "some of them met; start the job again"
         )
     return tuple([notes[start : start + _HASH_BYTES] for start in starts])

@@ -28,7 +28,7 @@ def _post(groups: Sequence[Group], note: bytes, device: torch.device | None) -> 
     backends = groups[0].backends
     copies = torch.frombuffer(bytearray(note * groups[-1].size), dtype=torch.uint8)
     if "cpu" in backends:
-        transfer = _spread(groups, copies)
+        transfer = spread(groups, copies)
         return lambda: bytes(transfer.wait().tolist())
 
     if device is None or device.type not in backends:
@@ -39,7 +39,7 @@ def _post(groups: Sequence[Group], note: bytes, device: torch.device | None) -> 
         raise UnsupportedCall("a CUDA graph can't capture the context ranks' agreement; leave this call out")
     # On a stream of their own, notes queue behind the group's earlier transfers, but not behind the model.
     with module.stream(stream := _side_stream(device)):
-        arrived = _spread(groups, copies.to(device, non_blocking=True)).wait().to("cpu", non_blocking=True)
+        arrived = spread(groups, copies.to(device, non_blocking=True)).wait().to("cpu", non_blocking=True)
         done = stream.record_event()
 
     def read() -> bytes:
@@ -50,12 +50,12 @@ def _post(groups: Sequence[Group], note: bytes, device: torch.device | None) -> 
     return read
 
 
-def _spread(groups: Sequence[Group], copies: torch.Tensor) -> Transfer:
-    """An all-gather. As an all-to-all it takes one hop for each dimension of the mesh."""
+def spread(groups: Sequence[Group], copies: torch.Tensor) -> Transfer:
+    """An all-gather, from a copy for each rank of the last group. It takes one hop for each group."""
     *outer, group = groups
     sizes = [copies.numel() // group.size] * group.size
     transfer = group.exchange(copies, sizes, sizes)
-    return _spread(outer, transfer.wait().repeat(outer[-1].size)) if outer else transfer
+    return spread(outer, transfer.wait().repeat(outer[-1].size)) if outer else transfer
 
 
 @functools.cache

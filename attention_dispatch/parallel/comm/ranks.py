@@ -80,6 +80,11 @@ class Ranks:
         groups = [group for group in self.groups if group.size > 1]
         return notes.post(groups, note, device) if groups else lambda: note
 
+    def spread(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's vector, end to end. They have one size, and are no part of a call's data."""
+        groups = [group for group in self.groups if group.size > 1]
+        return notes.spread(groups, tensor.repeat(groups[-1].size)).wait()
+
     def share(self, note: Any, device: torch.device | None = None) -> list[Any]:
         """Every rank's note, each made of JSON's types. The host waits for them."""
         text = json.dumps(note).encode()
