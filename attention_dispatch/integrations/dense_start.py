@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from numbers import Real
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.scope.blocks import attention_provider
 from attention_dispatch.scope.modules import ProviderHandle, apply_provider
 
-_DENOISERS = "transformer", "unet"  # With any suffix, as in Wan 2.2's transformer_2.
+_DENOISERS = {
+    "transformer",
+    "unet",
+}  # Or a word of the name, as in transformer_2 or unconditional_transformer.
 
 
 class DenseStart:
@@ -26,10 +30,12 @@ class DenseStart:
         self._handles: list[ProviderHandle] = []
         self._removed = False
 
-    def __call__(self, iterable: Any = None, total: int | None = None) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         make_bar = self._replaced or type(self._pipe).progress_bar.__get__(self._pipe)
-        bar = make_bar(iterable=iterable, total=total)
-        return _Steps(bar, bar.total if total is None else total, self)
+        bar = make_bar(*args, **kwargs)
+        # A user's own bar may be the iterable itself, or do nothing.
+        total = kwargs.get("total") or getattr(bar, "total", None) or length_hint(bar) or None
+        return _Steps(bar, total, self)
 
     def remove(self) -> None:
         """Undo that `dense_start`. Safe to repeat."""
@@ -72,6 +78,10 @@ class _Steps:
         self._start._stop()
         self._bar.__exit__(*error)
 
+    def close(self) -> None:
+        self._start._stop()
+        self._bar.close()
+
     def __iter__(self) -> Iterator[Any]:
         try:
             for done, step in enumerate(self._bar):
@@ -87,8 +97,8 @@ class _Steps:
 
 
 def _denoisers(pipe: Any) -> list[torch.nn.Module]:
-    parts = vars(pipe).items()
-    return [part for name, part in parts if name.startswith(_DENOISERS) and isinstance(part, torch.nn.Module)]
+    parts = [part for name, part in vars(pipe).items() if _DENOISERS & set(name.split("_"))]
+    return [part for part in parts if isinstance(part, torch.nn.Module)]
 
 
 def dense_start(pipe: Any, provider: str = "sparse", *, share: float = 0.2, **options: Any) -> DenseStart:

@@ -84,6 +84,39 @@ def test_a_compiled_model_has_one_graph_for_each_phase(in_place):
     assert graphs == [False, True]
 
 
+def attends_sparsely(unet):
+    with record() as calls, torch.no_grad():
+        unet(torch.randn(1, 3, 4, 4), 0)
+    return calls[0].provider == "sparse"
+
+
+def test_nested_bars_with_arguments_of_the_pipelines_own():
+    pipe = diffusers.MarigoldDepthPipeline(ddim()[0].unet, None, None, None, None)
+    pipe.set_progress_bar_config(disable=True)
+    dense_start(pipe, share=0.5, min_seq=0)
+    for _ in pipe.progress_bar(range(0, 4, 2), leave=True, desc="batches"):  # As its `__call__` has them.
+        steps = pipe.progress_bar(torch.arange(4), leave=False, desc="steps")
+        assert [attends_sparsely(pipe.unet) for _ in steps] == [False, False, True, True]
+
+
+def test_a_bar_of_the_users_own():
+    pipe, *rest = ddim()
+    pipe.progress_bar = lambda steps: steps
+    dense_start(pipe, min_seq=0)
+    assert sparse_steps(pipe, *rest, 3) == [False, True, True]
+
+
+def test_a_second_denoiser_moves_too_until_the_bar_is_closed():
+    pipe, *_ = ddim()
+    pipe.unconditional_transformer = ddim()[0].unet  # As in Ideogram 4.
+    dense_start(pipe, share=0.2, min_seq=0)
+    bar = pipe.progress_bar(total=5)
+    bar.update()
+    assert attends_sparsely(pipe.unconditional_transformer)
+    bar.close()
+    assert not attends_sparsely(pipe.unconditional_transformer)
+
+
 def test_mistakes_are_named_at_once():
     pipe, *_ = ddim()
     for target, options, words in [
