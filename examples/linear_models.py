@@ -26,7 +26,7 @@ def rwkv7(receptance, key, value, log_decay, removal_key, rate):
 def comba(query, key, value, log_decay, beta, feedback, correction):
     """A delta rule that reads the state before its decay. `feedback` and `correction` are (heads,)."""
     query = (query - correction[:, None, None] * key).to(key.dtype)
-    written_key = beta[..., None] * key
+    written_key = (beta[..., None] * key).to(key.dtype)
     low_rank = (-feedback[:, None, None] * key, written_key)
     return linear_attention(query, written_key, value, log_decay=log_decay, low_rank=low_rank)
 
@@ -69,7 +69,7 @@ def mesa(query, key, value, log_decay, beta, ridge, steps=30):
     That is `solve(K + diag(ridge), q) @ V`, where the states `K` and `V` sum `beta * outer(k, k)` and
     `beta * outer(k, v)`. `ridge` is (heads, key dim), and above 0.
     """
-    written_key = beta[..., None] * key
+    written_key = (beta[..., None] * key).to(key.dtype)
 
     def read(x, values):
         return linear_attention(x.to(key.dtype), written_key, values, log_decay=log_decay, scale=1.0)

@@ -135,6 +135,16 @@ def test_mesa_takes_a_loss_that_ignores_some_tokens():
     assert relative_error(query.grad, exact.grad) < 1e-4
 
 
+@pytest.mark.parametrize("recurrence", [comba, delta_product, mesa])
+def test_beta_may_be_wider_than_the_keys(recurrence):
+    torch.manual_seed(0)
+    model = EXAMPLE[recurrence.__name__]
+    inputs = list(EXAMPLE["random_inputs"]((1, 2, 9, 8), "cpu", torch.bfloat16)[model])
+    inputs[4] = inputs[4].float()
+    expected = torch.stack(list(recurrence(*(x.double() for x in inputs))), -2)
+    assert relative_error(model(*inputs), expected) < 0.02
+
+
 def test_it_runs_as_a_script(capsys):
     EXAMPLE["main"]()
     assert len(capsys.readouterr().out.splitlines()) == 7

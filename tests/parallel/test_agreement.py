@@ -135,12 +135,12 @@ def test_no_run_in_vain_is_recorded():
 @on_ranks(size=4)
 def test_ranks_in_the_backward_of_different_calls_all_raise(strategy):
     cp = parallel.context_parallel(mesh_for(strategy), strategy=strategy)
-    qkv, is_last = torch.randn(3, 1, 6, 16, 8).to(own_device()).requires_grad_(), dist.get_rank() == 3
+    qkv, differs = torch.randn(3, 1, 6, 16, 8).to(own_device()).requires_grad_(), dist.get_rank() == 1
     attend = partial(on_slices, cp)
     for call in (attend, partial(checkpoint, attend, use_reentrant=False), lambda x: cp.gather(x, 3)):
         with cp:
             losses = [call(qkv * factor).square().sum() for factor in (1, 2)]
-        pytest.raises(dist.DistError, losses[is_last].backward).match("backward of different calls")
+        pytest.raises(dist.DistError, losses[differs].backward).match("backward of different calls")
     with cp:
         out = attend(qkv)
     with watching() as events:
