@@ -122,6 +122,13 @@ def test_what_goes_by_position_never_meets_a_guessed_length(strategy):
 
 @pytest.mark.slow
 @on_ranks(size=2)
+def test_a_rank_with_no_queries_for_whole_keys_joins_a_recompute():
+    call = {"length": 9, "lengths": [0, 9], "k_len": 5, "whole_keys": True, "provider": "native_math"}
+    check("ulysses", mask="key_mask", wrap=partial(partial, checkpoint, use_reentrant=False), **call)
+
+
+@pytest.mark.slow
+@on_ranks(size=2)
 def test_no_run_in_vain_is_recorded():
     forget_calls()
     for length in (18, 18, 17):

@@ -74,8 +74,7 @@ def attend(
     tensors, request, leading, mask_is_split = agreed(ranks, device, describe, proceed, may_guess)
     if arguments.attn_mask is not None and not mask_is_split:
         require_same_mask(ranks, arguments.attn_mask, request.device)
-    if mark.whole != "keys" or mark.whole_prefix:  # Otherwise the backward has no transfers.
-        tensors = agreed_backward(ranks, tensors)
+    tensors = agreed_backward(ranks, tensors)
     if choice.checks and checks.can_read_values(request):
         checks.check_output(tensors[0], execution.chain_of(choice).provider)
     if leading is not None:
