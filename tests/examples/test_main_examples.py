@@ -1,10 +1,12 @@
 """The two examples that the README points to."""
 
 import json
+import re
 import runpy
 import sys
 
 import pytest
+import torch
 
 from attention_dispatch import uninstall
 from tests.paths import ROOT
@@ -27,11 +29,13 @@ def run_example(monkeypatch):
 
 def test_compare_providers_shows_who_ran_and_the_error(run_example, capsys):
     run_example("compare_providers.py", "native_flash")
-    row = next(
-        line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("native_flash")
-    )
-    assert row[1] == "native_flash"
-    assert 0 < float(row[-1]) < 0.01
+    printed = capsys.readouterr().out
+    rows = [line.split()[-5:] for line in printed.splitlines() if re.search(r"\dx  ", line)]
+    assert [row[0] for row in rows].count("auto") == [row[0] for row in rows].count("SDPA") == 5
+    assert {row[1] for row in rows if row[0] == "native_flash"} == {"native_flash"}
+    assert {row[1] for row in rows if row[0] == "SDPA"} == {"-"}  # The baseline never met the dispatcher.
+    assert all(0 < float(row[-1]) < 0.01 for row in rows)
+    assert ("no gain to expect" in printed) != torch.cuda.is_available()
 
 
 def test_dinov2_keeps_its_features_in_8_bits(run_example, tmp_path):
