@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from attention_dispatch.compat.torch_names import is_any_autocast_enabled
-from attention_dispatch.dispatch.entry import attention_dispatch
-from attention_dispatch.drop_in.autocast import would_cast
+from attention_dispatch.drop_in.autocast import dispatcher
 from attention_dispatch.drop_in.missing import refuse
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.constructors import check_offsets, index_vector
@@ -57,8 +55,7 @@ def attend_batched(
             is_causal = True
         else:
             mask = Window(left, right, True)
-    attend = _despite_autocast if is_any_autocast_enabled() else attention_dispatch
-    found = attend(
+    found = dispatcher()(
         q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, dropout_p, is_causal, scale, True,
         softcap=softcap, score_mod=alibi, return_lse=return_lse,
     )  # fmt: skip
@@ -108,8 +105,7 @@ def attend_packed(
     mask = Sequences(vectors, left, right, bottom_right, slopes, deterministic and _may_vary(q, k, v), True)
     if slopes is not None:
         alibi = _alibi(mask, q.shape[0], k.shape[0])
-    attend = _despite_autocast if is_any_autocast_enabled() else attention_dispatch
-    found = attend(
+    found = dispatcher()(
         _as_batch(q), _as_batch(k), _as_batch(v), mask, dropout_p, is_causal, scale, True,
         provider=provider, softcap=softcap, score_mod=alibi, return_lse=return_lse,
     )  # fmt: skip
@@ -124,14 +120,6 @@ def check_value_count(k: Tensor, v: Tensor, dim: int) -> None:
         raise InvalidArguments(
             f"there are {k.shape[dim]} keys and {v.shape[dim]} values; pass one for each key"
         )
-
-
-def _despite_autocast(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The libraries keep their 16-bit inputs' dtype. Wider ones, which they refuse, follow autocast."""
-    if q.dtype.itemsize > 2 or not would_cast(q, k, v):
-        return attention_dispatch(q, k, v, *args, **kwargs)
-    with torch.autocast(q.device.type, enabled=False):
-        return attention_dispatch(q, k, v, *args, **kwargs)
 
 
 def _as_batch(x: Tensor) -> Tensor:

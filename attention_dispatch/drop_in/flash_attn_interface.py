@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attention_dispatch.drop_in.autocast import joined
 from attention_dispatch.drop_in.calls import attend_batched, attend_packed
 from attention_dispatch.drop_in.flash_conventions import NO_WINDOW, cap_of, reach_of, unstacked
 from attention_dispatch.drop_in.kv_cache import Cache, Rotary, decoding_step, packed_cache
@@ -194,7 +195,7 @@ def _operands(
     _check(q, q_descale, k_descale, v_descale, chunk)
     if q.dtype is _E4M3:
         q, k, v = (_descaled(x, scale) for x, scale in ((q, q_descale), (k, k_descale), (v, v_descale)))
-    return (q, k, v) if qv is None else (torch.cat([q, qv], -1), torch.cat([k, v], -1), v)
+    return (q, k, v) if qv is None else (joined([q, qv], -1), joined([k, v], -1), v)
 
 
 def _descaled(x: Tensor, scale: Tensor | None) -> Tensor:

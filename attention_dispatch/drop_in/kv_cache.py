@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attention_dispatch.drop_in.autocast import joined
 from attention_dispatch.drop_in.calls import Reach
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.constructors import index_vector, is_readable
@@ -177,9 +178,7 @@ def _rotated(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
     real, imaginary = x[..., : 2 * half].unflatten(3, pairs).unbind(axis)
     turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis).flatten(3)
     return (
-        turned.to(x.dtype)
-        if 2 * half == x.shape[3]
-        else torch.cat([turned.to(x.dtype), x[..., 2 * half :]], 3)
+        turned.to(x.dtype) if 2 * half == x.shape[3] else joined([turned.to(x.dtype), x[..., 2 * half :]], 3)
     )
 
 

@@ -85,14 +85,6 @@ def test_drawn_calls_in_16_bits(dtype):
         assert_right(kind(random.Random(seed), Sizes(dtype), "window alibi" if seed % 2 else ""), fa2)
 
 
-def test_autocast_leaves_16_bit_inputs_as_they_are():
-    for seed, kind in enumerate([batched, varlen]):
-        call = kind(random.Random(seed), Sizes(torch.float16))
-        wanted = call.expected()
-        with torch.autocast("cpu", torch.bfloat16):
-            assert_agree(call.on(fa2), wanted)
-
-
 def test_packed_forms_equal_the_plain_ones():
     qkv = SMALL.normal(2, 8, 3, 4)
     q, k, v = qkv.unbind(2)

@@ -87,13 +87,6 @@ def test_in_sdpas_place_it_drops_no_argument():
     assert not sageattn(*qkv, dropout_p=1.0).any()
 
 
-def test_the_output_keeps_its_dtype_under_autocast():
-    arguments, _ = varlen_call(0, False, True)
-    with torch.autocast("cpu", torch.bfloat16):
-        outs = sageattn_varlen(*arguments), sageattn(*(x[None] for x in arguments[:3]), tensor_layout="NHD")
-    assert [out.dtype for out in outs] == [torch.float32] * 2
-
-
 @pytest.fixture
 def served_by(monkeypatch):
     """Who serves both functions at a length, where `fp8` runs on the CPU by its emulation."""

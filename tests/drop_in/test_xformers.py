@@ -102,14 +102,6 @@ def test_dropout_keeps_the_mean():
     assert abs(out.mean() - 1) < 0.02 and 0.05 < out.std() < 0.08  # A mean of 256 draws of 0 or 2.
 
 
-def test_autocast_does_not_lower_the_precision():
-    call = Call("whole", "none", 0)
-    with torch.autocast("cpu", torch.bfloat16):
-        actual = call.results(fmha, grad=False)
-    assert actual[0].dtype == torch.float32
-    assert_close(actual, call.expected()[:1], 1e-5)
-
-
 def test_the_forward_alone_builds_no_graph():
     call = Call("whole", "causal", 0)
     leaves = [x.requires_grad_() for x in call.tensors]

@@ -5,12 +5,9 @@ Options that tune Sage's quantisation are taken and not used: the provider's own
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from attention_dispatch.compat.torch_names import is_any_autocast_enabled
-from attention_dispatch.dispatch.entry import attention_dispatch
-from attention_dispatch.drop_in.autocast import would_cast
+from attention_dispatch.drop_in.autocast import dispatcher
 from attention_dispatch.drop_in.calls import CAUSAL, OPEN, attend_packed, check_value_count
 from attention_dispatch.drop_in.missing import missing_names, refuse
 from attention_dispatch.errors import InvalidArguments
@@ -35,9 +32,6 @@ def sageattn(
     **kwargs: Any,
 ) -> Any:
     """On (batch, heads, length, dim), or with "NHD", (batch, length, heads, dim). The LSE has heads first."""
-    if is_any_autocast_enabled() and would_cast(q, k, v):
-        with torch.autocast(q.device.type, enabled=False):
-            return sageattn(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, **kwargs)
     mask, dropout_p = None, 0.0
     if kwargs:
         mask, dropout_p, sm_scale = _from_sdpa(kwargs, sm_scale)
@@ -52,7 +46,7 @@ def sageattn(
     if q.is_cpu:
         check_value_count(k, v, 2)
     provider = None if is_chosen() else _DEFAULT
-    found = attention_dispatch(
+    found = dispatcher()(
         q, k, v, mask, dropout_p, is_causal, sm_scale, True, provider=provider, return_lse=return_lse
     )
     out = found[0] if return_lse else found
@@ -74,10 +68,6 @@ def sageattn_varlen(
     **kwargs: Any,
 ) -> Tensor:
     """On (total tokens, heads, dim). Unlike FlashAttention's, its causal mask is aligned top-left."""
-    if is_any_autocast_enabled() and would_cast(q, k, v):
-        with torch.autocast(q.device.type, enabled=False):
-            sizes = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-            return sageattn_varlen(q, k, v, *sizes, is_causal, sm_scale, **kwargs)
     dropout_p = 0.0
     if kwargs:
         mask, dropout_p, sm_scale = _from_sdpa(kwargs, sm_scale)

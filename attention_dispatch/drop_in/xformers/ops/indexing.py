@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from attention_dispatch.drop_in.autocast import joined
 from attention_dispatch.drop_in.missing import missing_names
 
 __getattr__ = missing_names("xformers.ops.indexing")
@@ -20,4 +20,4 @@ def scaled_index_add(
 
 def index_select_cat(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
     """The chosen rows of each source, end to end in one vector."""
-    return torch.cat([x.index_select(0, rows).flatten() for x, rows in zip(sources, indices, strict=True)])
+    return joined([x.index_select(0, rows).flatten() for x, rows in zip(sources, indices, strict=True)])

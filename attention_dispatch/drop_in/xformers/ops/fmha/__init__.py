@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention_dispatch.compat.torch_names import is_any_autocast_enabled
-from attention_dispatch.dispatch.entry import attention_dispatch
-from attention_dispatch.drop_in.autocast import would_cast
+from attention_dispatch.drop_in.autocast import dispatcher
 from attention_dispatch.drop_in.calls import check_value_count
 from attention_dispatch.drop_in.missing import missing_names, refuse
 from attention_dispatch.drop_in.xformers.ops.fmha import attn_bias
@@ -58,11 +56,6 @@ def memory_efficient_attention(
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """On (batch, length, dim), with heads or with groups and heads before `dim`. `p` is for dropout."""
-    if is_any_autocast_enabled() and would_cast(query, key, value):
-        with torch.autocast(query.device.type, enabled=False):
-            return memory_efficient_attention(
-                query, key, value, attn_bias, p, scale, op=op, output_dtype=output_dtype
-            )
     if op is not None or output_dtype is not None:
         _check_options(op, output_dtype, query.dtype)
     rank = query.ndim
@@ -78,10 +71,10 @@ def memory_efficient_attention(
         mask = _by_head(mask, query)
     if rank == 4:
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        return attention_dispatch(query, key, value, mask, p, is_causal, scale).transpose(1, 2).contiguous()
+        return dispatcher()(query, key, value, mask, p, is_causal, scale).transpose(1, 2).contiguous()
     if rank == 3:
         query, key, value = query.unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1)
-        return attention_dispatch(query, key, value, mask, p, is_causal, scale).squeeze(1).contiguous()
+        return dispatcher()(query, key, value, mask, p, is_causal, scale).squeeze(1).contiguous()
     groups = query.shape[2:4]
     if key.shape[2:4] != groups or value.shape[2:4] != groups:
         raise _shape_error(query, key, value, "expand key and value to the query's groups and heads")
@@ -92,7 +85,7 @@ def memory_efficient_attention(
         (key.select(3, 0), value.select(3, 0)) if shared else (key.flatten(2, 3), value.flatten(2, 3))
     )
     query, key, value = query.flatten(2, 3).transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = attention_dispatch(query, key, value, mask, p, is_causal, scale, shared)
+    out = dispatcher()(query, key, value, mask, p, is_causal, scale, shared)
     return out.transpose(1, 2).contiguous().unflatten(2, groups)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.compat.torch_names import is_capturing
+from attention_dispatch.drop_in.autocast import joined
 from attention_dispatch.drop_in.missing import missing_names, refuse
 from attention_dispatch.drop_in.xformers.ops.fmha.lengths import Device, SeqLenInfo
 from attention_dispatch.errors import InvalidArguments
@@ -293,4 +294,4 @@ def _keys_before(window_size: int) -> int:
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([x.flatten(0, 1) for x in tensors]).unsqueeze(0)
+    return joined([x.flatten(0, 1) for x in tensors]).unsqueeze(0)
