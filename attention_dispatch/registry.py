@@ -147,8 +147,8 @@ _loaded: dict[str, Provider] = {}
 
 # Caches of loaded providers, held by the layers above, that `forget` empties.
 dependent_caches: list[dict[Any, Any]] = []
-# Called after a registration, for those who hold a loaded provider outside any cache.
-reloaders: list[Callable[[], None]] = []
+# Called with the name after a registration, for those who hold a loaded provider outside any cache.
+reloaders: list[Callable[[str], None]] = []
 
 
 def register_provider(name: str, adapter: Any, *, replace: bool = False) -> None:
@@ -171,7 +171,7 @@ def register_provider(name: str, adapter: Any, *, replace: bool = False) -> None
     _registered[name] = adapter
     forget(name)
     for reload in reloaders:
-        reload()
+        reload(name)
 
 
 def available_providers() -> list[AttentionProvider | str]:

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -6,9 +8,11 @@ from attention_dispatch import (
     AttentionProvider,
     InvalidArguments,
     ProviderUnavailable,
+    UnsupportedCall,
     attention_dispatch,
     attention_provider,
     available_providers,
+    bind,
     explain,
     register_provider,
     registry,
@@ -92,6 +96,52 @@ def test_the_default_follows_a_replaced_provider():
     before = attention_dispatch(*inputs)
     register_provider("my_kernel", Times(4), replace=True)
     assert attention_dispatch(*inputs).equal(2 * before)
+
+
+def test_open_blocks_and_bound_functions_follow_a_replaced_provider():
+    register_provider("my_kernel", Times(2))
+    inputs = qkv()
+    with attention_provider("my_kernel", gain=2.0):
+        before, bound = attention_dispatch(*inputs), bind(attention_dispatch)
+        with attention_provider("fp8,my_kernel,native"):
+            with ThreadPoolExecutor(1) as other_thread:
+                other_thread.submit(register_provider, "my_kernel", Times(8), replace=True).result()
+            assert attention_dispatch(*inputs).equal(2 * before)
+        assert attention_dispatch(*inputs).equal(4 * before)
+    assert bound(*inputs).equal(4 * before)
+
+
+@pytest.mark.parametrize(
+    "unfit, reason", [(Picky(), "no option 'gain'"), ("absent_module", "No module named")]
+)
+def test_a_replacement_that_does_not_fit_an_open_block_declines_until_it_is_mended(unfit, reason):
+    register_provider("my_kernel", Times(2))
+    inputs = qkv()
+    with attention_provider("my_kernel", gain=2.0, fallback="error"):
+        before = attention_dispatch(*inputs)
+        register_provider("my_kernel", unfit, replace=True)
+        with pytest.raises(UnsupportedCall, match=reason):
+            attention_dispatch(*inputs)
+        register_provider("my_kernel", Times(4), replace=True)
+        assert attention_dispatch(*inputs).equal(2 * before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chosen", ["outside", "inside", "by argument"])
+def test_compiled_code_follows_a_replaced_provider(chosen):
+    def attend(*inputs):
+        if chosen == "inside":
+            with attention_provider("my_kernel"):
+                return attention_dispatch(*inputs)
+        return attention_dispatch(*inputs, provider="my_kernel" if chosen == "by argument" else None)
+
+    torch.compiler.reset()
+    register_provider("my_kernel", Times(2))
+    inputs, compiled = qkv(), torch.compile(attend, backend="eager", fullgraph=True)
+    with attention_provider("my_kernel" if chosen == "outside" else "auto"):
+        before = compiled(*inputs)
+        register_provider("my_kernel", Times(4), replace=True)
+        assert compiled(*inputs).equal(2 * before)
 
 
 def test_a_plugin_is_not_asked_under_torch_func_and_a_short_lossy_call_stays_silent():

@@ -1,14 +1,16 @@
 """Turns what the user wrote, such as `"flash_3,fp8", min_seq=0`, into loaded adapters with their options."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from torch.compiler import is_dynamo_compiling
 
 from attention_dispatch import registry
 from attention_dispatch.compat.tracing import constant, fixed
-from attention_dispatch.errors import InvalidArguments, ProviderUnavailable
+from attention_dispatch.errors import AttentionError, InvalidArguments, ProviderUnavailable
 from attention_dispatch.request import Adapter, Request, Result
 from attention_dispatch.utils.text import normalise_name, suggest
 
@@ -28,8 +30,13 @@ class Step(NamedTuple):
     planned: bool
 
 
-class Chain(NamedTuple):
-    """`first` names the first usable step. `provider` and `options` are enough to build the chain again."""
+@dataclass(eq=False)
+class Chain:
+    """`first` names the first usable step. `provider` and `options` are enough to build the chain again.
+
+    Registering one of its providers anew changes it in place. That reaches all who hold it: the blocks of
+    every thread, bound functions, and the guards of compiled graphs.
+    """
 
     first: str
     steps: tuple[Step, ...]
@@ -52,6 +59,7 @@ _CACHE_SIZE = 256
 _chains: dict[tuple[str, OptionPairs], Chain] = {}
 _default_steps: dict[str, Step] = {}
 registry.dependent_caches += [_chains, _default_steps]
+_in_use: WeakValueDictionary[int, Chain] = WeakValueDictionary()
 _traced_steps = _DefaultSteps("attention_dispatch_steps")
 _traced_chains = ModuleType("attention_dispatch_chains")
 
@@ -112,8 +120,30 @@ def _build(provider: str, pairs: OptionPairs) -> Chain:
                 fix = suggest(name, dict.fromkeys(declared)) if declared else "it takes none"
                 raise InvalidArguments(f"provider {spelled!r} has no option {name!r}; {fix}")
     steps = tuple(_step(each, options) for each in providers)
-    first = next((step.name for step in steps if step.problem is None), steps[0].name)
-    return Chain(first, steps, spelled, tuple(options.items()))
+    chain = Chain(_first_usable(steps), steps, spelled, tuple(options.items()))
+    _in_use[id(chain)] = chain
+    return chain
+
+
+def _first_usable(steps: tuple[Step, ...]) -> str:
+    return next((step.name for step in steps if step.problem is None), steps[0].name)
+
+
+def _reload(name: str) -> None:
+    """Where the new adapter can't be loaded, or refuses the chain's options, it declines with that reason."""
+    for reference in _in_use.valuerefs():  # A copy, as another thread may be building a chain.
+        chain = reference()
+        if chain is None or all(step.name != name for step in chain.steps):
+            continue
+        try:
+            steps = _build(chain.provider, chain.options).steps
+        except AttentionError as error:
+            problem = f"it was replaced, and now {error}"
+            steps = tuple(x._replace(problem=problem) if x.name == name else x for x in chain.steps)
+        chain.first, chain.steps = _first_usable(steps), steps
+
+
+registry.reloaders.append(_reload)
 
 
 def _option_names(provider: registry.Provider) -> list[str]:

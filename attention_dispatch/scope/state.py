@@ -7,7 +7,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from attention_dispatch import registry
 from attention_dispatch.errors import AttentionError
 from attention_dispatch.scope.chains import Chain, resolve
 
@@ -90,13 +89,3 @@ class _State(ModuleType):
 
 
 state = _State("attention_dispatch_state")
-
-
-def _reload_defaults() -> None:
-    vars(state).pop("environment_chain", None)
-    default = vars(state).get("default")
-    if default is not None and default.chain is not None:
-        state.default = default._replace(chain=resolve(default.chain.provider, dict(default.chain.options)))
-
-
-registry.reloaders.append(_reload_defaults)
