@@ -9,12 +9,12 @@ import json
 import os
 import signal
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.integrations import replacement, wan
+from attention_dispatch.reporting import first_call
 from attention_dispatch.utils.paths import typed_path
 
 _STARTUP = Path(__file__).with_name("startup")
@@ -84,9 +84,7 @@ def become(
         "_ATTN_RUN_AWAITED": " ".join([*_WATCHED, *sorted(dependents)]),
     }
     if report:
-        descriptor, marker = tempfile.mkstemp(prefix="attention-dispatch-no-calls-")
-        os.close(descriptor)
-        environment["_ATTN_RUN_REPORT"] = f"{os.getpid()}:{marker}"
+        environment["_ATTN_RUN_REPORT"] = f"{os.getpid()}:{first_call.listen()}"
     for ignored in (
         signal.SIGPIPE,
         signal.SIGXFSZ,
@@ -96,8 +94,6 @@ def become(
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:
-        if report:
-            os.remove(marker)
         raise InvalidArguments(f"{command[0]} can't be started: {error.strerror}") from None
 
 

@@ -17,8 +17,8 @@ _measuring = ExitStack()
 
 def start() -> None:
     install(replace=os.environ.get("ATTN_REPLACE"))
-    if marker := os.environ.get("_ATTN_RUN_REPORT", "").partition(":")[2]:
-        reporting.report_at_exit(marker)
+    if inbox := os.environ.get("_ATTN_RUN_REPORT", "").rpartition(":")[2]:
+        reporting.report_at_exit(inbox)
     if job := _own_job():
         command = importlib.import_module(f"attention_dispatch.cli.{job['command']}")
         _measuring.enter_context(command.measuring(**job["options"]))

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from attention_dispatch.compat.torch_names import is_capturing
-from attention_dispatch.reporting import compiled
+from attention_dispatch.reporting import compiled, first_call
 from attention_dispatch.reporting.meter import Meter
 from attention_dispatch.reporting.replays import count_replays
 from attention_dispatch.reporting.summary import summary
@@ -43,9 +43,9 @@ def _meter_operators() -> None:
     when_imported(_for_good, "attention_dispatch.kernels.ops.library", compiled.meter_operators)
 
 
-def report_at_exit(marker: str) -> None:
-    """A process that has a call removes the file `marker`, which tells `run` that there is a report."""
-    reporter = _Reporter(marker)
+def report_at_exit(inbox: str) -> None:
+    """A process that has a call says so to the socket `inbox`, which tells `run` that there is a report."""
+    reporter = _Reporter(inbox)
     _for_good.enter_context(metering(reporter.meter))
     reporter.termination.watch()
     os.register_at_fork(after_in_child=reporter.after_fork)
@@ -53,16 +53,15 @@ def report_at_exit(marker: str) -> None:
 
 
 class _Reporter:
-    def __init__(self, marker: str) -> None:
-        self.marker, self.meter = marker, Meter(self.on_first_call)
+    def __init__(self, inbox: str) -> None:
+        self.inbox, self.meter = inbox, Meter(self.on_first_call)
         self.termination = Termination(self.print)
         self.rank: object = None
         self.printed_calls, self.parents_compile_s = 0, 0.0
         self.parents_kinds: list[object] = []
 
     def on_first_call(self) -> None:
-        with suppress(OSError):
-            os.remove(self.marker)
+        first_call.announce(self.inbox)
         self.rank = _rank()  # At exit, the process group has gone.
         self.termination.watch()
         if multiprocessing.parent_process() is not None:  # A forked worker runs no exit handlers but these.

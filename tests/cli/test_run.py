@@ -179,6 +179,28 @@ def test_the_users_sitecustomize_runs_and_a_run_with_no_call_says_so(tmp_path):
 
 
 @slow
+@pytest.mark.parametrize(
+    "words, status",
+    [
+        (["true"], 0),
+        (["python", "-c", "import os; os.kill(os.getpid(), 9)"], -signal.SIGKILL),
+        (["python", "-c", "import os; os.closerange(3, 999); log = open(os.devnull)"], 0),
+    ],
+    ids=["not Python", "killed", "closes its descriptors"],
+)
+def test_a_report_leaves_no_file_however_the_command_ends(tmp_path, words, status):
+    done = command("run", "--report", *words, status=status, TMPDIR=str(tmp_path))
+    assert not done.stderr and not list(tmp_path.iterdir())
+
+
+@slow
+def test_a_call_counts_for_the_python_that_a_shell_becomes_later(tmp_path):
+    write(tmp_path / "train.py", ATTEND, "attend(2)")
+    done = command("run", "--report", "sh", "-c", "python train.py && exec python -c pass", cwd=tmp_path)
+    assert counts(done) == [("native", 2)] and "no attention call" not in done.stderr
+
+
+@slow
 def test_an_interpreter_without_the_package_goes_on_without_it(tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
     write(tmp_path / "torch.py", "OWN = 7")

@@ -114,10 +114,21 @@ def _say(message: str) -> None:
     print("attention-dispatch: " + message, file=sys.stderr)
 
 
-def _tell_if_no_report(pid: str, marker: str) -> None:
-    """Any process that has a call to report removes the marker."""
-    if pid == str(os.getpid()) and os.path.exists(marker):
-        os.remove(marker)
+def _is_empty(descriptor: int, name: str) -> bool:
+    """Whether the socket of `reporting/first_call.py` got no word. False if the command has closed it."""
+    import select
+    import socket
+
+    try:
+        with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_DGRAM) as inbox:
+            is_ours = inbox.getsockname() == b"\0" + name.encode()
+            return is_ours and not select.select([inbox], [], [], 0)[0]
+    except (OSError, ValueError):
+        return False
+
+
+def _tell_if_no_report(pid: str, descriptor: str, name: str) -> None:
+    if pid == str(os.getpid()) and _is_empty(int(descriptor), name):
         _say(
             "no attention call reached the dispatcher. Under 'auto', nn.Transformer makes none on its "
             "inference fast path; for flash-attn, xformers or SageAttention, pass --replace all."
@@ -138,7 +149,7 @@ def _run_the_users_own() -> None:
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     if os.environ.get("_ATTN_RUN_REPORT"):
-        atexit.register(_tell_if_no_report, *os.environ["_ATTN_RUN_REPORT"].split(":", 1))
+        atexit.register(_tell_if_no_report, *os.environ["_ATTN_RUN_REPORT"].split(":"))
     _finder = _Finder()
     sys.meta_path.insert(0, _finder)
     if "torch" in sys.modules:  # By a .pth file.
