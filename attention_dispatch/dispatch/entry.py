@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from attention_dispatch.compat.tracing import constant
 from attention_dispatch.dispatch import execution
 from attention_dispatch.dispatch.plan import describe, make_plan
+from attention_dispatch.dispatch.rehearsal import rehearse
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.request import Arguments
 from attention_dispatch.scope.blocks import current
@@ -121,7 +122,9 @@ def explain(
         softcap, sinks, score_mod, return_lse,
     )  # fmt: skip
     chain = _chain_for_this_call(current(), provider, {} if attention_kwargs is None else attention_kwargs)
-    selection = make_plan(arguments, chain, logs=False)[0].selection
+    plan, _ = make_plan(arguments, chain, logs=False)
+    rehearse(plan, arguments)
+    selection = plan.selection
     name, rule, _, kernels = describe(selection)
     return Explanation(name, dict(selection.declined), rule, dict(selection.passed_over), kernels)
 

@@ -1,9 +1,12 @@
 """An `except` that caught SDPA's error for a bad call catches the dispatcher's."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attention_dispatch import InvalidArguments, attention_dispatch
+from attention_dispatch import InvalidArguments, attention_dispatch, explain
 from attention_dispatch.backends.native import sdpa
 
 Q, K = torch.ones(2, 4, 5, 8), torch.ones(2, 4, 6, 8)
@@ -79,3 +82,41 @@ def test_it_is_still_an_invalid_arguments():
     for change in ({"key": TENSORS["other batch"]}, {"attn_mask": [[True]]}, {"scale": "a"}):
         with pytest.raises(InvalidArguments):
             attention_dispatch(**{"query": Q, "key": K, "value": K, **change}, provider="native_math")
+
+
+# A request can be made of each, though SDPA may not take it.
+AWKWARD = {
+    "none": {},
+    "half mask": {"attn_mask": torch.ones(5, 6).half()},
+    "double mask": {"attn_mask": torch.ones(5, 6).double()},
+    "mask of keys": {"attn_mask": torch.ones(6)},
+    "mask that adds a dimension": {"query": Q[0], "key": K[0], "value": K[0], "attn_mask": Q[:1, :1, :, :6]},
+    "is_causal of 1": {"is_causal": 1},
+    "no heads to group": {"query": Q[0, 0], "key": K[0, 0], "value": K[0, 0], "enable_gqa": True},
+    "one query head": {"query": Q[:, :1], "enable_gqa": True},
+    "narrow values": {"value": K[..., :4]},
+    "narrow values, mask and causal": {"value": K[..., :4], "attn_mask": Q[..., :6], "is_causal": True},
+    "dropout": {"dropout_p": 0.5},
+    "float8": dict.fromkeys(("query", "key", "value"), K.to(torch.float8_e4m3fn)),
+}
+SETTINGS = {
+    "default": nullcontext,
+    "autocast": lambda: torch.autocast("cpu"),
+    "no math": lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("provider", ["auto", "native"])
+def test_explain_raises_if_and_as_the_call_does(provider, setting):
+    refused, differences = 0, {}
+    for name, change in {**CHANGES, **AWKWARD}.items():
+        arguments = {"query": Q, "key": K, "value": K, **change, "provider": provider}
+        with SETTINGS[setting]():
+            of_call, of_explain = raised(attention_dispatch, arguments), raised(explain, arguments)
+        refused += of_call is not None
+        if not isinstance(of_explain, type(of_call)):
+            differences[name] = (of_call, of_explain)
+    assert len(CHANGES) / 2 < refused < len(CHANGES) + len(AWKWARD)
+    assert not differences
