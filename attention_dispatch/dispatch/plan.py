@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attention_dispatch.auto import rules, sdpa_layout
 from attention_dispatch.auto.faults import is_on
-from attention_dispatch.compat.tracing import constant, hint, is_jit_tracing
+from attention_dispatch.compat.tracing import constant, hint, is_dynamic, is_jit_tracing
 from attention_dispatch.dispatch.normalise import Leading, normalise
 from attention_dispatch.dispatch.selection import Declined, Selection, sdpa_only_kind, select, select_sdpa
 from attention_dispatch.errors import UnsupportedCall
@@ -25,7 +25,8 @@ class Plan(NamedTuple):
     """With `as_given`, SDPA takes the arguments as they are. Under `auto`, the output gets SDPA's `order`.
 
     Only a kept plan has the rest. With `direct`, the prepared provider takes the caller's own tensors, and no
-    request is built. `fits` tells its query, key and value. It holds `chain`, whose id is in its signature.
+    request is built. `fits` tells its query, key, value and mask tensor. It holds `chain`, whose id is in its
+    signature.
     """
 
     selection: Selection
@@ -46,7 +47,7 @@ def make_plan(
     if kind is not None and not sdpa_form:
         raise UnsupportedCall(f"only SDPA takes {kind}, and it has no softcap, sinks, score_mod or LSE")
     sdpa_form = sdpa_form and (attn_mask is None or (type(attn_mask) is Tensor and not is_causal))
-    row = _row_without_request(query, scale) if sdpa_form and kind is None and chain.first == "auto" else None
+    row = _row_without_request(arguments) if sdpa_form and kind is None and chain.first == "auto" else None
     if kind is not None or row is not None or (sdpa_form and chain.first == "native"):
         selection = select_sdpa(kind or "", chain)
         selection = selection if row is None else Selection(selection.step, selection.declined, row=row)
@@ -66,14 +67,27 @@ def make_plan(
     return plan, normalised
 
 
-def _row_without_request(query: Tensor, scale: Any) -> rules.Row | None:
+def _row_without_request(arguments: tuple[Any, ...]) -> rules.Row | None:
     """Where `auto` leaves any call in SDPA's form to SDPA, whose own errors and leniency then hold."""
+    query, key, value, attn_mask, _, _, scale, *_ = arguments
     if is_jit_tracing():  # It makes a tensor of each size.
         return rules.TRACED
     if query.is_cuda or state.tuning is not None:
         return None
+    # A request refuses these two. SDPA's CPU kernel does not, and reads memory that is not the call's.
+    if _differ_in_length(key, value) or (attn_mask is not None and attn_mask.device != query.device):
+        return None
     ordinary = scale is None or (isinstance(scale, (int, float)) and scale > 0)
     return rules.ELSEWHERE if ordinary and is_on("math") else None
+
+
+def _differ_in_length(key: Tensor, value: Tensor) -> bool:
+    if key.dim() < 2 or value.dim() < 2:
+        return False
+    k_len, v_len = key.shape[-2], value.shape[-2]
+    if torch.compiler.is_compiling() and (is_dynamic(k_len) or is_dynamic(v_len)):
+        return False  # Those that depend on a tensor's values can't be compared.
+    return k_len != v_len
 
 
 def describe(selection: Selection) -> tuple[str, str | None, Declined, tuple[str, ...]]:

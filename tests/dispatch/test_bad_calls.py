@@ -84,6 +84,22 @@ def test_it_is_still_an_invalid_arguments():
             attention_dispatch(**{"query": Q, "key": K, "value": K, **change}, provider="native_math")
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"value": K[:, :, :3]}, "same length"),
+        ({"key": K[:, :, :3]}, "same length"),
+        ({"attn_mask": torch.ones(5, 6, device="meta")}, "move the mask"),
+    ],
+)
+def test_auto_refuses_what_sdpas_cpu_kernel_would_misread(change, message, compiled):
+    torch.compiler.reset()
+    attend = torch.compile(attention_dispatch, backend="eager") if compiled else attention_dispatch
+    with pytest.raises(InvalidArguments, match=message):
+        attend(**{"query": Q, "key": K, "value": K, **change})
+
+
 # A request can be made of each, though SDPA may not take it.
 AWKWARD = {
     "none": {},
