@@ -40,8 +40,13 @@ def find_plan(arguments: tuple[Any, ...], chain: Chain) -> tuple[Plan, Normalise
     if is_dynamo_compiling() or not plain or is_tracing():
         return *make_plan(arguments, chain), None
     signature: tuple[Any, ...] | None
+    tensors: tuple[Tensor, ...] = q, k, v
+    parts, mask = None, None
     try:
-        parts, mask = (None, None) if attn_mask is None else _mask_signature(attn_mask, is_causal, q, k)
+        if type(attn_mask) is Tensor:  # `fits` tells its form in a fraction of the time that hashing takes.
+            tensors, mask = (q, k, v, attn_mask), (attn_mask.numel(), attn_mask.data_ptr() & 15)
+        elif attn_mask is not None:
+            parts, mask = _mask_signature(attn_mask, is_causal, q, k)
         misaligned = (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15
         signature = (
             id(chain), state.tuning, q.numel(), k.numel(), misaligned, mask, score_mod is None,
@@ -52,7 +57,7 @@ def find_plan(arguments: tuple[Any, ...], chain: Chain) -> tuple[Plan, Normalise
     except Exception:  # A tensor with no memory, or a bad argument, which planning will name.
         signature, alike = None, ()
     for plan in alike:
-        if plan.fits(q, k, v):
+        if plan.fits(*tensors):
             return plan, None, parts
 
     plan, normalised = make_plan(arguments, chain)
@@ -60,20 +65,20 @@ def find_plan(arguments: tuple[Any, ...], chain: Chain) -> tuple[Plan, Normalise
         signature is not None
         and plan.selection.lasts
         and _NUMBERS.issuperset(map(type, (dropout_p, is_causal, scale, enable_gqa, softcap, lse)))
-        and are_ordinary(q, k, v)
+        and are_ordinary(*tensors)
         and not (misaligned or torch_names.may_have_tangents())
     ):
         if len(_plans) >= _MOST_SIGNATURES:
             _plans.popitem(last=False)
         direct = None if normalised is None else _direct(plan, arguments, parts, normalised)
-        kept = Plan(plan.selection, plan.as_given, plan.order, direct, _guard(q, k, v, plan), chain)
+        kept = Plan(plan.selection, plan.as_given, plan.order, direct, _guard(tensors, plan), chain)
         _plans[signature] = kept, *alike[:_MOST_ALIKE]
     return plan, normalised, None
 
 
 def _mask_signature(attn_mask: Any, is_causal: bool, query: Tensor, key: Tensor) -> tuple[Parts | None, Any]:
     """A structured mask goes by its parts, so that those which a model builds at each step share a plan."""
-    if type(attn_mask) is Tensor or (isinstance(attn_mask, Tensor) and not is_causal_bias(attn_mask)):
+    if isinstance(attn_mask, Tensor) and not is_causal_bias(attn_mask):
         return None, _layout(attn_mask)
     if torch_names.dispatch_mode_count():  # It would see the split twice, and no plan made under it is kept.
         return None, object()
@@ -105,8 +110,8 @@ def _direct(plan: Plan, arguments: tuple[Any, ...], parts: Parts | None, normali
     return prepared.attend
 
 
-def _guard(query: Tensor, key: Tensor, value: Tensor, plan: Plan) -> Callable[..., bool]:
-    same_tensors, selection = guard_for(query, key, value), plan.selection
+def _guard(tensors: tuple[Tensor, ...], plan: Plan) -> Callable[..., bool]:
+    same_tensors, selection = guard_for(*tensors), plan.selection
     casts, lays_out = torch_names.is_any_autocast_enabled(), plan.order is not None
     # Where SDPA was the first choice, it reads the remaining settings for itself.
     if plan.as_given and not (casts or selection.declined or selection.passed_over):
@@ -116,5 +121,5 @@ def _guard(query: Tensor, key: Tensor, value: Tensor, plan: Plan) -> Callable[..
         cast, priority = casts and autocast_dtype(query), lays_out and torch_names.priority_switch[0]()
         return cast, priority, torch_names.is_deterministic(), torch_names.may_have_tangents()
 
-    expected = settings(query)
-    return lambda q, k, v: same_tensors(q, k, v) and settings(q) == expected
+    expected = settings(tensors[0])
+    return lambda *others: same_tensors(*others) and settings(others[0]) == expected
