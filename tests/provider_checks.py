@@ -1,5 +1,7 @@
 """Runs `triton` and `fp8` forward and backward, beside the float64 reference."""
 
+from contextlib import contextmanager
+
 import torch
 
 from attention_dispatch import attention_dispatch, record
@@ -82,3 +84,13 @@ def check(
     wanted = expected(q, k, v, lse=lse, keep=keep, bias=bias, sinks=sinks, causal=causal, **kwargs)
     assert_close(provider, actual, wanted)
     return actual
+
+
+@contextmanager
+def never_waiting():
+    """Inside, whatever makes the host wait for the GPU raises."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,6 +1,5 @@
 """The FlashAttention drop-ins on our kernels: beside the real libraries, and with no wait or dense mask."""
 
-import contextlib
 import random
 
 import pytest
@@ -11,6 +10,7 @@ from attention_dispatch.drop_in import flash_attn as fa2
 from attention_dispatch.drop_in import flash_attn_interface as fa3
 from tests.drop_in.flash_calls import Sizes, assert_agree, assert_right, batched, cached, varlen
 from tests.kernels.gpu.graphs import captured
+from tests.provider_checks import never_waiting
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("own_kernels")]
 # Over 256 tokens, so that a call's kernels don't depend on its drawn lengths.
@@ -19,15 +19,6 @@ SIZES = Sizes(torch.bfloat16, "cuda", 128, 700)
 
 def name_of(value):
     return getattr(value, "__name__", str(value)).rpartition(".")[2]
-
-
-@contextlib.contextmanager
-def never_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("kind", [batched, varlen], ids=name_of)

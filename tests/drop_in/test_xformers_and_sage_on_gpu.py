@@ -10,7 +10,7 @@ from attention_dispatch.drop_in import sageattention
 from attention_dispatch.drop_in.xformers.ops import fmha
 from tests import reference
 from tests.drop_in.xformers_calls import KINDS, Call, assert_close
-from tests.provider_checks import FP8_ERROR
+from tests.provider_checks import FP8_ERROR, never_waiting
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -64,12 +64,8 @@ def test_block_diagonal_calls_neither_wait_nor_build_a_mask(own_kernels, kind):
     call.results(fmha)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with record() as calls:
-            call.results(fmha)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    with never_waiting(), record() as calls:
+        call.results(fmha)
     assert [each.provider for each in calls] == ["triton"]
     assert torch.cuda.max_memory_allocated() - before < tokens**2 / 2
 

@@ -8,6 +8,7 @@ import torch
 from attention_dispatch import apply_provider, attention_provider, record
 from tests.integrations import tiny
 from tests.integrations.comparing import dispatching, error, with_gradients
+from tests.provider_checks import never_waiting
 
 pytestmark = pytest.mark.gpu
 OURS = "attention_dispatch"
@@ -49,12 +50,8 @@ def test_a_padded_forward_pass_never_waits_for_the_gpu(installed, form):
     inputs = dict(on_gpu(tiny.tokens(form)[0]), use_cache=False)  # A new sliding cache waits by itself.
     with torch.no_grad(), attention_provider("triton", fallback="error"):
         model(**inputs)  # Compiles the kernels.
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            with record() as calls:
-                model(**inputs)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        with never_waiting(), record() as calls:
+            model(**inputs)
     assert [call.provider for call in calls] == ["triton"] * tiny.LAYERS
 
 

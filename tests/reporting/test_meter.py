@@ -20,6 +20,7 @@ from attention_dispatch.reporting.summary import summary
 from attention_dispatch.request import Result
 from tests.cli.commands import command, reports, rows_of
 from tests.probes import gradients, qkv, stack
+from tests.provider_checks import never_waiting
 
 X = torch.randn(2, 5, 16, generator=torch.Generator().manual_seed(0))
 
@@ -225,12 +226,9 @@ def on_gpu(**options):
 def test_on_a_gpu_it_times_both_passes_without_waiting(meter, own_kernels, provider):
     q, k, v = on_gpu(requires_grad=True)
     attention_dispatch(q, k, v, provider=provider).sum().backward()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         for _ in range(39):
             attention_dispatch(q, k, v, provider=provider).sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     (row,) = rows(meter)
     assert (row["calls"], row["provider"]) == ("40", provider) and "-" not in (
         row["forward s"],
