@@ -10,7 +10,7 @@ from attention_dispatch.compat.tracing import in_torch_func, is_jit_tracing
 from attention_dispatch.dispatch.normalise import autocast_dtype, autocast_to, normalise
 from attention_dispatch.dispatch.plan import Plan
 from attention_dispatch.dispatch.selection import sdpa_only_kind
-from attention_dispatch.errors import InvalidArguments, InvalidDtype, InvalidRank, InvalidType
+from attention_dispatch.errors import InvalidArguments, InvalidDtype, InvalidType
 from attention_dispatch.request import Arguments
 
 
@@ -34,22 +34,20 @@ def rehearse(plan: Plan, arguments: Arguments) -> None:
     if not torch_names.math_enabled() and kernel_of(request) is None:
         raise InvalidArguments("none of torch's kernels that are switched on takes it; widen sdpa_kernel")
     if plan.as_given:
-        _check_as_sdpa_does(arguments)
+        with torch_names.without_dispatch_modes():
+            _check_as_sdpa_does(arguments)
 
 
 def _check_as_sdpa_does(arguments: Arguments) -> None:
     """Where SDPA is stricter than a request."""
     *tensors, dropout_p, is_causal, scale, enable_gqa = arguments[:8]
-    with torch_names.without_dispatch_modes():
-        if (cast_to := autocast_dtype(arguments.query)) is not None:
-            tensors = [x if x is None else autocast_to(x, cast_to) for x in tensors]
-        torch_names.fused_sdp_choice(*tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    query, key, value, mask = tensors
+    if (cast_to := autocast_dtype(arguments.query)) is not None:
+        tensors = [x if x is None else autocast_to(x, cast_to) for x in tensors]
+    torch_names.fused_sdp_choice(*tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    query, _, _, mask = tensors
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
         raise InvalidArguments(f"attn_mask is {mask.dtype}; pass bool, float32 or query's {query.dtype}")
-    if mask is not None and mask.dim() > max(query.dim(), key.dim()):
-        raise InvalidArguments(f"attn_mask {tuple(mask.shape)} has more dimensions than query; squeeze it")
-    if enable_gqa and min(query.dim(), key.dim(), value.dim()) < 3:
-        raise InvalidRank("enable_gqa=True needs heads; give each input the layout (..., heads, length, dim)")
-    if enable_gqa and (query.shape[-3] % key.shape[-3] or query.shape[-3] % value.shape[-3]):
-        raise InvalidArguments("key or value has more heads than query; pass enable_gqa=False to broadcast")
+    if torch_names.math_enabled():
+        # Releases differ in how batch and heads may broadcast. One number for each head lets SDPA say.
+        stand_ins = [x if x is None else torch.zeros(*x.shape[:-2], 1, 1, device="cpu") for x in tensors]
+        torch_names.sdpa(*stand_ins, enable_gqa=enable_gqa)
