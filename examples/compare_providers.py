@@ -77,7 +77,7 @@ def workloads(unit: int, width: int, device: torch.device) -> dict[str, Callable
         return (batch(1, length, causal) for length in itertools.count(unit + 1, 2))
 
     document = torch.arange(8 * unit, device=device) // unit
-    packed = (document[:, None] == document).tril()
+    packed = (document[:, None] == document).tril()[None, None]
     lengths = torch.arange(1, 9, device=device) * unit // 2
     padded = (torch.arange(4 * unit, device=device) < lengths[:, None])[:, None, None]
     return {
