@@ -4,19 +4,18 @@ python benchmarks/adapter_overhead.py flash_3 xformers --json benchmarks/results
 """
 
 import argparse
-import json
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from attention_dispatch import attention_dispatch, attention_provider, registry
+from attention_dispatch.bench.results import Results
 from attention_dispatch.bench.workloads import WORKLOADS, named
-from attention_dispatch.utils.environment import describe
-from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.cli.arguments import output_file
+from attention_dispatch.utils.environment import choose_device
 from attention_dispatch.utils.timing import time_alternately
 
 
@@ -57,26 +56,19 @@ def contenders(provider: str, qkv: list[torch.Tensor]) -> dict[str, Callable[[],
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("providers", nargs="+")
-    parser.add_argument("--json", type=Path)
+    parser.add_argument("--json", type=output_file)
     args = parser.parse_args()
-    device = torch.device("cuda")
-    qkv = [torch.randn(WORKLOADS["flux"].shape, device=device, dtype=torch.bfloat16) for _ in range(3)]
-    figures = {}
+    device = choose_device("cuda")
+    shape = WORKLOADS["flux"].shape
+    qkv = [torch.randn(shape, device=device, dtype=torch.bfloat16) for _ in range(3)]
+    results = Results.of_script(device)
     with attention_provider("native", fallback="error"):
         for provider in args.providers:
             timings = time_alternately(contenders(provider, qkv), device, rounds=16, calls=10)
-            figures[provider] = {name: timing._asdict() for name, timing in timings.items()}
-            direct, adapter = (timing.ms for timing in timings.values())
-            print(f"{provider}: {direct:.4f} ms direct, {adapter:.4f} ms by us, {adapter / direct - 1:+.1%}")
-    if args.json:
-        results = {
-            "format": "attention-dispatch-adapter-overhead",
-            "version": 1,
-            "command": " ".join(["python benchmarks/adapter_overhead.py", *args.providers]),
-            "environment": describe(device).model_dump(mode="json"),
-            "providers": figures,
-        }
-        write_atomically(args.json, json.dumps(results, indent=1) + "\n")
+            fields = {name: timing._asdict() for name, timing in timings.items()}
+            results.add(provider, f"{shape}, bfloat16", fields, shape=shape, passes="forward")
+            results.save(args.json)
+    print(results)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
 from attention_dispatch import cli
+from attention_dispatch.bench.results import script_command
 from attention_dispatch.kernels.runtime.binary import Binary
 
 SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99}
@@ -51,7 +52,9 @@ def main():
     capability = choices[sys.argv[1]]
     torch.cuda.init()
     loaded = pretend(capability)
-    status = cli.main(sys.argv[2:])
+    args = cli.parse(sys.argv[2:])
+    args.command_line = script_command()
+    status = args.main(args)
     if not loaded:
         raise SystemExit("none of our kernels ran in this process")
     most = max(facts.shared for facts in loaded)

@@ -6,18 +6,15 @@ On a GPU that is `fp8`, and on a CPU `fp8_emulated`.
 """
 
 import argparse
-import json
-import shlex
-import sys
-from collections import Counter
 
 import torch
 from diffusers import DDIMScheduler, UNet2DModel
 from matplotlib.figure import Figure
 
 from attention_dispatch import attention_provider, install, record
-from attention_dispatch.utils.environment import choose_device, describe
-from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.bench.results import Measurement, Results
+from attention_dispatch.cli.arguments import at_least, output_file
+from attention_dispatch.utils.environment import choose_device
 
 MODEL = "google/ddpm-cifar10-32"
 
@@ -34,10 +31,10 @@ def sum_in_float32(model: torch.nn.Module) -> None:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("picture", help="the PNG to write")
-    parser.add_argument("--json", help="also save the figures here")
-    parser.add_argument("--images", type=int, default=6)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("picture", type=output_file, help="the PNG to write")
+    parser.add_argument("--json", type=output_file, help="also save the figures here")
+    parser.add_argument("--images", type=at_least(1), default=6)
+    parser.add_argument("--steps", type=at_least(1), default=20)
     args = parser.parse_args()
 
     device = choose_device(None)
@@ -50,15 +47,14 @@ def main() -> None:
     noise = torch.randn(args.images, 3, 32, 32, generator=torch.Generator().manual_seed(0)).to(device)
 
     install()
-    pictures, served = {}, {}
+    pictures = {}
     for provider, options in (("native", {}), (lossy, {"min_seq": 0})):
         sample = noise
         with attention_provider(provider, fallback="error", **options), record() as calls:
             for timestep in scheduler.timesteps:
                 predicted = unet(sample.half(), timestep).sample.float()
                 sample = scheduler.step(predicted, timestep, sample).prev_sample
-        served[provider] = Counter(f"{call.provider}, {call.dtype}" for call in calls)
-        assert {call.provider for call in calls} == {provider}, str(calls)
+        assert {(call.provider, call.dtype) for call in calls} == {(provider, torch.float16)}, str(calls)
         pictures[provider] = (sample.cpu() / 2 + 0.5).clamp(0, 1)
 
     difference = pictures[lossy] - pictures["native"]
@@ -69,18 +65,20 @@ def main() -> None:
         axes.imshow(torch.cat(list(row.clamp(0, 1)), 2).permute(1, 2, 0), interpolation="nearest")
         axes.set(xticks=[], yticks=[], ylabel=name)
     figure.savefig(args.picture, dpi=100)
-    figures = {
-        "format": "attention-dispatch-ddpm",
-        "version": 1,
-        "command": shlex.join(["python", *sys.argv]),
-        "environment": describe(device).model_dump(mode="json"),
-        "steps": args.steps,
-        "calls": served,
-        "psnr_db": psnr,
-    }
-    print(served, "PSNR in dB:", *(f"{one:.1f}" for one in psnr))
-    if args.json:
-        write_atomically(args.json, json.dumps(figures, indent=1) + "\n")
+    results = Results.of_script(device)
+    results.measurements.append(
+        Measurement(
+            workload="ddpm",
+            description=f"ddpm-cifar10-32, {args.steps} DDIM steps, float16",
+            passes="step",
+            contender=f"{lossy}:min_seq=0",
+            status="untimed",
+            provider=calls[0].provider,
+            figures={"calls served": len(calls), "PSNR, dB": psnr},
+        )
+    )
+    results.save(args.json)
+    print(results)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import random
 import sys
 
 from attention_dispatch import cli
+from attention_dispatch.bench.results import script_command
 from attention_dispatch.bench.workloads import GROUPS, WORKLOADS, Workload
 
 COUNT, MOST_TOKENS, MOST_SCORES = 32, 2**15, 2**29
@@ -25,7 +26,13 @@ def drawn(seed):
     return Workload(f"drawn{seed}", (batch, heads, q_len, dim), heads // group, k_len, everyday=True, **form)
 
 
-if __name__ == "__main__":
+def main():
     GROUPS["drawn"] = [drawn(seed) for seed in range(COUNT)]
     WORKLOADS.update({one.name: one for one in GROUPS["drawn"]})
-    sys.exit(cli.main(["bench", "--workloads", "drawn", "--providers", "auto", *sys.argv[1:]]))
+    args = cli.parse(["bench", "--workloads", "drawn", "--providers", "auto", *sys.argv[1:]])
+    args.command_line = script_command()
+    return args.main(args)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -10,8 +10,6 @@ Each workload is timed by the wall clock over calls made back to back ("eager"),
 import argparse
 import importlib
 import itertools
-import shlex
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -27,7 +25,7 @@ from attention_dispatch.bench.results import Results
 from attention_dispatch.cli.arguments import output_file, seconds
 from attention_dispatch.conformance import reference
 from attention_dispatch.drop_in import flash_attn as drop_in
-from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.environment import choose_device
 
 HEAD_DIM = 128
 RAGGED = 3011, 187, 1460, 742, 2555, 96, 4096, 1203, 619, 2415
@@ -132,7 +130,7 @@ def main() -> None:
     args = parser.parse_args()
 
     device = choose_device(args.device)
-    results = Results(command=shlex.join(["python", *sys.argv]), environment=describe(device))
+    results = Results.of_script(device)
     run = partial(runner.run, results=results, budget_s=args.budget, path=args.json)
     large = {name: partial(against_libraries, name, device) for name in args.workloads if name in WORKLOADS}
     tiny = {name: partial(against_direct_calls, name, device) for name in args.workloads if name in TINY}

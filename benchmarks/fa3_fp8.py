@@ -6,8 +6,6 @@ Ours quantises inside the timing. Needs a Hopper GPU and FA3 (`pip install fa3-f
 """
 
 import argparse
-import shlex
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -20,7 +18,7 @@ from attention_dispatch.bench.results import Results
 from attention_dispatch.cli.arguments import output_file, seconds
 from attention_dispatch.conformance import candidates
 from attention_dispatch.scope.chains import resolve
-from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.environment import choose_device
 
 E4M3 = torch.float8_e4m3fn
 
@@ -57,7 +55,7 @@ def main() -> None:
     device = choose_device("cuda")
     chosen = workloads.named(["flux", "wan", "llama"])
     trials = {one.name: partial(prepare, one, args.providers, device) for one in chosen}
-    results = Results(command=shlex.join(["python", *sys.argv]), environment=describe(device))
+    results = Results.of_script(device)
     with attention_provider("native", fallback="error"):
         runner.run(trials, ["forward"], results, budget_s=args.budget, rounds=5, path=args.json)
     print(results)

@@ -5,8 +5,6 @@ python benchmarks/fp8_accuracy.py --json benchmarks/results/fp8-accuracy.json
 
 import argparse
 import math
-import shlex
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +17,7 @@ from attention_dispatch.bench.results import Results
 from attention_dispatch.bench.workloads import WORKLOADS, Workload
 from attention_dispatch.cli.arguments import output_file
 from attention_dispatch.conformance import candidates
-from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.environment import choose_device
 
 PROVIDERS = ["fp8", "fp8:qk=fp8", "fp8:repair_tau=0.1", "fp8:repair_tau=0.01"]
 
@@ -54,7 +52,7 @@ def main() -> None:
     args = parser.parse_args()
     device = choose_device("cuda")
     trials = {name: partial(prepare, name, device) for name in CASES}
-    results = Results(command=shlex.join(["python", *sys.argv]), environment=describe(device))
+    results = Results.of_script(device)
     with attention_provider("native", fallback="error"):
         runner.run(trials, ["forward"], results, budget_s=0.1, rounds=5, path=args.json)
     print(results)

@@ -4,8 +4,6 @@ python benchmarks/memory.py --json benchmarks/results/memory.json
 """
 
 import argparse
-import shlex
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +15,7 @@ from attention_dispatch.bench.results import Results
 from attention_dispatch.bench.workloads import Workload
 from attention_dispatch.cli.arguments import output_file
 from attention_dispatch.conformance import candidates
-from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.environment import choose_device
 
 WORKLOADS = [
     Workload(f"{mask}-{length}", (1, 8, length, 128), mask=mask, structured=True)
@@ -38,7 +36,7 @@ def main() -> None:
     args = parser.parse_args()
     device = choose_device("cuda")
     trials = {one.name: partial(prepare, one, device) for one in WORKLOADS}
-    results = Results(command=shlex.join(["python", *sys.argv]), environment=describe(device))
+    results = Results.of_script(device)
     runner.run(trials, ["forward", "forward+backward"], results, budget_s=0.02, rounds=5, path=args.json)
     print(results)
 

@@ -1,11 +1,10 @@
 """What the dispatcher costs the host: per call, at import and at a first step.
 
-python benchmarks/overhead.py [--out benchmarks/results/overhead.json]
+python benchmarks/overhead.py --json benchmarks/results/overhead.json
 """
 
 import argparse
 import itertools
-import json
 import os
 import statistics
 import subprocess
@@ -18,8 +17,9 @@ from functools import partial
 import torch
 
 from attention_dispatch import attention_dispatch, attention_provider
-from attention_dispatch.utils.environment import choose_device, describe
-from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.bench.results import Results
+from attention_dispatch.cli.arguments import output_file
+from attention_dispatch.utils.environment import choose_device
 
 IMPORT = (
     "import time, torch; t = time.perf_counter(); import attention_dispatch; print(time.perf_counter() - t)"
@@ -46,8 +46,8 @@ print(first - second)
 """
 
 
-def microseconds(contenders):
-    """The median host time of a call. Each contender is (block, function), and they take turns."""
+def host_times(contenders):
+    """The fields of each one's measurement. Each contender is (block, function), and they take turns."""
     rounds = {name: [] for name in contenders}
     for _ in range(ROUNDS + 1):  # The first compiles.
         for name, (block, call) in contenders.items():
@@ -55,43 +55,49 @@ def microseconds(contenders):
                 start = time.perf_counter()
                 for _ in range(CALLS):
                     call()
-                rounds[name].append((time.perf_counter() - start) / CALLS * 1e6)
+                rounds[name].append((time.perf_counter() - start) / CALLS * 1e3)
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-    return {name: round(statistics.median(times[1:]), 2) for name, times in rounds.items()}
+    medians = {name: statistics.median(times[1:]) for name, times in rounds.items()}
+    return {name: {"ms": ms, "host_us": 1e3 * ms} for name, ms in medians.items()}
 
 
-def on_cpu():
+def on_cpu(results):
     q, k, v = torch.randn(3, 1, 1, 4, 8)
     contenders = {"sdpa": (nullcontext(), lambda: SDPA(q, k, v))}
     for name in ("native", "auto"):
         contenders[name] = attention_provider(name), lambda: attention_dispatch(q, k, v)
-    return microseconds(contenders)
+    results.add(
+        "cpu", f"{tuple(q.shape)} on the CPU", host_times(contenders), shape=q.shape, passes="forward"
+    )
 
 
-def on_gpu(shape):
-    """By kind of call and contender. A backward stays on this thread: waking another is erratic."""
+def on_gpu(results, shape):
+    """A backward stays on this thread: waking another is erratic. `auto` gives float32 to SDPA."""
     qkv = torch.randn(3, *shape, device="cuda", dtype=torch.bfloat16).unbind()
     leaves, wide = [x.clone().requires_grad_() for x in qkv], [x.float() for x in qkv]
     keep = torch.rand(shape[0], 1, 1, shape[2], device="cuda") > 0.2
-    kinds = {
-        "forward": lambda attend: attend(*qkv),
-        "forward, key mask": lambda attend: attend(*qkv, keep),
-        "with backward": lambda attend: torch.autograd.grad(attend(*leaves), leaves, qkv[0]),
-        "with backward, key mask": lambda attend: torch.autograd.grad(attend(*leaves, keep), leaves, qkv[0]),
-        "float32, which auto gives to SDPA": lambda attend: attend(*wide),
+
+    def trained(attend, *mask):
+        return torch.autograd.grad(attend(*leaves, *mask), leaves, qkv[0])
+
+    calls = {
+        ("unmasked", "forward"): lambda attend: attend(*qkv),
+        ("unmasked", "forward+backward"): trained,
+        ("masked", "forward"): lambda attend: attend(*qkv, keep),
+        ("masked", "forward+backward"): lambda attend: trained(attend, keep),
+        ("float32", "forward"): lambda attend: attend(*wide),
     }
-    times = {}
-    for kind, call in kinds.items():
+    for (kind, passes), call in calls.items():
         contenders = {"sdpa": (nullcontext(), partial(call, SDPA))}
-        for name in ("auto",) if kind.startswith("float32") else OURS:
+        for name in ("auto",) if kind == "float32" else OURS:
             contenders[name] = block_for(name), partial(call, attention_dispatch)
         with torch.autograd.set_multithreading_enabled(False):
-            times[kind] = microseconds(contenders)
-    return times
+            fields = host_times(contenders)
+        results.add(f"{kind}-{shape[2]}", f"{shape}, {kind}", fields, shape=shape, passes=passes)
 
 
-def at_new_lengths():
+def at_new_lengths(results):
     """Each call has a length that no call had before, or else the same as the one before."""
     lengths = itertools.count(3001)
     storage = torch.randn(3, 4 * 64 * 2**15, device="cuda", dtype=torch.bfloat16)
@@ -111,12 +117,10 @@ def at_new_lengths():
         )
         return block_for(name), partial(lambda waiting: attention_dispatch(*next(waiting)), iter(calls))
 
-    times = {}
-    for masked in (False, True):
-        for fresh in (False, True):
-            kind = ("a new length" if fresh else "the same length") + (", key mask" if masked else "")
-            times[kind] = microseconds({name: contender(name, masked, fresh) for name in ("triton", "auto")})
-    return times
+    for masked, fresh in itertools.product((False, True), repeat=2):
+        kind = ("new" if fresh else "same") + "-length" + ("-masked" if masked else "")
+        fields = host_times({name: contender(name, masked, fresh) for name in ("triton", "auto")})
+        results.add(kind, "(1, 4, 128, 64), on 3,000 keys or more", fields, passes="forward")
 
 
 def block_for(name):
@@ -127,30 +131,29 @@ def stall_seconds():
     """What a masked training job's first step takes beyond its second, with nothing compiled yet."""
     with tempfile.TemporaryDirectory() as cache:
         command, environment = [sys.executable, "-c", FIRST_STEP], os.environ | {"TRITON_CACHE_DIR": cache}
-        return round(float(subprocess.check_output(command, env=environment)), 2)
+        return float(subprocess.check_output(command, env=environment))
 
 
 def import_seconds():
     """In fresh processes, with torch imported already."""
-    return round(
-        statistics.median(float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(3)), 3
-    )
+    return statistics.median(float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(3))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--out", help="also write the results to this JSON file")
-    args = parser.parse_args()
-    device = choose_device(None)
-    results = {"environment": str(describe(device)), "import_s": import_seconds(), "cpu_call_us": on_cpu()}
+    parser.add_argument("--json", type=output_file, metavar="FILE")
+    args, device = parser.parse_args(), choose_device(None)
+    results = Results.of_script(device)
+    results.add("import", "Importing the package, after torch", {"auto": {"ms": 1e3 * import_seconds()}})
+    on_cpu(results)
     if device.type == "cuda":
-        results["gpu_call_host_us"] = {str(shape): on_gpu(shape) for shape in SHAPES}
-        results["gpu_call_host_us"]["(1, 4, 128, 64) on keys of other lengths"] = at_new_lengths()
-        results["first_step_stall_s"] = stall_seconds()
-    text = json.dumps({"format": "attention-dispatch-overhead", "version": 2, **results}, indent=1) + "\n"
-    print(text, end="")
-    if args.out:
-        write_atomically(args.out, text)
+        for shape in SHAPES:
+            on_gpu(results, shape)
+        at_new_lengths(results)
+        description = "A masked training job's first step, with nothing compiled"
+        results.add("first-step", description, {"auto": {"ms": 1e3 * stall_seconds()}})
+    results.save(args.json)
+    print(results)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ Those are dropout, a bias that needs a gradient, a deterministic backward, float
 
 import argparse
 import math
-import shlex
 import sys
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from attention_dispatch.bench.measure import Contender, Trial
 from attention_dispatch.bench.results import Results
 from attention_dispatch.cli.arguments import output_file, seconds
 from attention_dispatch.conformance.reference import relative_error
-from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.environment import choose_device
 
 
 class Case(NamedTuple):
@@ -105,7 +104,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--workloads", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
     parser.add_argument("--budget", type=seconds, default=0.05, metavar="SECONDS")
-    parser.add_argument("--warm", action="store_true", help="compile everything, and time nothing")
+    parser.add_argument("--warm-only", action="store_true", help="compile everything, and time nothing")
     parser.add_argument("--json", type=output_file, metavar="FILE")
     args = parser.parse_args()
 
@@ -113,9 +112,9 @@ def main() -> None:
     # In deterministic mode torch fills each new tensor with NaN, which is no part of either kernel.
     torch.utils.deterministic.fill_uninitialized_memory = False
     trials = {name: partial(prepare, name, device) for name in args.workloads}
-    if args.warm:
+    if args.warm_only:
         sys.exit(not runner.warm(trials, ["forward", "forward+backward"]))
-    results = Results(command=shlex.join(["python", *sys.argv]), environment=describe(device))
+    results = Results.of_script(device)
     runner.run(
         trials, ["forward", "forward+backward"], results, budget_s=args.budget, rounds=5, path=args.json
     )

@@ -10,63 +10,28 @@ a link speed that you assume, it estimates the speed-up on that many GPUs:
 
 import argparse
 import itertools
-import shlex
-import sys
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from pydantic import BaseModel
 
 from attention_dispatch import attention_dispatch, attention_provider
 from attention_dispatch.bench import softmax, workloads
 from attention_dispatch.bench.measure import Trial
-from attention_dispatch.bench.results import Pass
+from attention_dispatch.bench.results import Measurement, Pass, Results
 from attention_dispatch.cli.arguments import at_least, output_file, seconds
 from attention_dispatch.parallel.attention.context import SM_MARGIN, ContextParallel
 from attention_dispatch.parallel.attention.sharded import Setup
 from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import even_lengths, positions, spans_of
 from attention_dispatch.parallel.comm.ranks import Ranks
-from attention_dispatch.utils.environment import Environment, choose_device, describe
-from attention_dispatch.utils.files import write_atomically
-from attention_dispatch.utils.text import table
+from attention_dispatch.utils.environment import choose_device
 from attention_dispatch.utils.timing import time_alternately
 
 STRATEGIES = ["ring", "ulysses", "auto"]
 # A transfer takes a round to be recorded, and in the hybrid a result follows from three in a row.
 _ROUNDS = 4
-
-
-class Share(BaseModel):
-    """`rank_ms` and `host_ms` are the busiest rank's. `error` is the output's, or the query gradient's."""
-
-    provider: str
-    passes: Pass
-    strategy: str
-    ranks: int
-    whole_ms: float
-    rank_ms: float
-    host_ms: float | None
-    sent_mb: float
-    error: float
-
-    def estimated_speedup(self, gb_per_s: float) -> float:
-        """The ring's transfers run under its blocks. Ulysses waits for its own. A hybrid counts as that."""
-        wire_ms = self.sent_mb / gb_per_s
-        if self.strategy != "ring":
-            return self.whole_ms / (self.rank_ms + wire_ms)
-        return self.whole_ms / max(self.rank_ms, wire_ms + self.rank_ms / self.ranks)
-
-
-class Shares(BaseModel):
-    format: Literal["attention-dispatch-rank-compute"] = "attention-dispatch-rank-compute"
-    version: Literal[1] = 1
-    command: str
-    environment: Environment
-    workload: str
-    shares: list[Share]
 
 
 class RecordedGroup(Group):
@@ -143,33 +108,25 @@ def measure(trial: Trial, causal: bool, passes: Pass, setup: Setup, size: int, b
     whole()
     # As many calls as ranks, so that both contenders load the GPU for as long, and its clock falls alike.
     contenders = {"whole": whole, "rank": lambda: [step() for _ in range(size)]}
-    eager = time_alternately({"rank": contenders["rank"]}, device, rounds=1, calls=1)["rank"]
-    lead_ms = 1.5e-3 * (eager.host_us or 0)
-    timings = time_alternately(contenders, device, budget_s=budget_s, head_start_ms=lead_ms)
-    host_us = timings["rank"].host_us
-    return {
-        "whole_ms": timings["whole"].ms,
-        "rank_ms": timings["rank"].ms / size,
-        "host_ms": host_us and host_us / 1e3 / size,
-        "sent_mb": group.sent_bytes / 1e6,
-        "error": error,
+    # One call at a time: more could fill the launch queue, and the wait for it would count as host time.
+    host_us = time_alternately({"rank": step}, device, calls=1)["rank"].host_us
+    timings = time_alternately(
+        contenders, device, budget_s=budget_s, head_start_ms=1.5e-3 * size * (host_us or 0)
+    )
+    whole_ms, rank_ms = timings["whole"].ms, timings["rank"].ms / size
+    figures = {
+        "whole, ms": whole_ms,
+        "% over an even share": round(100 * (rank_ms * size / whole_ms - 1), 1),
+        "MB sent": group.sent_bytes / 1e6,
     }
+    return {"ms": rank_ms, "host_us": host_us, "error": error, "figures": figures}
 
 
-def report(shares: Sequence[Share], links: Sequence[float]) -> str:
-    header = ["provider", "pass", "strategy", "ranks", "whole ms", "rank ms", "vs even share", "host ms"]
-    header += ["MB sent", "error", *(f"estimate at {link:g} GB/s" for link in links)]
-    rows = [
-        [
-            *(one.provider, one.passes, one.strategy, str(one.ranks)),
-            *(f"{x:.3f}" for x in (one.whole_ms, one.rank_ms, one.rank_ms * one.ranks / one.whole_ms)),
-            "-" if one.host_ms is None else f"{one.host_ms:.2f}",
-            *(f"{one.sent_mb:.1f}", f"{one.error:.1e}"),
-            *(f"{one.estimated_speedup(link):.1f}x" for link in links),
-        ]
-        for one in shares
-    ]
-    return table(header, rows)
+def estimated_speedup(fields: Any, strategy: str, size: int, gb_per_s: float) -> float:
+    """The ring's transfers run under its blocks. Ulysses waits for its own. A hybrid counts as that."""
+    rank_ms, wire_ms = fields["ms"], fields["figures"]["MB sent"] / gb_per_s
+    total_ms = max(rank_ms, wire_ms + rank_ms / size) if strategy == "ring" else rank_ms + wire_ms
+    return fields["figures"]["whole, ms"] / total_ms
 
 
 def main() -> None:
@@ -180,6 +137,7 @@ def main() -> None:
     parser.add_argument("--strategies", nargs="+", default=STRATEGIES, choices=STRATEGIES)
     parser.add_argument("--sm-margin", type=at_least(0), default=SM_MARGIN, metavar="N")
     parser.add_argument("--ranks", nargs="+", type=at_least(2), default=[4, 8], metavar="N")
+    # What one GPU is assumed to send: over NVLink within a machine, and 400 Gb/s InfiniBand between two.
     parser.add_argument("--links", nargs="+", type=float, default=[300, 40], metavar="GB_PER_S")
     parser.add_argument("--budget", type=seconds, default=0.1, metavar="SECONDS")
     parser.add_argument("--json", type=output_file, metavar="FILE")
@@ -189,22 +147,28 @@ def main() -> None:
         parser.error(f"--ranks must divide the length, {workload.shape[2]}")
 
     trial = softmax.prepare(workload, [], device, torch.bfloat16)
-    shares = []
-    for case in itertools.product(
-        args.providers, ("forward", "forward+backward"), args.strategies, args.ranks
-    ):
-        (provider, passes, strategy, size), causal = case, workload.mask == "causal"
+    results, causal = Results.of_script(device), workload.mask == "causal"
+    cases = itertools.product(args.providers, ("forward", "forward+backward"), args.strategies, args.ranks)
+    for provider, passes, strategy, size in cases:
         setup = Setup(strategy, "zigzag" if causal else "contiguous", args.sm_margin)
         with attention_provider(provider, fallback="error"):
-            figures = measure(trial, causal, passes, setup, size, args.budget)
-        shares.append(Share(**dict(zip(Share.model_fields, case, strict=False)), **figures))
-    print(describe(device), trial.description, report(shares, args.links), sep="\n")
-    if args.json:
-        command = shlex.join(["python", *sys.argv])
-        results = Shares(
-            command=command, environment=describe(device), workload=trial.description, shares=shares
+            fields = measure(trial, causal, passes, setup, size, args.budget)
+        for link in args.links:
+            estimate = estimated_speedup(fields, strategy, size, link)
+            fields["figures"][f"estimated speed-up at {link:g} GB/s"] = round(estimate, 1)
+        about = {"description": f"{trial.description}; one of {size} ranks", "shape": trial.shape}
+        results.measurements.append(
+            Measurement(
+                workload=f"{strategy}-{size}",
+                passes=passes,
+                contender=provider,
+                status="timed",
+                **about,
+                **fields,
+            )
         )
-        write_atomically(args.json, results.model_dump_json(indent=1) + "\n")
+        results.save(args.json)
+    print(results)
 
 
 if __name__ == "__main__":

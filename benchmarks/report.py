@@ -2,16 +2,9 @@
 
     python benchmarks/report.py
 
-A page asks for a section with one of these comments, and closes it with `<!-- end -->`:
-
-    <!-- table: FILE [--show ms|error|host_us|peak_mib|tflops] [--against BASELINE] [SELECTION] -->
-    <!-- plot: FILE --image NAME.png [SELECTION] -->
-    <!-- KIND: FILE ... -->
-
-The first two read the files of `bench`. SELECTION is --workloads, --providers and --pass, as
-`attention-dispatch bench --from` takes them. `--describe` adds each workload's shape, `--head` names the
-first column, and `--brief` leaves out the command, for a page that links to the full figures. The other kinds
-are those of `TABLES`. FILE may hold a `*`.
+A page asks for a section with `<!-- KIND: FILE ... OPTIONS -->`, and closes it with `<!-- end -->`.
+Each KIND is a function of `KINDS`, or `verify` or `machine`. FILE may hold a `*`. Besides those of `OPTIONS`,
+a section takes --workloads, --providers and --pass, as `attention-dispatch bench --from` does.
 """
 
 import argparse
@@ -19,17 +12,17 @@ import hashlib
 import json
 import os
 import re
-import runpy
 import shlex
+import statistics
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from attention_dispatch import cli
 from attention_dispatch.bench import plot
-from attention_dispatch.bench.results import Measurement, Results
-from attention_dispatch.cli.bench import stored_results
+from attention_dispatch.bench.results import Measurement, Results, figure_text
+from attention_dispatch.cli.bench import selected
 from attention_dispatch.conformance import Report
 from attention_dispatch.utils.environment import Environment
 from attention_dispatch.utils.files import read_versioned, write_atomically
@@ -39,24 +32,27 @@ RESULTS = ROOT / "benchmarks" / "results"
 IMAGES = ROOT / "docs" / "images"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SECTION = re.compile(r"^(<!-- (?!needs:)(\w+): ([^\n]*) -->\n).*?^<!-- end -->$", re.M | re.S)
-FIGURES: dict[str, Callable[[float], str]] = {
-    "ms": lambda ms: f"{ms:.3g} ms" if ms < 999.5 else f"{ms:,.0f} ms",
-    "error": "{:.2g}".format,
-    "host_us": "{:.0f} µs".format,
-    "peak_mib": "{:,.0f} MiB".format,
-    "tflops": "{:.0f}".format,
+# The fields that --show takes: each one's title and form. Any other name is one of a measurement's `figures`.
+FIELDS = {
+    "ms": ("Time", lambda ms: f"{ms:.3g} ms" if ms < 999.5 else f"{ms:,.0f} ms"),
+    "speedup": ("Speed-up", "{:.2f}×".format),
+    "error": ("Error", "{:.2g}".format),
+    "host_us": ("Host time", "{:,.0f} µs".format),
+    "peak_mib": ("Memory", "{:,.0f} MiB".format),
 }
-# What one GPU is assumed to send, in GB/s: over NVLink within a machine, and 400 Gb/s InfiniBand between two.
-LINKS = (300, 40)
+LEVEL = 0.97  # A speed-up from here to 1 is within the noise of one run.
 
 OPTIONS = argparse.ArgumentParser(allow_abbrev=False)
 OPTIONS.add_argument("files", nargs="+")
-OPTIONS.add_argument("--show", choices=FIGURES)
-OPTIONS.add_argument("--against")
-OPTIONS.add_argument("--image")
-OPTIONS.add_argument("--head")
-OPTIONS.add_argument("--describe", action="store_true")
-OPTIONS.add_argument("--brief", action="store_true")
+OPTIONS.add_argument("--only", nargs="+", default=["*"], help="patterns of workloads to keep")
+OPTIONS.add_argument("--skip", nargs="+", default=[], help="patterns of workloads to leave out")
+OPTIONS.add_argument("--show", nargs="+", default=[], help="fields or figures")
+OPTIONS.add_argument("--against", help="the baseline, if not the first")
+OPTIONS.add_argument("--variants", nargs="+", default=[], help="NAME-VARIANT is a column of the row NAME")
+OPTIONS.add_argument("--head", help="the first column's title, or a summary's opening words")
+OPTIONS.add_argument("--describe", action="store_true", help="label rows by description")
+OPTIONS.add_argument("--brief", action="store_true", help="leave out the file and its command")
+OPTIONS.add_argument("--image", help="a plot's name in docs/images")
 
 
 def refreshed(page: Path, *, draw: bool, folder: Path = RESULTS) -> str:
@@ -69,58 +65,103 @@ def refreshed(page: Path, *, draw: bool, folder: Path = RESULTS) -> str:
 
 
 def section(page: Path, folder: Path, kind: str, words: list[str], draw: bool) -> str:
-    if kind not in ("table", "plot", *TABLES):
-        raise SystemExit(f"{page.name} asks for a section {kind!r}; use table, plot, {', '.join(TABLES)}")
-    options, selection = OPTIONS.parse_known_args(words)
+    if kind not in (kinds := [*KINDS, "verify", "machine"]):
+        raise SystemExit(f"{page.name} asks for a section {kind!r}; use {', '.join(kinds)}")
+    options, selection = OPTIONS.parse_known_args(words, argparse.Namespace(page=page, draw=draw))
     files = [path for pattern in options.files for path in sorted(folder.glob(pattern))]
     if not files:
         return "Not measured."
-    if kind in TABLES:
-        parts = [TABLES[kind](files)]
-        if options.image and (IMAGES / options.image).exists():  # The script that measured has drawn it.
-            parts.append(f"![The same figures, drawn]({link(page, IMAGES / options.image)})")
+    if kind == "machine":
+        return f"Measured on {', '.join(usual_facts(files))}."
+    if kind == "verify":
+        text = verify(files)
     else:
-        results = stored_results(cli.parse(["bench", "--from", str(files[0]), *selection]))
-        if kind == "plot":
-            return bench_plot(page, results, IMAGES / options.image, draw)
-        parts = [bench_table(results, options.show, options.against, options.describe, options.head)]
-    return "\n\n".join(parts if options.brief else [*parts, *(source(page, path) for path in files)])
+        results, *others = (read_versioned(path, Results) for path in files)
+        results.measurements = [
+            one
+            for each in (results, *others)
+            for one in each.measurements
+            if matches(one.workload, options.only) and not matches(one.workload, options.skip)
+        ]
+        results = selected(results, cli.parse(["bench", "--from", str(files[0]), *selection]))
+        text = KINDS[kind](results, options)
+    if options.brief or kind == "plot":
+        return text
+    usual = usual_facts(sorted(folder.glob("*.json")))
+    return "\n\n".join([text, *(source(page, path, usual) for path in files)])
 
 
-def bench_plot(page: Path, results: Results, image: Path, draw: bool) -> str:
-    if draw:
+def table(results: Results, options: argparse.Namespace) -> str:
+    """A row a workload, and a column a contender: the baseline's time, and the others' speed-ups over it."""
+    timed = [one for one in results.measurements if one.status == "timed"]
+    baseline, passes = baseline_of(timed, options), distinct(one.passes for one in timed)
+    labels, cells = {}, {}
+    for one in timed:
+        variant = next((x for x in options.variants if one.workload.endswith(f"-{x}")), "")
+        row = one.workload.removesuffix(f"-{variant}")
+        labels.setdefault(row, one.description if options.describe else row)
+        figure = options.show[0] if options.show else "ms" if one.contender == baseline else "speedup"
+        cells[row, (variant, one.contender), one.passes] = shown(one, figure, baseline)
+    present = {column for _, column, _ in cells}
+    contenders = distinct([baseline, *(one.contender for one in timed)])
+    if options.show == ["speedup"]:
+        contenders.remove(baseline)
+    columns = [(x, name) for x in ("", *options.variants) for name in contenders if (x, name) in present]
+
+    def cell(row: str, column: tuple[str, str]) -> str:
+        texts = [cells.get((row, column, x), "-") for x in passes]
+        return "-" if set(texts) == {"-"} else " / ".join(texts)
+
+    head = options.head or " / ".join(map(pass_name, passes)).capitalize()
+    header = [f"`{name}`, {variant}" if variant else f"`{name}`" for variant, name in columns]
+    return markdown([head, *header], [[labels[row], *(cell(row, x) for x in columns)] for row in labels])
+
+
+def figures(results: Results, options: argparse.Namespace) -> str:
+    """A row a measurement, and a column for each of --show. A label that never varies is left out."""
+    found = [one for one in results.measurements if one.status in ("timed", "untimed")]
+    labels = {
+        options.head or "Workload": [one.description if options.describe else one.workload for one in found],
+        "Provider": [f"`{one.contender}`" for one in found],
+        "Pass": [pass_name(one.passes) for one in found],
+    }
+    columns = {title: x for title, x in labels.items() if len(set(x)) > 1} or dict([*labels.items()][:2])
+    for name in options.show:
+        title = FIELDS[name][0] if name in FIELDS else name[0].upper() + name[1:]
+        columns[title] = [shown(one, name, baseline_of(found, options)) for one in found]
+    return markdown(list(columns), zip(*columns.values(), strict=True))
+
+
+def summary(results: Results, options: argparse.Namespace) -> str:
+    """One sentence on all the speed-ups."""
+    baseline = baseline_of(results.measurements, options)
+    ratios = [
+        (one.speedups[baseline], one.workload + (", with the backward" if "backward" in one.passes else ""))
+        for one in results.measurements
+        if one.contender != baseline and baseline in one.speedups
+    ]
+    mean, slower = statistics.geometric_mean(x for x, _ in ratios), sum(x < LEVEL for x, _ in ratios)
+    worst, best = (f"{ratio:.2f}× ({name})" for ratio, name in (min(ratios), max(ratios)))
+    return (
+        f"{options.head or 'Speed-ups'}: from {worst} to {best}, with a geometric mean of {mean:.2f}×. "
+        f"Under {LEVEL}×: {slower} of {len(ratios)}."
+    )
+
+
+def picture(results: Results, options: argparse.Namespace) -> str:
+    image = IMAGES / options.image
+    if options.draw:
         plot.save(results, image)
     # Pixels vary with matplotlib's version, so the digest is what shows a stale plot.
     digest = hashlib.sha256(results.model_dump_json(exclude_none=True).encode()).hexdigest()[:12]
     title = f"Providers against SDPA on {results.environment.hardware}"
-    return f"![{title}]({link(page, image)})\n<!-- drawn from {digest} -->"
+    return f"![{title}]({link(options.page, image)})\n<!-- drawn from {digest} -->"
 
 
-def bench_table(
-    results: Results, show: str | None, against: str | None, describe: bool, head: str | None
-) -> str:
-    """A row for each workload. Without `show`: the baseline's time, and the others' speed-ups over it."""
-    timed = [one for one in results.measurements if one.status == "timed"]
-    baseline = against or next((name for one in timed for name in one.speedups), timed[0].contender)
-    cells = {(one.workload, one.passes, one.contender): one for one in timed}
-    passes = list(dict.fromkeys(one.passes for one in timed))
-    contenders = dict.fromkeys([baseline, *(one.contender for one in timed)])
-
-    def cell(one: Measurement | None) -> str:
-        if one is None:
-            return "-"
-        if figure := show or ("ms" if one.contender == baseline else None):
-            return "-" if (value := getattr(one, figure)) is None else FIGURES[figure](value)
-        return times(one.speedups[baseline]) if baseline in one.speedups else "-"
-
-    rows = [
-        [label, *(" / ".join(cell(cells.get((workload, x, name))) for x in passes) for name in contenders)]
-        for workload, label in {x.workload: x.description if describe else x.workload for x in timed}.items()
-    ]
-    return markdown([head or " / ".join(map(pass_name, passes)).capitalize(), *map(code, contenders)], rows)
+KINDS = {"table": table, "figures": figures, "summary": summary, "plot": picture}
 
 
-def verify_table(paths: list[Path]) -> str:
+def verify(paths: list[Path]) -> str:
     counts: dict[str, Counter[str]] = {}
     for path in paths:
         report = read_versioned(path, Report)
@@ -129,221 +170,53 @@ def verify_table(paths: list[Path]) -> str:
         for outcome in report.outcomes:
             counts.setdefault(outcome.provider, Counter())[outcome.status] += 1
     statuses = ("right", "declined", "wrong", "torch_fault", "skipped")
-    rows = [[code(name), *(str(count[status]) for status in statuses)] for name, count in counts.items()]
+    rows = [[f"`{name}`", *(str(count[status]) for status in statuses)] for name, count in counts.items()]
     return markdown(["Provider", "Right", "Declined", "Wrong", "torch's fault", "Skipped"], rows)
 
 
-def dinov2_table(paths: list[Path]) -> str:
-    figures = load(paths[0])
-    (_, sdpa_ms), (provider, our_ms) = figures["ms"].items()
-    header = ["Attention shape", "SDPA", code(provider), "Speed-up", "Mean cosine", "Worst photo"]
-    row = [
-        f"{tuple(figures['query_shape'])}, {figures['dtype']}",
-        *(f"{ms:.1f} ms" for ms in (sdpa_ms, our_ms)),
-        times(sdpa_ms / our_ms),
-        *(f"{x:.4f}" for x in (figures["mean_cosine"], min(figures["mean_cosine_by_photo"]))),
-    ]
-    return markdown(header, [row])
+def baseline_of(measurements: list[Measurement], options: argparse.Namespace) -> str:
+    first = next((name for one in measurements for name in one.speedups), measurements[0].contender)
+    return options.against or first
 
 
-def sparse_table(paths: list[Path]) -> str:
-    def effect(run: Any) -> str:
-        if "perplexity" in run:
-            return f"Perplexity {run['perplexity'] / run['exact_perplexity'] - 1:+.1%}"
-        if "patch_cosine" in run:
-            return f"Patch cosine {run['patch_cosine']:.4f}; worst photo {min(run['by_photo']):.4f}"
-        return f"Error of the predicted noise {run['error']:.2g}"
-
-    rows = [
-        [
-            *(model["workload"], str(run["top_p"]), f"{run['skipped']:.1%}"),
-            *(f"{min(run['skipped_by_layer']):.0%} to {max(run['skipped_by_layer']):.0%}", effect(run)),
-        ]
-        for model in map(load, paths)
-        for run in model["runs"]
-    ]
-    return markdown(["Model", "`top_p`", "Blocks skipped", "By layer", "Against exact attention"], rows)
+def shown(one: Measurement, name: str, baseline: str) -> str:
+    if name not in FIELDS:
+        return figure_text(one.figures[name]) if name in one.figures else "-"
+    value = one.speedups.get(baseline) if name == "speedup" else getattr(one, name)
+    return "-" if value is None else FIELDS[name][1](value)
 
 
-def models_table(paths: list[Path]) -> str:
-    rows = []
-    for model in map(load, paths):
-        sdpa_ms = {row["mode"]: row["ms"] for row in model["rows"] if row["route"] == "SDPA"}
-        rows += [
-            [
-                *(model["workload"], code(model["provider"]), row["mode"], code(row["route"])),
-                *map(FIGURES["ms"], (sdpa_ms[row["mode"]], row["ms"])),
-                *(times(row["speedup"]), FIGURES["error"](row["difference"])),
-            ]
-            for row in model["rows"]
-            if row["route"] != "SDPA"
-        ]
-    return markdown(["Step", "Provider", "Mode", "Way in", "SDPA", "Ours", "Speed-up", "Difference"], rows)
+def facts(path: Path) -> list[str]:
+    """What a file of `bench` or `verify` was measured on."""
+    found = Environment(**json.loads(path.read_bytes())["environment"])
+    commit = f"commit {found.commit}" if found.commit else "commit unknown"
+    return [found.hardware, *(f"{name} {version}" for name, version in found.versions.items()), commit]
 
 
-def shares_table(path: Path, header: list[str], cells: Callable[[Any], list[str]]) -> str:
-    # The script's own model reads its file, so that the estimate has one formula.
-    results = read_versioned(path, runpy.run_path(str(ROOT / "benchmarks" / "rank_compute.py"))["Shares"])
-    rows = [
-        [code(one.provider), pass_name(one.passes), one.strategy, str(one.ranks), *cells(one)]
-        for one in results.shares
-    ]
-    return f"For {results.workload}:\n\n{markdown(['Provider', 'Pass', 'Strategy', 'Ranks', *header], rows)}"
+def usual_facts(paths: list[Path]) -> list[str]:
+    """Those of most of the files, which `machine` states once, the hardware first."""
+    every = [facts(path) for path in paths]
+    counts = Counter([*(own[0] for own in every), *(fact for own in every for fact in own[1:])])
+    return [fact for fact, count in counts.items() if 2 * count > len(paths)]
 
 
-def ranks_table(paths: list[Path]) -> str:
-    def cells(one: Any) -> list[str]:
-        excess = one.rank_ms * one.ranks / one.whole_ms - 1
-        whole, rank, host = (FIGURES["ms"](x) if x else "-" for x in (one.whole_ms, one.rank_ms, one.host_ms))
-        return [whole, rank, f"{excess:+.1%}", host, f"{one.sent_mb:,.1f} MB"]
-
-    header = ["The whole", "One rank", "Over an even share", "Its host time", "Sent by a rank"]
-    return shares_table(paths[0], header, cells)
+def source(page: Path, path: Path, usual: list[str]) -> str:
+    command = re.sub(r" --json \S+", "", json.loads(path.read_bytes())["command"])
+    unusual = ", ".join(fact for fact in facts(path) if fact not in usual)
+    return f"[{path.name}]({link(page, path)}): `{command}`" + (f" ({unusual})" if unusual else "")
 
 
-def scaling_table(paths: list[Path]) -> str:
-    header = [f"Estimate at {speed} GB/s" for speed in LINKS]
-    return shares_table(paths[0], header, lambda one: [f"{one.estimated_speedup(x):.1f}×" for x in LINKS])
+def matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def training_table(paths: list[Path]) -> str:
-    figures = load(paths[0])
-    first = next(iter(figures["runs"].values()))
-    rows = [
-        [
-            *(code(name), f"{run['final_loss']:.4f}", f"{run['final_loss'] / first['final_loss'] - 1:+.2%}"),
-            *(FIGURES["ms"](run["step_ms"]), times(first["step_ms"] / run["step_ms"])),
-        ]
-        for name, run in figures["runs"].items()
-    ]
-    size = "{layers} layers, {heads} heads of size {head_dim}, {steps} steps of {batch} × {length:,} tokens:"
-    table = markdown(["Provider", "Held-out loss", "Change", "Median step", "Speed-up"], rows)
-    return f"{size.format(**figures['size'])}\n\n{table}"
+def distinct(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(names))
 
 
-def overhead_table(paths: list[Path]) -> str:
-    """Each file is of one Triton release, and has a figure in each cell."""
-    runs = [load(path) for path in paths]
-    cells: dict[tuple[str, str], dict[str, dict[int, float]]] = {}
-    for index, (path, run) in enumerate(zip(paths, runs, strict=True)):
-        if run["version"] != 2:
-            raise SystemExit(
-                f"{path.name} is not of version 2; run: python benchmarks/overhead.py --out {path}"
-            )
-        groups = {
-            "(1, 1, 4, 8) on the CPU": {"forward": run["cpu_call_us"]},
-            **run.get("gpu_call_host_us", {}),
-        }
-        for shape, kinds in groups.items():
-            for kind, by_name in kinds.items():
-                for name, us in by_name.items():
-                    cells.setdefault((shape, kind), {}).setdefault(name, {})[index] = us
-
-    def each(figures: Iterable[float | None], form: str = ".1f") -> str:
-        return " / ".join("-" if figure is None else format(figure, form) for figure in figures)
-
-    names = list(dict.fromkeys(name for by_name in cells.values() for name in by_name))
-    rows, above = [], None
-    for (shape, kind), by_name in cells.items():
-        figures = [each(map(by_name[x].get, range(len(runs)))) if x in by_name else "-" for x in names]
-        rows.append(["" if shape == above else shape, kind, *figures])
-        above = shape
-    releases = [re.search(r"\btriton ([^,]+)", run["environment"]) for run in runs]
-    lead = "In µs" + (
-        f", on Triton {' / '.join(x[1] if x else '-' for x in releases)}" if any(releases) else ""
-    )
-    notes = f"Importing the package, after torch, takes {each([run['import_s'] for run in runs], '.3f')} s."
-    if any(stalls := [run.get("first_step_stall_s") for run in runs]):
-        notes += (
-            f" With nothing compiled yet, a masked training job's first step stalls for {each(stalls)} s."
-        )
-    return f"{lead}:\n\n{markdown(['Query', 'Call', *map(code, names)], rows)}\n\n{notes}"
-
-
-def adapters_table(paths: list[Path]) -> str:
-    rows = []
-    for path in paths:
-        for name, timings in load(path)["providers"].items():
-            direct, ours = timings["direct"]["ms"], timings["adapter"]["ms"]
-            rows.append([code(name), f"{direct:.3f} ms", f"{ours:.3f} ms", f"{ours / direct - 1:+.1%}"])
-    return markdown(["Provider", "Direct", "Through the adapter", "Added"], rows)
-
-
-def linear_table(paths: list[Path]) -> str:
-    """A row for each workload that the token loop ran, beside its twin of ten times the length."""
-    timed = [one for one in read_versioned(paths[0], Results).measurements if one.status == "timed"]
-    native = {
-        (one.workload.rpartition("-")[0], one.shape, one.passes): one
-        for one in timed
-        if one.contender == "native"
-    }
-    rows: dict[tuple[str, str], list[list[str]]] = {}
-    for (variant, (batch, heads, length, dim), passes), one in native.items():
-        if "token-loop" in one.speedups and one.ms:
-            longer = native.get((variant, (batch, heads, 10 * length, dim), passes))
-            growth = f"{longer.ms / one.ms:.1f}×" if longer and longer.ms else "-"
-            cells = [FIGURES["ms"](one.ms), f"{one.speedups['token-loop']:.1f}×", growth]
-            rows.setdefault((str(one.shape), code(variant)), []).append(cells)
-    header = ["Shape", "Variant", "`native`", "Speed-up over the loop", "Time at 10× the length"]
-    by_shape = sorted(rows, key=lambda label: label[0])
-    return markdown(header, [[*x, *map(" / ".join, zip(*rows[x], strict=True))] for x in by_shape])
-
-
-def tuning_table(paths: list[Path]) -> str:
-    rows = [
-        [
-            *(row["workload"], pass_name(row["passes"])),
-            *(code(row[choice]) for choice in ("untuned", "tuned", "best")),
-            f"{row['auto_over_best'] - 1:+.1%}",
-        ]
-        for row in load(paths[0])["rows"]
-    ]
-    return markdown(["Workload", "Pass", "Untuned", "Tuned", "Fastest", "`auto` over the fastest"], rows)
-
-
-TABLES: dict[str, Callable[[list[Path]], str]] = {
-    "adapters": adapters_table,
-    "dinov2": dinov2_table,
-    "linear": linear_table,
-    "models": models_table,
-    "overhead": overhead_table,
-    "ranks": ranks_table,
-    "scaling": scaling_table,
-    "sparse": sparse_table,
-    "training": training_table,
-    "tuning": tuning_table,
-    "verify": verify_table,
-}
-# The formats that record no command.
-SCRIPTS = {
-    "attention-dispatch-overhead": "python benchmarks/overhead.py",
-    "attention-dispatch-training": "python examples/train_packed_gpt.py",
-    "attention-dispatch-tuning-check": "python benchmarks/tuning.py",
-}
-
-
-def source(page: Path, path: Path) -> str:
-    figures = load(path)
-    command = re.sub(r" --(json|out) \S+", "", figures.get("command") or SCRIPTS.get(figures["format"], ""))
-    machine = figures.get("environment") or f"{figures['device']}; torch {figures['torch']}"
-    machine = Environment(**machine) if isinstance(machine, dict) else machine
-    return f"[{path.name}]({link(page, path)}), from `{command}` on {machine}."
-
-
-def load(path: Path) -> Any:
-    return json.loads(path.read_bytes())
-
-
-def markdown(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
-def code(name: str) -> str:
-    return f"`{name}`"
-
-
-def times(ratio: float) -> str:
-    return f"{ratio:.2f}×"
+def markdown(header: list[str], rows: Iterable[Iterable[str]]) -> str:
+    first, *rest = ("| " + " | ".join(x.replace("|", r"\|") for x in row) + " |" for row in [header, *rows])
+    return "\n".join([first, "|" + "---|" * len(header), *rest])
 
 
 def pass_name(passes: str) -> str:

@@ -8,7 +8,6 @@ so their difference is the meter's cost to 200 calls. The meter's own table goes
 
 import argparse
 import itertools
-import shlex
 import statistics
 import sys
 import time
@@ -19,13 +18,12 @@ import torch
 from whole_jobs import JOBS, Job, milliseconds
 
 from attention_dispatch import attention_dispatch, install
-from attention_dispatch.bench.results import Measurement, Results
+from attention_dispatch.bench.results import Results
 from attention_dispatch.cli.arguments import at_least, output_file, seconds
 from attention_dispatch.reporting import metering
 from attention_dispatch.reporting.meter import Meter
 from attention_dispatch.reporting.summary import summary
-from attention_dispatch.utils.environment import choose_device, describe
-from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.utils.environment import choose_device
 
 CALLS = 200
 LEAST_ROUNDS = 4
@@ -68,19 +66,7 @@ def compare(name, job, device, budget_s):
     error = statistics.stdev(on / off for off, on in kept) / len(kept) ** 0.5
     cost = times["report"] / times["auto"] - 1
     print(f"cost: {cost:+.2%} ± {error:.2%}, over {len(pairs)} rounds\n", file=sys.stderr)
-    about = {"workload": name, "description": job.description, "shape": (0, 0, job.length, 0)}
-    return [
-        Measurement(
-            **about,
-            passes="forward",
-            contender=x,
-            status="timed",
-            ms=ms,
-            rounds_ms=rounds[x],
-            speedups={"auto": times["auto"] / ms},
-        )
-        for x, ms in times.items()
-    ]
+    return {contender: {"ms": ms, "rounds_ms": rounds[contender]} for contender, ms in times.items()}
 
 
 def main():
@@ -91,8 +77,7 @@ def main():
     add("--budget", type=seconds, default=7.0, help="seconds for a model, and a tenth of that for bare calls")
     add("--json", type=output_file)
     args, device = parser.parse_args(), choose_device(None)
-    command = shlex.join(["python", "benchmarks/report_cost.py", *sys.argv[1:]])
-    results = Results(command=command, environment=describe(device))
+    results = Results.of_script(device)
     install()
     for name in args.jobs:
         torch.manual_seed(0)
@@ -101,9 +86,9 @@ def main():
         for metered in (nullcontext(), metering(Meter())):  # These compile.
             with metered:
                 milliseconds(job, False, job.length, device)
-        results.measurements += compare(name, job, device, args.budget / (1 if name in JOBS else 10))
-        if args.json:
-            write_atomically(args.json, results.model_dump_json(indent=1, exclude_none=True) + "\n")
+        budget_s = args.budget / (1 if name in JOBS else 10)
+        results.add(name, job.description, compare(name, job, device, budget_s))
+        results.save(args.json)
     print(results)
 
 

@@ -1,18 +1,16 @@
 """What `sparse` costs on real weights: each model's own measure, and its layers' error by the share skipped.
 
-    python benchmarks/sparse_quality.py dinov2 smollm2 ddpm --out benchmarks/results --plot sparse.png
+    python benchmarks/sparse_quality.py dinov2 smollm2 ddpm --json sparse-quality.json --plot sparse.png
 
-With no model named, it only plots the results that are in the folder.
+"NAME-layers" has, for each budget, what skipping alone costs the mean layer.
 """
 
 import argparse
-import json
 import math
-import shlex
 import statistics
-import sys
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,12 +20,13 @@ from torch import Tensor
 
 from attention_dispatch import attention_provider, install, record
 from attention_dispatch.backends import sparse
+from attention_dispatch.bench.results import Measurement, Results
+from attention_dispatch.cli.arguments import output_file
 from attention_dispatch.kernels.sparse import plain
 from attention_dispatch.kernels.sparse.sparsity import BLOCK, Sparsity
 from attention_dispatch.request import Request
 from attention_dispatch.tuning.watching import watching
-from attention_dispatch.utils.environment import choose_device, describe
-from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.utils.environment import choose_device
 
 BUDGETS = {
     "top_p": [0.999, 0.995, 0.99, 0.985, 0.98, 0.97, 0.95, 0.9, 0.8, 0.7, 0.5],
@@ -59,7 +58,7 @@ def dinov2(device: torch.device, dtype: torch.dtype) -> Workload:
 
     def compare(found: Tensor, exact: Tensor) -> dict[str, Any]:
         cosines = F.cosine_similarity(found, exact, dim=-1).mean(1)
-        return {"patch_cosine": cosines.mean().item(), "by_photo": cosines.tolist()}
+        return {"patch cosine": cosines.mean().item(), "cosine by photo": cosines.tolist()}
 
     return Workload("dinov2-small, 4,097 tokens", lambda: model(inputs)[0][:, 1:].float(), compare)
 
@@ -81,7 +80,8 @@ def smollm2(device: torch.device, dtype: torch.dtype) -> Workload:
         return torch.cat([F.cross_entropy(model.lm_head(x).float(), y, reduction="none") for x, y in pieces])
 
     def compare(found: Tensor, exact: Tensor) -> dict[str, Any]:
-        return {"perplexity": math.exp(found.mean()), "exact_perplexity": math.exp(exact.mean())}
+        added = math.expm1(found.mean() - exact.mean())
+        return {"perplexity": math.exp(found.mean()), "% added to perplexity": round(100 * added, 2)}
 
     return Workload("SmolLM2-135M-Instruct, 8,192 tokens", losses, compare)
 
@@ -97,7 +97,7 @@ def ddpm(device: torch.device, dtype: torch.dtype) -> Workload:
     noisy = DDPMScheduler.from_pretrained(name).add_noise(clean, noise, timestep).to(device, dtype)
 
     def compare(found: Tensor, exact: Tensor) -> dict[str, Any]:
-        return {"error": ((found - exact).norm() / exact.norm()).item()}
+        return {"difference": ((found - exact).norm() / exact.norm()).item()}
 
     description = "ddpm-cifar10-32 at 128 px, 4,096 tokens"
     return Workload(description, lambda: model(noisy, timestep.to(device)).sample.float(), compare)
@@ -138,7 +138,7 @@ def sweep(request: Request) -> dict[tuple[str, float], tuple[float, float, float
 
 
 @torch.no_grad()
-def run_exactly(workload: Workload) -> tuple[Tensor, dict[str, list[Any]]]:
+def run_exactly(workload: Workload) -> tuple[Tensor, dict[str, dict[str, Any]]]:
     """With each budget's `sweep`, averaged over the layers."""
     layers = defaultdict(list)
 
@@ -149,10 +149,11 @@ def run_exactly(workload: Workload) -> tuple[Tensor, dict[str, list[Any]]]:
 
     with watching(note, all_threads=False), attention_provider("native"):
         exact = workload.run()
-    curves: dict[str, list[Any]] = {option: [] for option in BUDGETS}
-    for (option, budget), figures in layers.items():
-        share, with_means, without = map(statistics.fmean, zip(*figures, strict=True))
-        curves[option].append({"budget": budget, "skipped": share, "error": with_means, "no_means": without})
+    curves = {}
+    for option, budgets in BUDGETS.items():
+        means = torch.tensor([layers[option, budget] for budget in budgets]).mean(1)
+        shares, with_means, without = means.T.tolist()
+        curves[option] = {"budget": budgets, "skipped": shares, "error": with_means, "no means": without}
     return exact, curves
 
 
@@ -172,62 +173,62 @@ def run_sparsely(workload: Workload, top_p: float) -> tuple[Tensor, list[float]]
     return found, shares
 
 
-def measure(workload: Workload, top_ps: list[float]) -> dict[str, Any]:
-    (exact, curves), runs = run_exactly(workload), []
+def measure(name: str, workload: Workload, top_ps: list[float]) -> list[Measurement]:
+    (exact, curves), measurements = run_exactly(workload), []
+    untimed = partial(Measurement, description=workload.description, passes="step", status="untimed")
     for top_p in top_ps:
         found, shares = run_sparsely(workload, top_p)
-        runs.append({"top_p": top_p, "skipped": statistics.fmean(shares), **workload.compare(found, exact)})
-        print(workload.description, runs[-1], flush=True)
-        runs[-1]["skipped_by_layer"] = shares
-    return {"workload": workload.description, "runs": runs, "layer_error": curves}
+        figures = {
+            "% skipped": round(100 * statistics.fmean(shares), 1),
+            "% skipped by layer": [round(100 * share) for share in shares],
+            **workload.compare(found, exact),
+        }
+        measurements.append(
+            untimed(workload=name, contender=f"sparse:top_p={top_p}", provider="sparse", figures=figures)
+        )
+    return measurements + [untimed(workload=f"{name}-layers", contender=x, figures=curves[x]) for x in curves]
 
 
-def plot(folder: Path, path: Path) -> None:
+def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    files = [folder / f"sparse-{name}.json" for name in MODELS]
-    results = [json.loads(file.read_text(encoding="utf-8")) for file in files if file.exists()]
-    figure = Figure((3.6 * len(results), 3.4), layout="constrained")
-    panels = figure.subplots(1, len(results), sharex=True, squeeze=False)[0]
-    for axes, result in zip(panels, results, strict=True):
-        for colour, (option, points) in enumerate(result["layer_error"].items()):
-            shares = [100 * point["skipped"] for point in points]
-            for field, style, label in (("error", "-", option), ("no_means", ":", f"{option}, no means")):
-                axes.plot(shares, [point[field] for point in points], f"C{colour}{style}", label=label)
-        default = next(x for x in result["layer_error"]["top_p"] if x["budget"] == sparse.TOP_P)
-        axes.plot(100 * default["skipped"], default["error"], "ko", label="the default")
+    models = defaultdict(dict)
+    for one in results.measurements:
+        if one.contender in BUDGETS:
+            models[one.description][one.contender] = one.figures
+    figure = Figure((3.6 * len(models), 3.4), layout="constrained")
+    panels = figure.subplots(1, len(models), sharex=True, squeeze=False)[0]
+    for axes, (title, curves) in zip(panels, models.items(), strict=True):
+        for colour, (option, curve) in enumerate(curves.items()):
+            shares = [100 * share for share in curve["skipped"]]
+            axes.plot(shares, curve["error"], f"C{colour}-", label=option)
+            axes.plot(shares, curve["no means"], f"C{colour}:", label=f"{option}, no means")
+        curve, at = curves["top_p"], BUDGETS["top_p"].index(sparse.TOP_P)
+        axes.plot(100 * curve["skipped"][at], curve["error"][at], "ko", label="the default")
         axes.set(xlabel="blocks skipped, %", xlim=(0, 100), ylim=(0, None))
-        axes.set_title(result["workload"], fontsize=10)
+        axes.set_title(title, fontsize=10)
     panels[0].set_ylabel("a layer's mean relative error")
     panels[0].legend(fontsize=8)
     figure.savefig(path, dpi=100)
 
 
-def main(argv: list[str]) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", help=f"among {', '.join(MODELS)}")
+    parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--top-p", nargs="*", type=float, default=[sparse.TOP_P], help="a whole run for each")
-    parser.add_argument("--out", type=Path, required=True, help="a folder for sparse-NAME.json")
-    parser.add_argument("--plot", type=Path, help="a PNG to write")
-    args = parser.parse_args(argv)
-    if unknown := set(args.models) - set(MODELS):
-        parser.error(f"no model is named {min(unknown)!r}; choose among {', '.join(MODELS)}")
-    device = choose_device(None)
+    parser.add_argument("--json", type=output_file, metavar="FILE")
+    parser.add_argument("--plot", type=output_file, metavar="FILE", help="a PNG to write")
+    args, device = parser.parse_args(), choose_device(None)
     dtype = torch.float16 if device.type == "cuda" else torch.float32
+    results = Results.of_script(device)
     install()
     for name in args.models:
-        result = {
-            "format": "attention-dispatch sparse quality",
-            "version": 1,
-            "command": shlex.join(["python", "benchmarks/sparse_quality.py", *argv]),
-            "environment": describe(device).model_dump(mode="json"),
-            "dtype": str(dtype).removeprefix("torch."),
-            **measure(MODELS[name](device, dtype), args.top_p),
-        }
-        write_atomically(args.out / f"sparse-{name}.json", json.dumps(result, indent=1) + "\n")
+        results.measurements += measure(name, MODELS[name](device, dtype), args.top_p)
+        results.save(args.json)
+    print(results)
     if args.plot:
-        plot(args.out, args.plot)
+        plot(results, args.plot)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

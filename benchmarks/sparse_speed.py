@@ -6,8 +6,6 @@ Inputs are random, so no block stands out, and `sparse` is timed at fixed densit
 """
 
 import argparse
-import shlex
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -20,7 +18,7 @@ from attention_dispatch.bench.results import Results
 from attention_dispatch.bench.workloads import WORKLOADS, Workload
 from attention_dispatch.cli.arguments import output_file, seconds
 from attention_dispatch.conformance import candidates
-from attention_dispatch.utils.environment import choose_device, describe
+from attention_dispatch.utils.environment import choose_device
 
 WAN, BLOCK = WORKLOADS["wan"], 128
 # At 0.999 it makes its choice, and keeps all of wan's 256 blocks.
@@ -66,7 +64,7 @@ def main() -> None:
     parser.add_argument("--json", type=output_file, metavar="FILE")
     args = parser.parse_args()
     device = choose_device("cuda")
-    results = Results(command=shlex.join(["python", *sys.argv]), environment=describe(device))
+    results = Results.of_script(device)
     with attention_provider("native", fallback="error"):
         runner.run(trials_on(device), ["forward"], results, budget_s=args.budget, rounds=5, path=args.json)
     print(results)

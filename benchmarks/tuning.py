@@ -1,11 +1,11 @@
 """After `tune`, how far is `auto` from the best provider on each named workload?
 
-python benchmarks/tuning.py [--workloads all] [--out benchmarks/results/tuning.json]
+    python benchmarks/tuning.py --json benchmarks/results/tuning.json
+
+Its speed-ups are over the "fastest" provider, and over its own "untuned" choice.
 """
 
 import argparse
-import json
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +15,10 @@ import torch
 from attention_dispatch import tune
 from attention_dispatch.bench import softmax, workloads
 from attention_dispatch.bench.measure import first_calls
+from attention_dispatch.bench.results import Measurement, Results
+from attention_dispatch.cli.arguments import output_file
 from attention_dispatch.conformance import candidates
-from attention_dispatch.utils.environment import choose_device, describe
-from attention_dispatch.utils.files import write_atomically
-from attention_dispatch.utils.text import table
+from attention_dispatch.utils.environment import choose_device
 from attention_dispatch.utils.timing import time_alternately
 
 PASSES = ("forward", "forward+backward")
@@ -43,45 +43,31 @@ def compare(trial, passes, providers, path):
     close = {
         name: step for name, step in steps.items() if name == "auto" or rough[name].ms < HOPELESS * fastest
     }
-    ms = {
-        name: timing.ms
-        for name, timing in (rough | time_alternately(close, device, budget_s=0.12, rounds=9)).items()
-    }
-    auto_ms = ms.pop("auto")
-    best = min(ms, key=ms.get)
-    return {
-        "workload": trial.workload,
-        "passes": passes,
-        "untuned": tuning.calls[0].untuned,
-        "tuned": outcomes["auto"]["provider"],
-        "best": best,
-        "auto_over_best": round(auto_ms / ms[best], 3),
-        "ms": {name: round(value, 4) for name, value in {"auto": auto_ms, **ms}.items()},
-    }
+    timings = rough | time_alternately(close, device, budget_s=0.12, rounds=9)
+    ms = {name: timing.ms for name, timing in timings.items() if name != "auto"}
+    baselines = {"fastest": min(ms.values()), "untuned": ms.get(tuning.calls[0].untuned)}
+    outcomes["auto"]["speedups"] = {name: x / timings["auto"].ms for name, x in baselines.items() if x}
+    for name, timing in timings.items():
+        outcomes[name] |= timing._asdict()
+    about = {"workload": trial.workload, "description": trial.description, "shape": trial.shape}
+    return [Measurement(**about, passes=passes, contender=name, **own) for name, own in outcomes.items()]
 
 
-def main(argv=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--workloads", nargs="+", default=["all" if torch.cuda.is_available() else "small"])
+    parser.add_argument("--workloads", nargs="+", default=["main" if torch.cuda.is_available() else "small"])
     parser.add_argument("--providers", nargs="+", default=PROVIDERS)
-    parser.add_argument("--out", help="also write the results to this JSON file")
-    args = parser.parse_args(argv)
-    device, rows = choose_device(None), []
-    results = {
-        "format": "attention-dispatch-tuning-check",
-        "version": 1,
-        "environment": str(describe(device)),
-    }
+    parser.add_argument("--json", type=output_file, metavar="FILE")
+    args, device = parser.parse_args(), choose_device(None)
+    results = Results.of_script(device)
     with tempfile.TemporaryDirectory() as folder:
         for workload in workloads.named(args.workloads):
             trial = prepare(workload, args.providers, device)
-            rows += [compare(trial, one, args.providers, Path(folder, "tuning.json")) for one in PASSES]
-            if args.out:
-                write_atomically(args.out, json.dumps({**results, "rows": rows}, indent=1) + "\n")
-    columns = ("workload", "passes", "untuned", "tuned", "best", "auto_over_best")
-    print(table(columns, [[str(row[column]) for column in columns] for row in rows]))
-    return int(any(row["auto_over_best"] > 1.03 for row in rows))
+            for passes in PASSES:
+                results.measurements += compare(trial, passes, args.providers, Path(folder, "tuning.json"))
+            results.save(args.json)
+    print(results)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

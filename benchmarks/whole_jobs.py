@@ -9,9 +9,7 @@ at lengths that it has not seen, as "NAME-new-lengths".
 
 import argparse
 import itertools
-import shlex
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,10 +18,9 @@ from typing import NamedTuple
 import torch
 
 from attention_dispatch import install, uninstall
-from attention_dispatch.bench.results import Measurement, Results
+from attention_dispatch.bench.results import Results
 from attention_dispatch.cli.arguments import at_least, output_file
-from attention_dispatch.utils.environment import choose_device, describe
-from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.utils.environment import choose_device
 
 NEW_TOKENS = 16
 
@@ -213,30 +210,13 @@ def milliseconds(job, installed, length, device):
     return 1e3 * elapsed
 
 
-def compare(name, job, lengths, device):
+def compare(job, lengths, device):
     """A round for each length. The two take turns, and take turns to go first."""
     rounds = {"sdpa": [], "auto": []}
     for length, order in zip(lengths, itertools.cycle([("sdpa", "auto"), ("auto", "sdpa")]), strict=False):
         for contender in order:
             rounds[contender].append(milliseconds(job, contender == "auto", length, device))
-    times = {contender: statistics.median(own) for contender, own in rounds.items()}
-    about = {
-        "workload": name,
-        "description": job.description,
-        "shape": (0, 0, job.length, 0),
-        "passes": "forward",
-    }
-    return [
-        Measurement(
-            **about,
-            contender=x,
-            status="timed",
-            ms=ms,
-            rounds_ms=rounds[x],
-            speedups={"sdpa": times["sdpa"] / ms},
-        )
-        for x, ms in times.items()
-    ]
+    return {name: {"ms": statistics.median(own), "rounds_ms": own} for name, own in rounds.items()}
 
 
 def main():
@@ -248,20 +228,18 @@ def main():
     parser.add_argument("--rounds", type=at_least(1), default=15)
     parser.add_argument("--json", type=output_file)
     args, device = parser.parse_args(), choose_device(None)
-    command = shlex.join(["python", "benchmarks/whole_jobs.py", *sys.argv[1:]])
-    results = Results(command=command, environment=describe(device))
+    results = Results.of_script(device)
     for name in args.jobs:
         torch.manual_seed(0)
         with device:  # Not while timing: it slows every call of torch.
             job = JOBS[name](device, args.depth)
-        compare(name, job, [job.length] * min(args.rounds, 2), device)  # These compile.
-        results.measurements += compare(name, job, [job.length] * args.rounds, device)
+        compare(job, [job.length] * min(args.rounds, 2), device)  # These compile.
+        results.add(name, job.description, compare(job, [job.length] * args.rounds, device))
         if job.varies:
             # `generate` meets the lengths that follow its prompt's, too.
             unseen = [job.length - (NEW_TOKENS + 1) * number for number in range(1, min(args.rounds, 3) + 1)]
-            results.measurements += compare(f"{name}-new-lengths", job, unseen, device)
-        if args.json:
-            write_atomically(args.json, results.model_dump_json(indent=1, exclude_none=True) + "\n")
+            results.add(f"{name}-new-lengths", job.description, compare(job, unseen, device))
+        results.save(args.json)
     print(results)
 
 

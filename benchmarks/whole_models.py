@@ -1,33 +1,31 @@
 """Times unchanged diffusers and transformers models under the dispatcher, against the same model on SDPA.
 
-    python benchmarks/whole_models.py wan flux llama --out benchmarks/results
+    python benchmarks/whole_models.py wan --providers fp8 sparse:density=0.3 --json model-wan.json
 
 Weights are random, so nothing is downloaded. "compiled" compiles each repeated block with `fullgraph=True`.
+"auto-by-name" enters by attn_implementation="attention_dispatch", and the others by `install()` alone.
 """
 
 import argparse
 import importlib.metadata
-import json
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from attention_dispatch import attention_provider, install, record, uninstall
+from attention_dispatch.bench.results import Results
+from attention_dispatch.cli.arguments import at_least, output_file
 from attention_dispatch.conformance import candidates
-from attention_dispatch.utils.environment import choose_device, describe
-from attention_dispatch.utils.files import write_atomically
-from attention_dispatch.utils.text import table
+from attention_dispatch.utils.environment import choose_device
 from attention_dispatch.utils.timing import time_alternately
 
-BASELINE = "SDPA"
-NAMED = 'attn_implementation="attention_dispatch"'
+BASELINE = "sdpa"
+BY_NAME = "-by-name"
 
 
 @dataclass
@@ -51,7 +49,7 @@ def wan(depth: int | None, shrink: int) -> Workload:
             parameter.data = parameter.data.float()
     latents = torch.randn(1, 16, 21, 2 * (30 // shrink or 1), 2 * (52 // shrink or 1))  # 81 frames at 480p.
     inputs = latents, torch.tensor([500]), torch.randn(1, 512 // shrink, 4096)
-    description = f"Wan 1.3B denoising step, {latents[0, 0].numel() // 4:,} tokens"
+    description = f"Wan 1.3B denoising, {latents[0, 0].numel() // 4:,} tokens"
     step = torch.no_grad()(lambda: model(*inputs).sample)
     return Workload(description, "diffusers", "fp8", model, [*model.blocks], step)
 
@@ -78,7 +76,7 @@ def flux(depth: int | None, shrink: int) -> Workload:
     }
     step = torch.no_grad()(lambda: model(**inputs).sample)
     blocks = [*model.transformer_blocks, *model.single_transformer_blocks]
-    return Workload(f"Flux denoising step, {16 * side} px", "diffusers", "fp8", model, blocks, step)
+    return Workload(f"Flux denoising, {16 * side} px", "diffusers", "fp8", model, blocks, step)
 
 
 def llama(depth: int | None, shrink: int) -> Workload:
@@ -106,7 +104,7 @@ def llama(depth: int | None, shrink: int) -> Workload:
         optimiser.step()
         return model.model.layers[0].self_attn.q_proj.weight.grad
 
-    description = f"Llama 1B training step, {tokens.numel():,} tokens in 8 documents"
+    description = f"Llama 1B training, {tokens.numel():,} tokens in 8 documents"
     return Workload(description, "transformers", "auto", model, [*model.model.layers], step)
 
 
@@ -125,97 +123,64 @@ def build(name: str, device: torch.device, depth: int | None = None, shrink: int
 
 
 @contextmanager
-def routed(workload: Workload, route: str) -> Iterator[None]:
-    if route == BASELINE:
+def routed(workload: Workload, contender: str) -> Iterator[None]:
+    if contender == BASELINE:
         yield
         return
     install()
-    if route == NAMED:
+    if by_name := contender.endswith(BY_NAME):
         workload.model.config._attn_implementation = "attention_dispatch"
-    ((_, provider, options),) = candidates.parse([workload.provider])
+    ((_, provider, options),) = candidates.parse([contender.removesuffix(BY_NAME)])
     with attention_provider(provider, fallback="error", checks=None, **options):
         yield
-    if route == NAMED:
+    if by_name:
         workload.model.config._attn_implementation = "sdpa"
     uninstall()
 
 
-def measure(workload: Workload, device: torch.device, modes: list[str], rounds: int) -> list[dict[str, Any]]:
-    routes = [BASELINE, "install()", *[NAMED] * (workload.library == "transformers")]
-    variants = {f"{mode} {route}": (mode, route) for mode in modes for route in routes}
+def measure(workload: Workload, providers: list[str], mode: str, device: torch.device, rounds: int) -> Any:
+    """The fields of each contender's measurement. Calls under `torch.compile` can't be counted."""
+    by_name = [name + BY_NAME for name in providers if workload.library == "transformers"]
     outputs, served = {}, {}
 
     def run(name: str) -> None:
-        mode, route = variants[name]
         stance = "force_eager" if mode == "eager" else "fail_on_recompile" if name in outputs else "default"
-        with routed(workload, route), torch.compiler.set_stance(stance):
+        with routed(workload, name), torch.compiler.set_stance(stance):
             if name in outputs:
                 workload.step()
                 return
             with record() as calls:  # The first run compiles, and is not among the timed rounds.
                 outputs[name] = workload.step().float()
-            served[name] = Counter(call.provider for call in calls)
+            served[name] = Counter(f"calls on {call.provider}" for call in calls)
 
-    timings = time_alternately(
-        {name: partial(run, name) for name in variants}, device, rounds=rounds, calls=1
-    )
-    rows = []
-    for name, (mode, route) in variants.items():
-        baseline = f"{mode} {BASELINE}"
-        row = {"mode": mode, "route": route, "ms": timings[name].ms, "rounds_ms": timings[name].rounds_ms}
-        row["speedup"] = timings[baseline].ms / timings[name].ms
-        row["difference"] = ((outputs[name] - outputs[baseline]).norm() / outputs[baseline].norm()).item()
-        rows.append({**row, "eager_calls": served[name]})
-    return rows
+    steps = {name: partial(run, name) for name in (BASELINE, *providers, *by_name)}
+    fields = {}
+    for name, timing in time_alternately(steps, device, rounds=rounds, calls=1).items():
+        difference = ((outputs[name] - outputs[BASELINE]).norm() / outputs[BASELINE].norm()).item()
+        figures = {"difference": difference, **served[name]}
+        fields[name] = {"ms": timing.ms, "rounds_ms": timing.rounds_ms, "figures": figures}
+    return fields
 
 
-def main(argv: list[str]) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="+", choices=MODELS)
-    parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
-    parser.add_argument(
-        "--provider", metavar="NAME[:OPTIONS]", help="instead of fp8 for wan and flux, and auto for llama"
-    )
-    parser.add_argument("--depth", type=int, help="fewer layers than the real model has")
-    parser.add_argument(
-        "--shrink", type=int, choices=[1, 4, 16], default=1, help="divides widths and lengths"
-    )
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--out", type=Path, help="a folder for model-NAME.json")
-    args = parser.parse_args(argv)
-    device = choose_device(None)
-    for name in args.models:
-        workload = build(name, device, args.depth, args.shrink)
-        workload.provider = args.provider or workload.provider
-        rows = measure(workload, device, args.modes, args.rounds)
-        environment = describe(device)
-        environment.versions[workload.library] = importlib.metadata.version(workload.library)
-        print(f"{workload.description}, {len(workload.blocks)} blocks, {workload.provider}; {environment}")
-        cells = [
-            (
-                row["mode"],
-                row["route"],
-                f"{row['ms']:.1f}",
-                f"{row['speedup']:.2f}x",
-                f"{row['difference']:.4f}",
-            )
-            for row in rows
-        ]
-        print(table(("mode", "route", "ms", "speed-up", "difference"), cells), flush=True)
-        if args.out:
-            result = {
-                "format": "attention-dispatch whole model",
-                "version": 1,
-                "command": " ".join(["python benchmarks/whole_models.py", *argv]),
-                "environment": environment.model_dump(mode="json"),
-                "workload": workload.description,
-                "blocks": len(workload.blocks),
-                "provider": workload.provider,
-                "rows": rows,
-            }
-            write_atomically(args.out / f"model-{name}.json", json.dumps(result, indent=1) + "\n")
-        del workload  # Two of these may not fit on the device together.
+    add = parser.add_argument
+    add("model", choices=MODELS)
+    add("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
+    add("--providers", nargs="+", metavar="NAME[:OPTIONS]", help="default: fp8, and for llama auto")
+    add("--depth", type=at_least(1), help="fewer layers than the real model has")
+    add("--shrink", type=int, choices=[1, 4, 16], default=1, help="divides widths and lengths")
+    add("--rounds", type=at_least(1), default=5)
+    add("--json", type=output_file, metavar="FILE")
+    args, device = parser.parse_args(), choose_device(None)
+    workload, results = build(args.model, device, args.depth, args.shrink), Results.of_script(device)
+    results.environment.versions[workload.library] = importlib.metadata.version(workload.library)
+    for mode in args.modes:
+        fields = measure(workload, args.providers or [workload.provider], mode, device, args.rounds)
+        results.add(f"{args.model}-{mode}", f"{workload.description}, {len(workload.blocks)} blocks", fields)
+        results.save(args.json)
+    print(results)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

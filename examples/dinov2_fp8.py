@@ -7,9 +7,6 @@ On a GPU this runs `fp8` at 5,477 tokens a photo. On a CPU it previews the accur
 """
 
 import argparse
-import json
-import shlex
-import sys
 
 import skimage.data
 import torch
@@ -17,8 +14,8 @@ import torch.nn.functional as F
 from transformers import AutoModel
 
 from attention_dispatch import attention_provider, install, record
-from attention_dispatch.utils.environment import choose_device, describe
-from attention_dispatch.utils.files import write_atomically
+from attention_dispatch.bench.results import Results
+from attention_dispatch.utils.environment import choose_device
 from attention_dispatch.utils.timing import time_alternately
 
 # The colour photos that scikit-image ships. Its `skimage.data` documentation credits each one.
@@ -65,23 +62,13 @@ def main() -> None:
     # The first token is the class token; the rest are patches.
     cosines = F.cosine_similarity(features[:, 1:].float(), expected[:, 1:].float(), dim=-1)
     timings = time_alternately({"sdpa": with_sdpa, provider: with_8_bits}, device, budget_s=0.5)
-    sdpa_ms, our_ms = timings["sdpa"].ms, timings[provider].ms
-    print(describe(device), calls, sep="\n\n", end="\n\n")
-    print(f"forward pass: SDPA {sdpa_ms:.1f} ms, {provider} {our_ms:.1f} ms ({sdpa_ms / our_ms:.2f}x)")
-    print(f"cosine of patch features: mean {cosines.mean():.4f}, worst photo {cosines.mean(1).min():.4f}")
-    if args.json:
-        figures = {
-            "format": "attention-dispatch-dinov2",
-            "version": 1,
-            "command": shlex.join(["python", *sys.argv]),
-            "environment": describe(device).model_dump(mode="json"),
-            "query_shape": calls[0].query_shape,
-            "dtype": str(dtype).removeprefix("torch."),
-            "ms": {name: timing.ms for name, timing in timings.items()},
-            "mean_cosine_by_photo": cosines.mean(1).tolist(),
-            "mean_cosine": cosines.mean().item(),
-        }
-        write_atomically(args.json, json.dumps(figures, indent=1) + "\n")
+    fields = {name: timing._asdict() for name, timing in timings.items()}
+    figures = {"patch cosine": cosines.mean().item(), "cosine by photo": cosines.mean(1).tolist()}
+    fields[provider] |= {"provider": calls[0].provider, "figures": figures}
+    results, shape = Results.of_script(device), calls[0].query_shape
+    results.add("dinov2", f"{args.model}, {shape[2]:,} tokens, {str(dtype).removeprefix('torch.')}", fields)
+    print(calls, results, sep="\n\n")
+    results.save(args.json)
 
 
 if __name__ == "__main__":

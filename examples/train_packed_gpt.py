@@ -8,7 +8,6 @@ The text is the source of Python's standard library, byte by byte, unless you pa
 
 import argparse
 import io
-import json
 import random
 import re
 import statistics
@@ -23,6 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from attention_dispatch import attention_provider, install, record
+from attention_dispatch.bench.results import Results
 from attention_dispatch.utils.files import write_atomically
 
 
@@ -124,8 +124,9 @@ def train(provider: str, data: Tensor, size: Size) -> dict[str, Any]:
             step_ms.append(1e3 * (time.perf_counter() - start))
         with torch.no_grad(), autocast, record() as calls:
             final = statistics.mean(model(*batch).item() for batch in held_out)
-    ran = sorted({call.provider for call in calls})
-    return {"ran": ran, "final_loss": final, "step_ms": statistics.median(step_ms), "losses": losses}
+    ran = ", ".join(sorted({call.provider for call in calls}))
+    figures = {"held-out loss": final, "training loss": losses}
+    return {"provider": ran, "ms": statistics.median(step_ms), "figures": figures}
 
 
 def plot(runs: dict[str, dict[str, Any]], title: str) -> bytes:
@@ -135,8 +136,9 @@ def plot(runs: dict[str, dict[str, Any]], title: str) -> bytes:
     curves, bars = figure.subplots(1, 2, width_ratios=(2, 1))
     for below, (provider, run) in enumerate(runs.items()):
         width = 2 * (len(runs) - below) - 1  # The curves nearly coincide, so each is thinner than the last.
-        (line,) = curves.plot(run["losses"], linewidth=width, label=f"{provider}: {run['final_loss']:.4f}")
-        bars.bar_label(bars.bar(provider, run["step_ms"], color=line.get_color()), fmt="%.1f")
+        label = f"{provider}: {run['figures']['held-out loss']:.4f}"
+        (line,) = curves.plot(run["figures"]["training loss"], linewidth=width, label=label)
+        bars.bar_label(bars.bar(provider, run["ms"], color=line.get_color()), fmt="%.1f")
     curves.set(xlabel="step", ylabel="training loss (nats a byte)")
     curves.legend(title="final held-out loss")
     bars.set(ylabel="median step (ms)", ymargin=0.12)
@@ -166,24 +168,13 @@ def main() -> None:
     data = packed_batches(paths, size).to("cuda" if on_gpu else "cpu")
 
     install()
-    runs: dict[str, dict[str, Any]] = {}
-    print(f"{'provider':14}{'final loss':>11}{'change':>9}{'step, ms':>10}{'speed':>8}")
-    for provider in args.providers:
-        run = runs[provider] = train(provider, data, size)
-        first = runs[args.providers[0]]
-        change, speed = run["final_loss"] / first["final_loss"] - 1, first["step_ms"] / run["step_ms"]
-        print(f"{provider:14}{run['final_loss']:11.4f}{change:+9.2%}{run['step_ms']:10.1f}{speed:7.2f}x")
-
-    device = torch.cuda.get_device_name() if on_gpu else "CPU"
-    if args.json:
-        about = {
-            "format": "attention-dispatch-training",
-            "version": 1,
-            "device": device,
-            "torch": torch.__version__,
-        }
-        write_atomically(args.json, json.dumps({**about, "size": size._asdict(), "runs": runs}) + "\n")
-    write_atomically(args.plot, plot(runs, f"{size.batch} x {size.length:,} packed tokens a step, {device}"))
+    runs = {provider: train(provider, data, size) for provider in args.providers}
+    results, tokens = Results.of_script(data.device), f"{size.batch} × {size.length:,} packed tokens"
+    model = f"{size.layers} layers, {size.heads} heads of {size.head_dim}"
+    results.add("packed-gpt", f"{model}, {size.steps} steps of {tokens}", runs)
+    print(results)
+    results.save(args.json)
+    write_atomically(args.plot, plot(runs, f"{tokens} a step, {results.environment.hardware}"))
     print(f"wrote {args.plot}")
 
 

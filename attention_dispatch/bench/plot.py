@@ -41,9 +41,9 @@ def save(results: Results, path: str | os.PathLike[str]) -> None:
     spare = itertools.cycle(_OTHER_COLOURS)
     colours = {name: _OWN_COLOURS.get(name) or next(spare) for name in _distinct(timed, "contender")}
     panels = {passes: [x for x in timed if x.passes == passes] for passes in _distinct(timed, "passes")}
-    workloads = _distinct(timed, "workload")
-    kinds = {(x.shape[:2], x.shape[3], x.description.removeprefix(str(x.shape))) for x in timed}
-    is_sweep = len(kinds) == 1 and len(workloads) >= 3
+    kinds = {x.shape and (x.shape[:2], x.shape[3], x.description.removeprefix(str(x.shape))) for x in timed}
+    lengths = {x.shape[2] for x in timed if x.shape}
+    is_sweep = len(kinds) == 1 and len(lengths) >= 3
     rows = _rows(results.measurements)
     height = 4.5 if is_sweep else 1.6 + 0.17 * (max(rows.values()) + 2)
 
@@ -123,13 +123,14 @@ def _draw_bars(
 
 def _draw_lines(axes: Axes, group: list[Measurement], colours: dict[str, str]) -> None:
     for name, marker in zip(colours, itertools.cycle("osD^vPX")):
-        points = sorted((one.shape[2], one.ms) for one in group if one.contender == name)
+        points = sorted((one.shape[2], one.ms) for one in group if one.shape and one.contender == name)
         if points:
             # SDPA runs one of the others' kernels, and would be hidden under that line.
             style: dict[str, Any] = {"linestyle": "--", "zorder": 3} if name == "sdpa" else {}
             axes.plot(*zip(*points, strict=True), marker=marker, ms=4, color=colours[name], **style)
-    batch, heads, _, head_dim = group[0].shape
-    axes.set_xticks(sorted({one.shape[2] for one in group}))
+    shapes = [one.shape for one in group if one.shape]
+    batch, heads, _, head_dim = shapes[0]
+    axes.set_xticks(sorted({shape[2] for shape in shapes}))
     axes.set_xlabel(f"Length L, in shape ({batch}, {heads}, L, {head_dim})")
     axes.set_ylabel("Milliseconds (lower is faster)")
     axes.set_ylim(bottom=0)

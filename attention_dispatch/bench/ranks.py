@@ -19,7 +19,6 @@ from attention_dispatch.bench.results import Measurement, Pass, Results
 from attention_dispatch.bench.runner import Trials
 from attention_dispatch.errors import AttentionError, InvalidArguments
 from attention_dispatch.parallel.attention.context import ContextParallel, context_parallel
-from attention_dispatch.utils.files import write_atomically
 from attention_dispatch.utils.timing import time_alternately
 
 # A round's calls. Every rank must make as many, so they can't be fitted to a time budget.
@@ -67,8 +66,8 @@ def run(
             description = f"{trial.description}; {setup}"
             labelled = replace(trial, workload=f"{name}-{strategy}", description=description)
             results.measurements += _measure(labelled, context, one_pass, rounds)
-            if is_first and path is not None:
-                write_atomically(path, results.model_dump_json(indent=1, exclude_none=True) + "\n")
+            if is_first:
+                results.save(path)
         del trial, labelled
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from attention_dispatch.bench.measure import Trial, first_calls, measure
 from attention_dispatch.bench.results import Pass, Results
-from attention_dispatch.utils.files import write_atomically
 
 # Each trial is made when its turn comes, so that one workload's tensors are held at a time.
 Trials = Mapping[str, Callable[[], Trial]]
@@ -23,8 +22,7 @@ def run(
         trial = prepare()
         for one_pass in passes:
             results.measurements += measure(trial, one_pass, budget_s=budget_s, rounds=rounds)
-            if path is not None:
-                write_atomically(path, results.model_dump_json(indent=1, exclude_none=True) + "\n")
+            results.save(path)
         del trial
         print(f"{time.perf_counter() - start:.1f} s", file=sys.stderr)
 

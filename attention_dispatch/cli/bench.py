@@ -95,7 +95,7 @@ def main(args: argparse.Namespace) -> int:
     if (args.strategies or args.layout) and not under_torchrun:
         raise InvalidArguments("--strategies and --layout need two or more ranks; start bench with torchrun")
     if args.stored:
-        results = stored_results(args)
+        results = _stored(args)
     elif under_torchrun:
         results = _over_ranks(args)
         if os.environ["RANK"] != "0":
@@ -163,17 +163,22 @@ def _own_workload(shape: tuple[int, int, int, int], args: argparse.Namespace) ->
     return workloads.Workload(name, shape, args.kv_heads, args.k_len, args.mask, args.structured)
 
 
-def stored_results(args: argparse.Namespace) -> Results:
+def _stored(args: argparse.Namespace) -> Results:
     if args.json or args.shape:
         raise InvalidArguments("--from measures nothing; leave out --json and --shape")
-    results = read_versioned(args.stored, Results)
-    kept = [one for one in results.measurements if one.passes in _PASSES[args.passes]]
+    return selected(read_versioned(args.stored, Results), args)
+
+
+def selected(results: Results, args: argparse.Namespace) -> Results:
+    """What --workloads, --providers and --pass select."""
+    kept = [one for one in results.measurements if one.passes in ("step", *_PASSES[args.passes])]
     if args.workloads:
         names = set(map(hyphenated, split_commas(args.workloads)))
         names |= {one.name for group in names for one in workloads.GROUPS.get(group, [])}
+        names |= set(args.workloads)  # A script names its workloads and contenders as it likes.
         kept = [one for one in kept if {one.workload, re.sub("-(eager|graph)$", "", one.workload)} & names]
     if args.providers:
-        labels = {candidate.label for candidate in candidates.parse(args.providers)}
+        labels = {candidate.label for candidate in candidates.parse(args.providers)} | set(args.providers)
         kept = [one for one in kept if one.contender in labels or one.contender in one.speedups]
     if not kept:
         held = ", ".join(dict.fromkeys(one.workload for one in results.measurements))
