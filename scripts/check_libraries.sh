@@ -8,7 +8,7 @@
 set -uo pipefail
 target=${1:?pass the folder of the libraries} results=${2:?pass a folder for results}
 checks=("${@:3}") status=0
-((${#checks[@]})) || checks=(ours torch flex fa2 fa3 fa4 fla linear kernels sage xformers)
+((${#checks[@]})) || checks=(ours sparse torch flex fa2 fa3 fa4 fla linear kernels sage xformers)
 
 verify() { # FOLDERS ARGUMENTS...
     local path=${PYTHONPATH:-} folder
@@ -30,6 +30,7 @@ local_kernel() { # NAME MODULE
 for check in "${checks[@]}"; do
     case $check in
     ours) verify "" --providers triton fp8 auto ;;
+    sparse) verify "" --providers sparse ;;
     torch) verify "" --providers native native_cudnn native_flash native_efficient ;;
     flex) verify "" --providers flex ;;
     fa3) verify fa3 --providers flash_3 ;;
