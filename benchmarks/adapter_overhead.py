@@ -1,6 +1,6 @@
 """What an adapter adds to calling its library directly, on the flux workload. Needs a GPU.
 
-python benchmarks/adapter_overhead.py flash_3 xformers --json benchmarks/results/adapter-overhead.json
+python benchmarks/adapter_overhead.py --json benchmarks/results/adapter-overhead.json
 """
 
 import argparse
@@ -17,6 +17,8 @@ from attention_dispatch.bench.workloads import WORKLOADS, named
 from attention_dispatch.cli.arguments import output_file
 from attention_dispatch.utils.environment import choose_device
 from attention_dispatch.utils.timing import time_alternately
+
+PROVIDERS = "native_cudnn native_flash native_efficient flex flash flash_3 flash_4 xformers sage"
 
 
 def direct_call(provider: str, qkv: list[torch.Tensor]) -> Callable[[], Any]:
@@ -55,7 +57,9 @@ def contenders(provider: str, qkv: list[torch.Tensor]) -> dict[str, Callable[[],
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("providers", nargs="+")
+    parser.add_argument(
+        "providers", nargs="*", default=PROVIDERS.split(), help=f"default: {PROVIDERS}; or fla"
+    )
     parser.add_argument("--json", type=output_file)
     args = parser.parse_args()
     device = choose_device("cuda")

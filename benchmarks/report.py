@@ -46,12 +46,14 @@ OPTIONS = argparse.ArgumentParser(allow_abbrev=False)
 OPTIONS.add_argument("files", nargs="+")
 OPTIONS.add_argument("--only", nargs="+", default=["*"], help="patterns of workloads to keep")
 OPTIONS.add_argument("--skip", nargs="+", default=[], help="patterns of workloads to leave out")
+OPTIONS.add_argument("--without", nargs="+", default=[], help="patterns of contenders to leave out")
 OPTIONS.add_argument("--show", nargs="+", default=[], help="fields or figures")
 OPTIONS.add_argument("--against", help="the baseline, if not the first")
 OPTIONS.add_argument("--variants", nargs="+", default=[], help="NAME-VARIANT is a column of the row NAME")
 OPTIONS.add_argument("--head", help="the first column's title, or a summary's opening words")
 OPTIONS.add_argument("--describe", action="store_true", help="label rows by description")
 OPTIONS.add_argument("--brief", action="store_true", help="leave out the file and its command")
+OPTIONS.add_argument("--cite", action="store_true", help="give them under a plot too")
 OPTIONS.add_argument("--image", help="a plot's name in docs/images")
 
 
@@ -82,10 +84,11 @@ def section(page: Path, folder: Path, kind: str, words: list[str], draw: bool) -
             for each in (results, *others)
             for one in each.measurements
             if matches(one.workload, options.only) and not matches(one.workload, options.skip)
+            if not matches(one.contender, options.without)
         ]
         results = selected(results, cli.parse(["bench", "--from", str(files[0]), *selection]))
         text = KINDS[kind](results, options)
-    if options.brief or kind == "plot":
+    if options.brief or (kind == "plot" and not options.cite):
         return text
     usual = usual_facts(sorted(folder.glob("*.json")))
     return "\n\n".join([text, *(source(page, path, usual) for path in files)])

@@ -42,6 +42,6 @@ def test_dinov2_keeps_its_features_in_8_bits(run_example, tmp_path):
     except OSError:
         pytest.skip("can't download facebook/dinov2-small")
     run_example("dinov2_fp8.py", "--size", 112, "--json", tmp_path / "figures.json")
-    figures = json.loads((tmp_path / "figures.json").read_text())
-    assert len(figures["mean_cosine_by_photo"]) == 8
-    assert 0.99 <= figures["mean_cosine"] < 1
+    figures = json.loads((tmp_path / "figures.json").read_text())["measurements"][1]["figures"]
+    assert len(figures["cosine by photo"]) == 8
+    assert 0.99 <= figures["patch cosine"] < 1

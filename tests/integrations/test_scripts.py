@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import sys
 
 import pytest
 import torch
@@ -17,11 +18,16 @@ def test_the_example_keeps_text_encoder_vae_first_step_and_outer_blocks_exact(in
 
 
 @pytest.mark.parametrize(("name", "calls"), [("wan", 2), ("flux", 3), ("llama", 1)])
-def test_the_benchmark_compares_a_provider_with_sdpa(name, calls, pytestconfig, tmp_path):
+def test_the_benchmark_compares_a_provider_with_sdpa(name, calls, pytestconfig, tmp_path, monkeypatch):
     benchmark = runpy.run_path(pytestconfig.rootpath / "benchmarks/whole_models.py")
-    settings = "--shrink 16 --depth 1 --rounds 1 --modes eager --provider native_math --out"
-    benchmark["main"]([name, *settings.split(), str(tmp_path)])
-    baseline, *ours = json.loads((tmp_path / f"model-{name}.json").read_text())["rows"]
-    assert baseline["eager_calls"] == {}
-    assert [row["eager_calls"] for row in ours] == [{"native_math": calls}] * (2 if name == "llama" else 1)
-    assert all(0 < row["difference"] < 0.05 for row in ours)  # bfloat16's rounding, through a whole model.
+    settings = "--shrink 16 --depth 1 --rounds 1 --modes eager --providers native_math --json"
+    monkeypatch.setattr(sys, "argv", ["whole_models.py", name, *settings.split(), str(tmp_path / "run.json")])
+    benchmark["main"]()
+    baseline, *ours = (
+        one["figures"] for one in json.loads((tmp_path / "run.json").read_text())["measurements"]
+    )
+    assert baseline == {"difference": 0}
+    assert all(
+        0 < one.pop("difference") < 0.05 for one in ours
+    )  # bfloat16's rounding, through a whole model.
+    assert ours == [{"calls on native_math": calls}] * (2 if name == "llama" else 1)
