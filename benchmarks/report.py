@@ -146,7 +146,7 @@ def summary(results: Results, options: argparse.Namespace) -> str:
     mean, slower = statistics.geometric_mean(x for x, _ in ratios), sum(x < LEVEL for x, _ in ratios)
     worst, best = (f"{ratio:.2f}× ({name})" for ratio, name in (min(ratios), max(ratios)))
     return (
-        f"{options.head or 'Speed-ups'}: from {worst} to {best}, with a geometric mean of {mean:.2f}×. "
+        f"{options.head or 'Speed-ups'}: {worst} to {best}; geometric mean {mean:.2f}×. "
         f"Under {LEVEL}×: {slower} of {len(ratios)}."
     )
 

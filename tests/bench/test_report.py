@@ -1,5 +1,6 @@
 """Each benchmark script at a tiny size, and the section of the docs that shows its file."""
 
+import importlib
 import io
 import json
 import runpy
@@ -93,7 +94,7 @@ def test_variants_share_a_row_and_a_summary_names_the_worst(render, tmp_path):
         ["a", "2 ms"],
         ["a-new", "3 ms"],
     ]
-    sentence = "from 0.50× (a) to 8.00× (b), with a geometric mean of 2.00×. Under 0.97×: 1 of 2."
+    sentence = ": 0.50× (a) to 8.00× (b); geometric mean 2.00×. Under 0.97×: 1 of 2."
     assert sentence in render("summary: jobs.json --skip *-new")
 
 
@@ -159,6 +160,20 @@ def test_tuning(measure):
     ]
     assert auto.provider in [one.contender for one in others]
     assert auto.speedups["fastest"] == pytest.approx(min(one.ms for one in others) / auto.ms)
+
+
+def test_a_job_is_also_timed_at_lengths_that_it_has_not_seen(measure, monkeypatch):
+    jobs, seen = importlib.import_module("whole_jobs"), []
+    monkeypatch.setitem(jobs.JOBS, "bert", lambda *_: jobs.Job("A job", seen.append, 128, True))
+    monkeypatch.setattr(
+        sys, "argv", ["whole_jobs.py", "--jobs", "bert", "--rounds", "2", "--json", "run.json"]
+    )
+    jobs.main()
+    found = [
+        (x.workload, x.contender, len(x.rounds_ms)) for x in read_versioned("run.json", Results).measurements
+    ]
+    assert found == [(name, x, 2) for name in ("bert", "bert-new-lengths") for x in ("sdpa", "auto")]
+    assert seen == [128] * 8 + [111, 111, 94, 94]
 
 
 def test_the_reports_cost(measure):
