@@ -7,7 +7,7 @@ PYTEST = .venv/bin/python -m pytest --numprocesses logical --maxprocesses 8 --di
 # The oldest and the newest that the package supports.
 TRITONS = 3.6.0 3.9.0
 
-.PHONY: demo test quick kernels lint list verify bench examples docs
+.PHONY: demo test quick kernels lint list verify bench examples docs site
 
 demo: .venv/plot.installed
 	.venv/bin/python examples/compare_providers.py
@@ -48,6 +48,10 @@ examples: .venv/examples.installed
 docs: .venv/plot.installed
 	.venv/bin/python benchmarks/report.py
 	.venv/bin/python scripts/support_table.py
+
+# Builds the manual into build/site/. A link or an anchor that leads nowhere fails it.
+site: .venv/site.installed
+	.venv/bin/mkdocs build --strict
 
 .venv/triton-%: | .venv/dev.installed
 	.venv/bin/python -m pip install --quiet --no-deps --target $@ triton==$*

@@ -17,7 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make lint kernels
+      - run: make lint site kernels
         env:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 
