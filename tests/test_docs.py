@@ -82,6 +82,12 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
 
 
+def test_the_guides_hold_no_generated_results():
+    section = re.compile(r"^<!-- (?!needs:)\w+: ", re.M)
+    holders = {page.name for page in PAGES if section.search(page.read_text(encoding="utf-8"))}
+    assert holders == {"README.md", "benchmarks.md"}
+
+
 def test_every_example_is_run_by_a_test():
     tests = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("*.py"))
     assert [path.name for path in (ROOT / "examples").glob("*.py") if path.stem not in tests] == []
