@@ -10,15 +10,22 @@ class UnknownProvider(AttentionError, ValueError):
 
 
 class ProviderUnavailable(AttentionError):
-    """The package of every named provider is missing or broken."""
+    """The package of every named provider is missing or broken.
+
+    The message has the cause and the install command. Our own providers decline instead.
+    """
 
 
 class UnsupportedCall(AttentionError):
-    """Every named provider declined the call, and falling back is switched off."""
+    """Every named provider declined the call under `fallback="error"`, or an argument can't be honoured."""
 
 
 class InvalidArguments(AttentionError, RuntimeError):
-    """An argument, option or setting has no valid meaning. SDPA raises `RuntimeError` for such a call."""
+    """An argument, option or setting has no valid meaning. SDPA raises `RuntimeError` for such a call.
+
+    It is also a `TypeError`, `IndexError` or `NotImplementedError` where SDPA raises that. A damaged file
+    gives it too.
+    """
 
 
 # Where SDPA raises something more particular, the same `except` must go on catching it.

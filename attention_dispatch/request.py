@@ -36,13 +36,29 @@ class Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """A checked call. No dimension is empty, and autocast has been applied.
+    """A checked call. Autocast has been applied, batch dimensions are flattened, and no dimension is empty.
 
-    `query` is (batch, heads, q_len, head_dim), `key` is (batch, kv_heads, k_len, head_dim) and `value` is
-    (batch, kv_heads, k_len, value_dim). They share a dtype and a device, and may have any strides.
+    A key is visible when `band`, `structure` and `keep` all keep it. The sizes, `dtype`, `device` and
+    `capability` are attributes too, and `qkv` is the three inputs.
 
-    A key is visible when `band`, `structure` and `keep` all keep it. `keep` and `bias` are 4-D, and each of
-    their dimensions is 1 or that of (batch, heads, q_len, k_len).
+    Attributes:
+        query: (batch, heads, q_len, head_dim). The inputs share a dtype and a device, and may have any
+            strides and offsets. `features` has `grad` if any input needs a gradient.
+        key: (batch, kv_heads, k_len, head_dim). The feature is `gqa` if it has fewer heads than `query`.
+        value: (batch, kv_heads, k_len, value_dim).
+        scale: Never None. It may be zero or negative.
+        band: Query `i` sees keys from `i + band.lower` to `i + band.upper`, and None leaves a side open. The
+            feature is `causal` for `is_causal` alone, and else `band`.
+        structure: The rest of a structured mask, whose `to_dense` gives its tensor. The feature is
+            `structure`, with `deterministic` if a drop-in's call asks for that.
+        keep: A 4-D bool mask, whose dimensions of size 1 broadcast. The feature is `keep`.
+        bias: A float mask, likewise. The feature is `bias`, with `bias_grad` if it needs a gradient.
+        dropout_p: As in the call. The feature is `dropout`.
+        softcap: As in the call, and a feature of that name.
+        sinks: Likewise.
+        score_mod: Likewise.
+        return_lse: Whether to return `Result(out, lse)`. The feature is `lse`.
+        sm_margin: Multiprocessors to leave free for a ring's transfer. It may be ignored.
     """
 
     query: torch.Tensor
@@ -169,7 +185,10 @@ class Request:
 
 
 class Result(NamedTuple):
-    """`out` is (batch, heads, q_len, value_dim). `lse` is (batch, heads, q_len), in natural log."""
+    """`out` is (batch, heads, q_len, value_dim). `lse` is (batch, heads, q_len), in natural log.
+
+    The log-sum-exp is float32 or wider, differentiable, and `-inf` for a row with no key.
+    """
 
     out: torch.Tensor
     lse: torch.Tensor | None = None
@@ -199,7 +218,8 @@ class Adapter(Protocol[Asked, Answered]):
     def decline(self, request: Asked, options: Any, /) -> str | None:
         """Why it can't serve this call and what to do instead, or None. It launches nothing."""
 
-    def run(self, request: Asked, options: Any, /) -> Answered: ...
+    def run(self, request: Asked, options: Any, /) -> Answered:
+        """Computes a call that `decline` has taken."""
 
 
 # The reason for which a call moves on with no warning, whatever `fallback` is.

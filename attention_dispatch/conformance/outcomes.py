@@ -22,7 +22,15 @@ class Skipped(Exception):
 
 
 class Outcome(BaseModel):
-    """One provider on one case. `errors` holds what was measured against float64."""
+    """One provider on one case. `errors` holds what was measured against float64, and `status` is one of:
+
+    - `right`: this provider's adapter ran, and is within the bounds.
+    - `declined`: it refused the call, with a `reason`.
+    - `wrong`: it was out of bounds, changed an input, raised, crashed its process or hung. The run goes on.
+    - `torch_fault`: the same under `native`, which is SDPA untouched. It does not fail the run.
+    - `skipped`: the case needs more GPU memory than is free, is too large for plain PyTorch, follows two
+      hangs of this provider, or shows a leak that it is allowed.
+    """
 
     provider: str
     case: str
@@ -33,7 +41,11 @@ class Outcome(BaseModel):
 
 
 class Report(BaseModel):
-    """`unfinished` counts the cases still to come, in the file of a run that was cut short."""
+    """The `outcomes` of a run, which print as a table.
+
+    `verify --json` saves it, in format `attention-dispatch-verify`, version 1. `unfinished` counts the cases
+    still to come, in the file of a run that was cut short.
+    """
 
     format: Literal["attention-dispatch-verify"] = "attention-dispatch-verify"
     version: Literal[1] = 1

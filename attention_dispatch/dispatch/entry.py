@@ -39,12 +39,13 @@ def attention_dispatch(
 
     Args:
         attn_mask: A tensor, one of `masks`, a `CausalBias` or a `BlockMask`. With `is_causal`, both apply.
-        attention_kwargs: The provider's options for this call.
+        attention_kwargs: The provider's options for this call. They override a block's, key by key.
         provider: A name or chain, which wins over any block, default or variable.
         softcap: Scores become `softcap * tanh(score / softcap)`.
-        sinks: One logit per query head, which joins the softmax's denominator.
+        sinks: One unscaled logit per query head, which joins the softmax's denominator and the log-sum-exp.
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)`, as in FlexAttention.
-        return_lse: Return `(out, lse)`, with each row's natural log-sum-exp.
+        return_lse: Return `(out, lse)`, with each row's natural log-sum-exp. It is (..., heads, length), in
+            float32 or wider, differentiable, and taken before dropout.
     """
     if is_dynamo_compiling():
         _note_dispatch()
@@ -114,6 +115,10 @@ def explain(
 
     Where every named provider declines, it names the choice of `auto`, whatever `fallback` is. It compiles
     any of our kernels that the call needs, since one that fails would change the answer.
+
+    The result prints as a table. It has `provider`, `declined` (from name to reason), and `kernels`: those of
+    ours that the call launches, forward and backward. Where `auto` chose, `rule` is the row that applied, and
+    `passed_over` has the providers that it tried first, with reasons.
     """
     _note_dispatch()
     arguments = Arguments(

@@ -1,4 +1,8 @@
-"""Finds a call's plan by its signature: all that planning may read. A gap in it is a wrong result."""
+"""Finds a call's plan by its signature: all that planning may read. A gap in it is a wrong result.
+
+A plan holds no tensor. None is kept for a call with a `score_mod` other than a drop-in's ALiBi, a tensor
+subclass or misaligned inputs, or under a dispatch mode or transform.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable

@@ -96,6 +96,10 @@ def dense_start(pipe: Any, provider: str = "sparse", *, share: float = 0.2, **op
 
     Those steps, and the other parts, stay on the provider in force. Other keywords are as for
     `apply_provider`. It replaces the pipeline's earlier dense start, and the result's `remove()` undoes it.
+
+    The denoiser is the pipeline's `transformer` or `unet`, and any second one. The steps are rounded up, and
+    counted through the pipeline's `progress_bar`, even a disabled one. So a loop of your own needs
+    `apply_provider` instead.
     """
     if not hasattr(type(pipe), "progress_bar") or not _denoisers(pipe):
         raise InvalidArguments(

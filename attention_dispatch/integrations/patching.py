@@ -26,6 +26,12 @@ def install(replace: str | Iterable[str] | None = None) -> None:
 
     `replace` is `"all"`, or some of `flash_attn`, `flash_attn_interface`, `xformers` and `sageattention`, in
     a list or separated by commas. Importing those names then gives our drop-ins. Later calls add to them.
+
+    Under `auto`, `nn.MultiheadAttention` and `nn.Transformer` keep their inference fast path, which calls no
+    SDPA. They leave it for any other provider, a provider on an inner layer, `checks`, tuning, `audit` or
+    context parallelism. An encoder's padded positions are then not zero, as in training. Nested input stays
+    on the fast path, as a fallback. With `need_weights=True`, the default of a bare `nn.MultiheadAttention`
+    call, torch calls no SDPA.
     """
     global _undo
     libraries = replacement.parse(replace)
@@ -46,7 +52,11 @@ def install(replace: str | Iterable[str] | None = None) -> None:
 
 
 def uninstall() -> None:
-    """Undo `install`, except where another library has since put a patch of its own. Safe to repeat."""
+    """Undo `install`, except where another library has since put a patch of its own. Safe to repeat.
+
+    It takes the name `"attention_dispatch"` out of transformers and diffusers. A model that still has it
+    raises `KeyError` until it is set to another implementation, or `install` is called again.
+    """
     global _undo
     if _undo is not None:
         undo, _undo = _undo, None

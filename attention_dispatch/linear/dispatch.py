@@ -39,20 +39,28 @@ def linear_attention(
 ) -> Any:
     """Causal linear attention on (batch, heads, length, dim) tensors.
 
-    At each token a head's state `S` decays by `exp(log_decay)`, takes `outer(k, v)`, and gives
-    `scale * q @ S`.
+    At each token a head's state `S` decays by `exp(log_decay)`, takes `outer(k, v)`, and gives `scale * q @
+    S`.
+
+    `query`, `key` and `value` share a dtype, or are cast by autocast, and only value's dim may differ: repeat
+    shared heads first. The other tensors broadcast, and may have any floating-point dtype. Every
+    floating-point input gets a gradient, and none is changed.
 
     Args:
-        log_decay: At most 0, and (heads,), (batch, heads, length) or (batch, heads, length, key dim).
-        beta: (batch, heads, length). The write becomes the delta rule's `beta * outer(k, v - k @ S)`.
-        low_rank: `(a, b)`, each shaped like `key`. The decay step becomes
-            `S = exp(log_decay) * S + outer(b, a @ S)`, both terms from the old state.
-        bonus: (heads, key dim). A token then reads before its decay and write, and gives
-            `scale * q @ (S + outer(bonus * k, v))`.
+        log_decay: At most 0, and (heads,), (batch, heads, length) or (batch, heads, length, key dim). Keep it
+            in float32. `-inf` clears the state, but for what `low_rank` carries over.
+        beta: (batch, heads, length), after its sigmoid. The write becomes the delta rule's `beta * outer(k, v
+            - k @ S)`.
+        low_rank: `(a, b)`, each shaped like `key`. The decay step becomes `S = exp(log_decay) * S + outer(b,
+            a @ S)`, both terms from the old state. Together with `beta`, a token costs two steps.
+        bonus: (heads, key dim). A token then reads before its decay and write, and gives `scale * q @ (S +
+            outer(bonus * k, v))`.
         scale: By default `key_dim ** -0.5`.
         initial_state: (sequences, heads, key dim, value dim); by default zeros.
         return_state: Return `(out, state)`, with the last state in float32 or wider.
-        cu_seqlens: The offsets of packed documents in a batch of 1. Each has a state of its own.
+        cu_seqlens: The offsets of packed documents in a batch of 1, from 0 to the length. Each has a state of
+            its own, and may be empty. They are checked on the host, which waits for a GPU tensor and rules
+            out capture in a CUDA graph.
         provider: A name or chain; by default ATTN_LINEAR_PROVIDER, or `auto`. Blocks do not choose it.
     """
     request = build_request(

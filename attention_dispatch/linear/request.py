@@ -21,6 +21,9 @@ class LinearRequest:
     `initial_state` is (sequences, heads, key_dim, value_dim) in `state_dtype`. With `cu_seqlens` the batch
     is 1, and `offsets` holds the same numbers on the host. Both of `low_rank` have the shape of `key`, and
     `bonus` is (heads, key_dim). Only `query`, `key` and `value` are sure to share a dtype.
+
+    `features` has the names of the arguments that were given (`log_decay`, `beta`, `low_rank`, `bonus`,
+    `initial_state`, `return_state`, `cu_seqlens`), and `grad` if an input needs a gradient.
     """
 
     query: Tensor
@@ -67,7 +70,10 @@ class LinearRequest:
 
 
 class LinearResult(NamedTuple):
-    """`out` has the shape and dtype of `value`. `state` may be None if it was not asked for."""
+    """`out` has the shape and dtype of `value`. `state` may be None if it was not asked for.
+
+    Otherwise it has the request's `state_shape` and `state_dtype`.
+    """
 
     out: Tensor
     state: Tensor | None = None

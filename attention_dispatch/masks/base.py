@@ -39,11 +39,8 @@ _OR = (Tensor.__or__, Tensor.__ror__, Tensor.__ior__, Tensor.bitwise_or, Tensor.
 class Mask:
     """A rule for which keys each query sees. It never changes once built.
 
-    `batch` and `heads` are the sizes that it was built for; 1 suits any call. `q_len` and `k_len` are the
-    lengths that it needs, or None if it suits any.
-
-    What is worked out from its contents may stay in `cache` only if it `is_fixed`. One built in a CUDA graph
-    is not, since each replay fills its tensors anew.
+    `&` keeps what both sides keep, and `|` what either does. A bool tensor may stand on either side. `& bias`
+    adds a float tensor, and must come after every `|`. Only these and `to_dense` are public.
     """
 
     tensor_fields: tuple[str, ...] = ()
@@ -53,10 +50,13 @@ class Mask:
     def __init__(
         self, batch: int = 1, heads: int = 1, q_len: int | None = None, k_len: int | None = None
     ) -> None:
+        # The sizes that it was built for, where 1 suits any call, and the lengths that it needs, if any.
         self.batch = batch
         self.heads = heads
         self.q_len = q_len
         self.k_len = k_len
+        # What is worked out from its contents may stay in `cache` only if it is fixed. One built in a CUDA
+        # graph is not, since each replay fills its tensors anew.
         self.is_fixed = not is_capturing()
         self.cache: dict[Any, Any] = {}
 

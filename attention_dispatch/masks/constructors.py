@@ -36,13 +36,20 @@ def key_padding(keep: Tensor) -> Mask:
 
 
 def documents(ids: Tensor, key_ids: Tensor | None = None) -> Mask:
-    """A query sees the keys with its own id, contiguous or not. Ids are (batch, length) or (length,)."""
+    """A query sees the keys with its own id, contiguous or not. Ids are (batch, length) or (length,).
+
+    It is not causal by itself.
+    """
     ids = _ids("ids", ids)
     return Documents(ids, ids if key_ids is None else _ids("key_ids", key_ids))
 
 
 def packed(cu_seqlens: Tensor, key_cu_seqlens: Tensor | None = None) -> Mask:
-    """A query sees the keys of its own run. Run `n` is tokens `cu_seqlens[n]` to `cu_seqlens[n + 1] - 1`."""
+    """A query sees the keys of its own run. Run `n` is tokens `cu_seqlens[n]` to `cu_seqlens[n + 1] - 1`.
+
+    The offsets rise from 0, and serve every batch row. A token past the last one lies in no run. It is not
+    causal by itself, and `causal() & packed(...)` has one diagonal for the whole call.
+    """
     offsets, end = _offsets("cu_seqlens", cu_seqlens)
     key_offsets, key_end = (
         (offsets, end) if key_cu_seqlens is None else _offsets("key_cu_seqlens", key_cu_seqlens)
@@ -65,10 +72,20 @@ def sequences(
     window: tuple[int | None, int | None] = (None, None),
     align: str = "top_left",
 ) -> Mask:
-    """A query sees its own sequence: a run as in `packed`, or with no offsets, a row of the batch.
+    """A query sees its own sequence, which has its own diagonal, as in FlashAttention's varlen calls.
 
-    Counted from its start, a sequence uses `lengths[n]` queries, and the keys from `key_starts[n]` to before
-    `key_lengths[n]`. `window` is (left, right) as in `sliding_window`, aligned within those. None is open.
+    Where this is the whole mask, our kernels sort it in one launch on each call and never wait, and unused
+    keys and values may hold NaN. Up to 64 queries with no gradient go to the decoding kernel, which loads no
+    unused key of a batch row. Other calls that have unused keys copy the keys and values, with zeros there.
+
+    Args:
+        cu_seqlens: Offsets, as in `packed`. Without them, each row of the batch is one sequence.
+        key_cu_seqlens: The keys' offsets, if they differ.
+        lengths: The queries that each sequence uses. The rest see nothing.
+        key_lengths: Where each sequence's keys in use end, counted from its own start.
+        key_starts: Where they begin, likewise.
+        window: (left, right) as in `sliding_window`. None leaves a side open, so `(None, 0)` is causal.
+        align: As in `causal`, within the queries and keys in use.
     """
     offsets = key_offsets = count = ends = None
     if cu_seqlens is not None:
@@ -93,14 +110,28 @@ def sequences(
 
 
 def prefix_lm(lengths: Tensor | Sequence[int] | int) -> Mask:
-    """Query `i` of row `b` sees key `j` when `j < lengths[b]` or `j <= i`."""
+    """Query `i` of row `b` sees key `j` when `j < lengths[b]` or `j <= i`.
+
+    `lengths` is (batch,), or one integer.
+    """
     lengths = _copy(_tensor("lengths", lengths, (0, 1), "(batch,)"), torch.int64).reshape(-1)
     _require(lengths >= 0, lengths, "lengths holds a negative number", "pass prefix lengths of 0 or more")
     return PrefixLM(lengths)
 
 
 def block_sparse(blocks: Tensor, block_size: int | tuple[int, int]) -> Mask:
-    """Query `i` sees key `j` when `blocks[b, h, i // size, j // size]`. A pair of sizes is (rows, keys)."""
+    """Query `i` sees key `j` when `blocks[b, h, i // size, j // size]`. A pair of sizes is (rows, keys).
+
+    `blocks` holds bools, or 0 and 1, and broadcasts. In these cases a new mask costs our kernels time in
+    proportion to its blocks, and never waits for the GPU. So does a `BlockMask` with no `mask_mod`.
+
+    - Multiples of (64, 128), which are fastest, alone or joined by `&` with a causal mask, a window, key
+      padding or a tensor.
+    - Other sizes that cut a 64 by 128 tile into up to 8 parts, such as 64 or 32, alone or with a causal mask
+      or a window.
+
+    Any other case takes the general analysis, which looks into each doubtful tile and may wait.
+    """
     blocks = _tensor("blocks", blocks, (2, 3, 4), "(batch, heads, row blocks, key blocks)", bool_allowed=True)
     is_pair = isinstance(block_size, (tuple, list)) and len(block_size) == 2
     sizes: Any = block_size if is_pair else (block_size, block_size)

@@ -34,6 +34,12 @@ def plot_mask(
 
     `mask` is anything that `attn_mask` takes. The lengths default to the mask's own, or else to 1,024.
     `batch` and `head` choose the slice to draw. `tile` is (queries, keys), by default the kernels' size.
+
+    Counts are exact, and the work skipped is the share of tiles that are empty. Only scores near the mask's
+    edges are evaluated. It refuses a length over 2**20, over 2**24 tiles, and over 2**30 evaluations of a
+    structured mask's terms, which scattered document ids reach at 32,768 tokens.
+
+    In a notebook, a mask at the end of a cell draws itself, up to 16,384 by 16,384 scores.
     """
     if not isinstance(tile, tuple | list) or len(tile) != 2:
         raise InvalidArguments(f"tile={tile!r} is not a pair; pass (queries, keys), such as (64, 128)")

@@ -21,11 +21,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class attention_provider:
-    """Run attention on `provider` inside this block, or this decorated function.
+    """Run attention on `provider` inside this block, or this decorated function, coroutine or generator.
 
-    `provider` is a name, an `AttentionProvider`, or a chain such as `"flash_3,flash,native"`. `fallback`
-    (`"warn"`, `"error"` or `"quiet"`) and `checks` are inherited when None. Other keywords are the
-    provider's options. The choice belongs to the present thread or task.
+    The choice belongs to the present thread or task, and blocks nest. Names and options are checked on
+    entering the block.
+
+    Args:
+        provider: A name, an `AttentionProvider`, or a chain such as `"flash_3,flash,native"`. Case, outer
+            spaces and `-` for `_` don't matter, and `sdpa` is another name for `native`.
+        fallback: `"warn"`, `"error"` or `"quiet"`, for a call that the whole chain declines. None inherits
+            it.
+        checks: Whether to look for NaN and infinity in inputs and outputs, which waits for the GPU. Mistakes
+            that could give a wrong result are always checked. Calls that go straight to SDPA get its own
+            errors, unless this is set. None inherits it.
+        **options: Each goes to every provider of the chain that declares it. They are not inherited.
     """
 
     def __init__(
@@ -74,9 +83,11 @@ def set_default_provider(
 
 
 def bind(fn: Function) -> Function:
-    """`fn`, tied to the present choice wherever it is later called.
+    """`fn`, tied to the present choice wherever it is later called, as in a thread pool or a callback.
 
-    In a backward pass it also sees torch's SDPA switches as its forward pass did.
+    In a backward pass it also sees the tuning, the `sdpa_kernel` switches and the determinism flag of its
+    forward pass, as a recompute under `torch.utils.checkpoint` does. torch's switches are process-wide, so
+    other threads see them too while it runs.
     """
     if torch.compiler.is_dynamo_compiling():
         return fn  # The choice is baked into the graph.

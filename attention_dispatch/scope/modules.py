@@ -94,7 +94,10 @@ def apply_provider(
     checks: bool | None = None,
     **options: Any,
 ) -> ProviderHandle:
-    """Run this module's forward under `provider`, as if inside `attention_provider`. The latest call wins."""
+    """Run this module's forward under `provider`, as if inside `attention_provider`. The latest call wins.
+
+    The module still copies, pickles and compiles. The result's `remove()` undoes it.
+    """
     require_module("apply_provider", module)
     if type(module).forward is torch.nn.Module.forward and "forward" not in module.__dict__:
         raise InvalidArguments(f"a {type(module).__name__} has no forward; apply the provider to each child")

@@ -86,7 +86,12 @@ meter: Meter | None = None
 
 @contextmanager
 def record() -> Iterator[Calls]:
-    """List each eager attention call of this thread or task, recomputes included."""
+    """List each eager attention call of this thread or task, recomputes included.
+
+    The block yields a list, which prints as a table. Each call has `provider`, `query_shape`, `key_shape`,
+    `value_shape`, `dtype` and `device`. Its `declined` maps each named provider that was passed over to its
+    reason, and its `fallback` joins those reasons if none was left.
+    """
     calls = Calls()
     with observing(lambda call, arguments: calls.append(call)):
         yield calls

@@ -108,6 +108,15 @@ def audit(
 
     The model itself runs exactly, so no layer is blamed for an earlier one's error. Layers whose relative
     error passes `max_error` are the ones to keep exact. Other keywords are the provider's options.
+
+    A layer is the innermost module that was running at the call, and its error is that of the attention
+    output. Calls outside `model` are left out, so a whole pipeline may run under `audit(pipe.transformer)`.
+    What the block yields has:
+
+    - `errors`: each layer's worst error, by its dotted name. Layers that the provider declined are absent.
+    - `skipped`: under `sparse`, each layer's mean share of blocks skipped.
+    - `keep_exact`: the layers over `max_error`, worst first.
+    - `code`: the `apply_provider` lines that keep those exact.
     """
     require_module("audit", model)
     check_budget(max_error)

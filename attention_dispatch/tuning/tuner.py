@@ -56,6 +56,14 @@ def tune(
 ) -> Iterator[Tuning]:
     """Run your model inside this block. When it ends, `auto` follows the fastest provider for each call.
 
+    During the run, SDPA is routed, compiled code runs eagerly, and earlier tuning is set aside. The model's
+    results and random numbers stay as they were. One call's inputs are kept for each entry until the block
+    ends, when the file is written atomically.
+
+    What the block yields then prints the choices, and a step's attention time. Steps are counted by how often
+    each layer ran, less a checkpoint's second forward; if that differs between layers, the times are of the
+    whole run. The error shown for a lossy provider that did not compete is that of each entry's first call.
+
     Args:
         path: The file to add the choices to. By default ATTN_TUNING_FILE, or else attention-tuning.json.
         max_error: The relative error that a lossy provider may have on any call. At 0, none is tried.

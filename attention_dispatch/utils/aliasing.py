@@ -2,6 +2,8 @@
 
 `sys.modules` has room for one module of a name. So the real package's modules wait there under a prefix, and
 `real_packages` changes the two over.
+
+Once a real package is loaded, `__import__` is wrapped for that package's late imports.
 """
 
 import builtins

@@ -1,4 +1,7 @@
-"""FlashAttention 2's `flash_attn`."""
+"""FlashAttention 2's `flash_attn`.
+
+It has the functions of its `flash_attn_interface`.
+"""
 
 from attention_dispatch.drop_in.flash_attn.flash_attn_interface import (
     flash_attn_func,

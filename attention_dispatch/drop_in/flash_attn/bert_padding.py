@@ -15,14 +15,17 @@ __getattr__ = missing_names(
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """The rows `indices` of `input`."""
     return input.index_select(0, indices)
 
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
+    """`first_axis_dim` rows of zeros, with `values` at `indices`."""
     return values.new_zeros(first_axis_dim, *values.shape[1:]).index_copy_(0, indices.long(), values)
 
 
 def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows `indices` of `input`, and all of it."""
     return input.index_select(0, indices), input.view_as(input)
 
 
@@ -45,6 +48,7 @@ def unpad_input_for_concatenated_sequences(
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
+    """Undoes `unpad_input`, with zeros for the padding."""
     return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(0, (batch, seqlen))
 
 

@@ -1,4 +1,8 @@
-"""`flash_attn.flash_attn_interface`, as in FlashAttention 2.8.3. docs/drop-ins.md lists the differences."""
+"""`flash_attn.flash_attn_interface`, as in FlashAttention 2.8.3. docs/drop-ins.md lists the differences.
+
+It also has `_flash_attn_forward` and `_flash_attn_backward`, with their `varlen` and `_wrapped` forms. That
+backward takes a ring's merged results, and runs the forward again.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -102,6 +102,7 @@ def sageattn_qk_int8_pv_fp16_triton(
     return_lse: bool = False,
     **kwargs: Any,
 ) -> Any:
+    """`sageattn`, with the signature of this kernel of Sage's."""
     return sageattn(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, attn_mask=attn_mask, **kwargs)
 
 
@@ -119,6 +120,7 @@ def sageattn_qk_int8_pv_fp16_cuda(
     return_lse: bool = False,
     **kwargs: Any,
 ) -> Any:
+    """`sageattn`, with the signature of this kernel of Sage's."""
     return sageattn(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, **kwargs)
 
 
@@ -136,6 +138,7 @@ def sageattn_qk_int8_pv_fp8_cuda(
     return_lse: bool = False,
     **kwargs: Any,
 ) -> Any:
+    """`sageattn`, with the signature of this kernel of Sage's."""
     return sageattn(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, **kwargs)
 
 
@@ -152,6 +155,7 @@ def sageattn_qk_int8_pv_fp8_cuda_sm90(
     return_lse: bool = False,
     **kwargs: Any,
 ) -> Any:
+    """`sageattn`, with the signature of this kernel of Sage's."""
     return sageattn(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, **kwargs)
 
 

@@ -1,4 +1,8 @@
-"""The program for a pass over tensors of given layouts: made once, on the best kernels that work here."""
+"""The program for a pass over tensors of given layouts: made once, on the best kernels that work here.
+
+Programs are kept by the pass and its settings, the device, and each tensor's shape, strides, dtype and
+alignment. A formula serves any sizes that answer its comparisons alike.
+"""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,8 @@
-"""What kernels' host code calls. Given `Buffer`s it adds a step to their program; given tensors, it runs."""
+"""What kernels' host code calls. Given `Buffer`s it adds a step to their program; given tensors, it runs.
+
+Binaries, or their failures, are kept by the kernel, the device, the constants and options, and what the
+arguments specialise them on.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

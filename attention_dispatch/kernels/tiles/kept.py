@@ -1,4 +1,9 @@
-"""A structured mask's tiles, analysed once and kept with the mask."""
+"""A structured mask's tiles, analysed once and kept with the mask.
+
+They are kept by the lengths, the device and stream, and whether tiles may share slots, and only for a mask
+that copied its tensors and was not built in a graph. A `BlockMask`'s also go by its trace, its block size,
+and each tensor's identity, address and version or contents.
+"""
 
 import weakref
 from typing import Any

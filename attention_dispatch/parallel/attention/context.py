@@ -34,11 +34,16 @@ def context_parallel(
     """In this block each rank passes attention its slice of the sequence, and gets its slice of the result.
 
     Masks and `score_mod` go by positions in the whole sequence. The block may be entered any number of times.
+    It yields an object whose `split(tensor, dim)` gives this rank's slice of a whole tensor, and whose
+    `gather(tensor, dim)` undoes that.
 
     Args:
-        mesh: The ranks that share the sequence: one dimension, or (ring, ulysses) for the hybrid.
+        mesh: The ranks that share the sequence: one dimension, or (ring, ulysses) for the hybrid. That order
+            is reversed if the first dimension's name holds `ulysses`.
         strategy: `"ring"`, `"ulysses"`, `"hybrid"` or `"auto"`.
-        layout: `"contiguous"`, or `"zigzag"`, which gives each rank the same work under a causal mask.
+        layout: Under `"contiguous"`, rank `r` of `n` holds the `r`th run of tokens, of any length, even 0.
+            Under `"zigzag"` it holds chunks `r` and `2n - 1 - r` of `2n`, which evens out causal work. In a
+            slice that you cut yourself, the first half, rounded up, is the early chunk.
         sm_margin: The multiprocessors that our kernels leave to NCCL while the ring has a transfer in flight.
     """
     strategy, layout = _one_of("strategy", strategy, STRATEGIES), _one_of("layout", layout, LAYOUTS)

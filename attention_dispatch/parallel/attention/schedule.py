@@ -1,4 +1,8 @@
-"""What a ring rank computes at each step, and on which provider. At step `s`, rank `r` has `r - s`'s keys."""
+"""What a ring rank computes at each step, and on which provider. At step `s`, rank `r` has `r - s`'s keys.
+
+Its providers and prepared kernels are kept with the agreement, by the plan of an ordinary call on the same
+tensors.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -38,11 +38,13 @@ def apply_context_parallel(
 ) -> "ContextParallelHandle":
     """Runs the module's forward under `context_parallel`, splitting and gathering as `plan` says.
 
-    Every rank calls the module with the same, whole inputs. Its SDPA calls must be routed, by `install()`.
+    Every rank calls the module with the same, whole inputs. Its SDPA calls must be routed, by `install()`. A
+    mistaken plan raises before anything is changed, and the result's `remove()` undoes the rest.
 
     Args:
         plan: Maps submodule names (`""` for the module itself, `*` for any child) to `{ParamId: CPInput}`, a
-            `CPOutput`, a `CPAttention`, or a list of those. Without one, it is found by the module's class.
+            `CPOutput`, a `CPAttention`, or a list of those. A bare name or position will do for a `ParamId`.
+            Without a plan, it is found by the module's class.
         gather_logits: For a causal LM's own plan. If False, each rank makes and returns only its slice of the
             logits, which saves most of their memory. The loss is still that of the whole sequence.
     """

@@ -41,7 +41,10 @@ class CPInput:
 
 @dataclass(frozen=True)
 class CPOutput:
-    """Gathers an output along `gather_dim`, so that every rank has it whole."""
+    """Gathers an output along `gather_dim`, so that every rank has it whole.
+
+    In a list, each stands for the module's next output, and None passes one over.
+    """
 
     gather_dim: int
     expected_dims: int | None = None

@@ -39,4 +39,5 @@ __getattr__ = missing_names("xformers.ops")
 
 
 def unbind(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:
+    """`torch.unbind`."""
     return x.unbind(dim)

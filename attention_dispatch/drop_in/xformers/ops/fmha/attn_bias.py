@@ -28,6 +28,8 @@ _captured: dict[int, Tensor] = {}
 
 
 class AttentionBias:
+    """The base of the biases. For one of your own, pass the tensor that it materializes."""
+
     def _mask(self) -> tuple[Mask | None, bool]:
         """The keys that it keeps, and whether a causal mask applies on top."""
         return None, False
@@ -70,6 +72,8 @@ class LowerTriangularMask(AttentionBias):
 
 
 class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
+    """Causal, aligned top-left, with a tensor added to the scores."""
+
     def __init__(self, bias: Tensor) -> None:
         self._bias = bias
 
@@ -86,6 +90,8 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
 
 
 class LowerTriangularFromBottomRightMask(AttentionBias):
+    """Causal, aligned bottom-right."""
+
     def _mask(self) -> tuple[Mask | None, bool]:
         return Window(None, 0, True), False
 
@@ -173,6 +179,8 @@ class _Blocks(AttentionBias):
 
 @dataclass
 class BlockDiagonalMask(_Blocks):
+    """Sequences that lie end to end in one batch row. Make it with `from_seqlens` or `from_tensor_list`."""
+
     _batch_sizes: Sequence[int] | None = None
 
     @classmethod
@@ -237,17 +245,23 @@ class BlockDiagonalMask(_Blocks):
 
 
 class BlockDiagonalCausalMask(BlockDiagonalMask):
+    """Each sequence is causal, aligned top-left."""
+
     def _window(self) -> tuple[int | None, int | None, bool]:
         return None, 0, False
 
 
 class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
+    """Each sequence is causal, aligned bottom-right."""
+
     def _window(self) -> tuple[int | None, int | None, bool]:
         return None, 0, True
 
 
 @dataclass
 class BlockDiagonalCausalLocalAttentionMask(BlockDiagonalCausalMask):
+    """A query sees the `_window_size` keys that end at its sequence's top-left diagonal."""
+
     _window_size: int = 0
 
     def _window(self) -> tuple[int | None, int | None, bool]:
@@ -256,6 +270,8 @@ class BlockDiagonalCausalLocalAttentionMask(BlockDiagonalCausalMask):
 
 @dataclass
 class BlockDiagonalCausalLocalAttentionFromBottomRightMask(BlockDiagonalCausalFromBottomRightMask):
+    """A query sees the `_window_size` keys that end at its sequence's bottom-right diagonal."""
+
     _window_size: int = 0
 
     def _window(self) -> tuple[int | None, int | None, bool]:
@@ -281,6 +297,8 @@ class BlockDiagonalPaddedKeysMask(_Blocks):
 
 
 class BlockDiagonalCausalWithOffsetPaddedKeysMask(BlockDiagonalPaddedKeysMask):
+    """For a KV cache, and causal: aligned bottom-right within the keys in use."""
+
     def _window(self) -> tuple[int | None, int | None, bool]:
         return None, 0, True
 
