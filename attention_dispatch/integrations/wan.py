@@ -9,8 +9,7 @@ from functools import partial
 from types import ModuleType
 
 from attention_dispatch.utils.import_hooks import when_imported
-from attention_dispatch.utils.log import warn_once
-from attention_dispatch.utils.replacing import replace
+from attention_dispatch.utils.replacing import add
 
 MODULE = "wan.modules.attention"
 
@@ -26,10 +25,12 @@ def _prefer_flash_2(undo: ExitStack, attention: ModuleType) -> None:
         getattr(attention, "FLASH_ATTN_3_AVAILABLE", False) and _has_ours(attention, "flash_attn_interface")
     ):
         return
-    if getattr(attention, "FLASH_ATTN_2_AVAILABLE", False) and _has_ours(attention, "flash_attn"):
-        replace(undo, attention, "FLASH_ATTN_3_AVAILABLE", False)
-    else:
-        warn_once("Wan expects the (out, lse) of an older FlashAttention 3; add flash_attn to `replace`")
+    from attention_dispatch.drop_in import flash_attn  # Late: `install` alone loads no drop-in.
+
+    # These calls were ours, so they stay ours even if `flash_attn` is not replaced.
+    switch = {"flash_attn": flash_attn, "FLASH_ATTN_2_AVAILABLE": True, "FLASH_ATTN_3_AVAILABLE": False}
+    for name, value in switch.items():
+        add(undo, vars(attention), name, value)
 
 
 def _has_ours(module: ModuleType, library: str) -> bool:

@@ -329,8 +329,9 @@ def import_wan(on_disk):
         sys.modules.pop(name, None)
 
 
-def test_wan_gets_the_whole_output(import_wan):
-    install(replace="all")
+@pytest.mark.parametrize("replace", ["all", "flash_attn_interface"])
+def test_wan_gets_the_whole_output(import_wan, replace):
+    install(replace=replace)
     q, k, v = torch.randn(3, 4, 4, 8)  # With as many heads as tokens, one row would pass for the output.
     offsets = torch.tensor([0, 4], dtype=torch.int32)
     out = import_wan().attend(q, k, v, offsets, offsets, 4, 4)
@@ -339,7 +340,9 @@ def test_wan_gets_the_whole_output(import_wan):
     assert reference.relative_error(out, torch.einsum("hqk,khd->qhd", weights, v.double())) < 1e-5
 
 
-def test_wan_with_only_flash_3_is_told_what_to_add(import_wan):
+def test_uninstall_gives_wan_its_own_switches_back(import_wan):
     install(replace="flash_attn_interface")
-    with pytest.warns(RuntimeWarning, match="add flash_attn to `replace`"):
-        import_wan()
+    attention = import_wan()
+    uninstall()
+    assert attention.FLASH_ATTN_3_AVAILABLE and not attention.FLASH_ATTN_2_AVAILABLE
+    assert not hasattr(attention, "flash_attn")
