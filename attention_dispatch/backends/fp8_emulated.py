@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attention_dispatch.backends import native_math
 from attention_dispatch.backends.lowering import fp8_options, own_kernels
+from attention_dispatch.compat.tracing import is_jit_tracing
 from attention_dispatch.kernels.fp8 import constants, emulated
 from attention_dispatch.kernels.fp8.emulated_chunk import Chunk, Keys, attend, kept_in
 from attention_dispatch.kernels.problem import TILE_KEYS, TILE_ROWS
@@ -35,6 +36,8 @@ def decline(request: Request, options: Options) -> str | None:
         return "the 8-bit kernels have no ALiBi; use provider 'auto'"
     if request.score_mod is not None:
         return "can't honour score_mod; pass its effect as a float attn_mask, or use provider 'flex'"
+    if is_jit_tracing():
+        return "torch.jit.trace can't record its rounding; use provider 'auto'"
     return None
 
 

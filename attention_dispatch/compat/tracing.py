@@ -1,5 +1,6 @@
 """What lets torch.compile trace the dispatcher, without importing the compiler."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -42,6 +43,8 @@ def fixed(value: Any) -> Any:
 
 def hint(size: int) -> int:
     """While tracing, a dynamic size as its present value, which the graph does not become tied to."""
+    if is_jit_tracing():  # It makes a tensor of each size, and warns of `int` on one.
+        return operator.index(size)
     from torch.fx.experimental import symbolic_shapes  # Late: it imports sympy.
 
     if hasattr(symbolic_shapes, "optimization_hint"):  # torch 2.11 calls it size_hint.

@@ -2,14 +2,14 @@
 
 import torch
 
-from attention_dispatch.compat.tracing import in_torch_func
+from attention_dispatch.compat.tracing import in_torch_func, is_jit_tracing
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.request import Request, is_transformed
 
 
 def holds_values(tensor: torch.Tensor) -> bool:
-    """False while tracing or capturing, when tensors have no values to look at."""
-    if torch.compiler.is_compiling() or tensor.is_meta or in_torch_func():
+    """False while tracing or capturing, when tensors have no values, or only an example's."""
+    if torch.compiler.is_compiling() or tensor.is_meta or in_torch_func() or is_jit_tracing():
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 
 from attention_dispatch.auto import rules, sdpa_layout
 from attention_dispatch.auto.faults import is_on
+from attention_dispatch.backends.lowering.tensors import with_positive_scale
+from attention_dispatch.compat.torch_names import sdpa
 from attention_dispatch.compat.tracing import constant, hint, is_dynamic, is_jit_tracing
 from attention_dispatch.dispatch.normalise import Leading, normalise
 from attention_dispatch.dispatch.selection import Declined, Selection, sdpa_only_kind, select, select_sdpa
@@ -24,9 +28,8 @@ Normalised = tuple[Request, Leading | None]
 class Plan(NamedTuple):
     """With `as_given`, SDPA takes the arguments as they are. Under `auto`, the output gets SDPA's `order`.
 
-    Only a kept plan has the rest. With `direct`, the prepared provider takes the caller's own tensors, and no
-    request is built. `fits` tells its query, key, value and mask tensor. It holds `chain`, whose id is in its
-    signature.
+    `direct` takes the caller's own tensors, and no request is built. Only a kept plan has the rest. `fits`
+    tells its query, key, value and mask tensor. It holds `chain`, whose id is in its signature.
     """
 
     selection: Selection
@@ -60,11 +63,37 @@ def make_plan(
         else:
             order = sdpa_layout.order_of(request, leading) if chain.first == "auto" else None
             plan = Plan(selection, order=order)
+    if is_jit_tracing() and plan.selection.row is rules.TRACED and _needs_positive_scale(scale):
+        plan, normalised = _traced_with_positive_scale(plan, normalised, arguments)
     if logs and is_logged() and kind is None:
         given = ("causal",) if is_causal else () if attn_mask is None else ("mask",)
         features = given if normalised is None else tuple(sorted(normalised[0].features))
         log_choice(query, key, features, *describe(plan.selection))
     return plan, normalised
+
+
+def _needs_positive_scale(scale: Any) -> bool:
+    """In a trace, one that was worked out from a size is a tensor."""
+    is_number = scale.dim() == 0 if isinstance(scale, Tensor) else isinstance(scale, Real)
+    return is_number and bool(scale <= 0)
+
+
+def _traced_with_positive_scale(
+    plan: Plan, normalised: Normalised | None, arguments: tuple[Any, ...]
+) -> tuple[Plan, Normalised | None]:
+    """A trace holds SDPA, whose fused kernels give NaN otherwise."""
+    if normalised is not None and not plan.as_given:
+        request, leading = normalised
+        query, scale = with_positive_scale(request.query, request.scale)
+        return plan, (replace(request, query=query, scale=scale), leading)
+    attn_mask, dropout_p, is_causal, given_scale, enable_gqa = arguments[3:8]
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, None]:
+        query, scale = with_positive_scale(query, given_scale)
+        out = sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return out, None
+
+    return Plan(plan.selection, direct=attend), normalised
 
 
 def _row_without_request(arguments: tuple[Any, ...]) -> rules.Row | None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from attention_dispatch.compat.torch_names import graph_task_id
+from attention_dispatch.compat.tracing import hint, is_jit_tracing
 from attention_dispatch.utils.text import table
 
 Shape = tuple[int | None, ...]
@@ -164,6 +165,6 @@ def notify(
 
 def _shape(tensor: torch.Tensor) -> Shape:
     if not tensor.is_nested:
-        return tuple(tensor.shape)
+        return tuple(map(hint, tensor.shape) if is_jit_tracing() else tensor.shape)
     parts = [part.shape for part in tensor.detach().unbind()]
     return (len(parts), *(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*parts, strict=True)))

@@ -12,7 +12,13 @@ from attention_dispatch.backends.lowering.features import in_words, wrong_dtype
 from attention_dispatch.backends.lowering.lse import fold_sinks, with_lse_gradient
 from attention_dispatch.backends.lowering.sdpa import SDPA_FEATURES, sdpa_mask
 from attention_dispatch.backends.lowering.sequences import features_for_sdpa, lowered
-from attention_dispatch.backends.lowering.tensors import MAX_GRID, align_gradient, aligned, round_up
+from attention_dispatch.backends.lowering.tensors import (
+    MAX_GRID,
+    align_gradient,
+    aligned,
+    round_up,
+    with_positive_scale,
+)
 from attention_dispatch.compat.torch_names import may_have_tangents
 from attention_dispatch.compat.tracing import is_exporting
 from attention_dispatch.request import Request, Result, is_transformed
@@ -80,8 +86,7 @@ def run(
     request = lowered(request)
     query, key, value = request.qkv
     scale, head_dim, value_dim = request.scale, request.head_dim, request.value_dim
-    if scale <= 0:  # The kernels take a row's top score before they scale.
-        query, scale = (-query, -scale) if scale < 0 else (query * 0, 1.0)
+    query, scale = with_positive_scale(query, scale)
     sizes = (max(head_dim, value_dim),) * 2 if one_head_size else (head_dim, value_dim)
     query, key, value = _padded(query, sizes[0]), _padded(key, sizes[0]), _padded(value, sizes[1])
 

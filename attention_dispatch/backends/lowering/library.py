@@ -12,7 +12,14 @@ from attention_dispatch.backends.lowering import additive, bands, lse, opaque, p
 from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall
 from attention_dispatch.backends.lowering.features import in_words, wrong_dtype
 from attention_dispatch.backends.lowering.packing import Labels
-from attention_dispatch.backends.lowering.tensors import HALF, MAX_GRID, align_gradient, round_up, to_library
+from attention_dispatch.backends.lowering.tensors import (
+    HALF,
+    MAX_GRID,
+    align_gradient,
+    round_up,
+    to_library,
+    with_positive_scale,
+)
 from attention_dispatch.compat.torch_names import exclude_dispatch_key
 from attention_dispatch.errors import UnsupportedCall
 from attention_dispatch.masks.band import OPEN
@@ -144,9 +151,7 @@ class Library:
 
     def _lower(self, request: Request, labels: Labels | None, options: Any) -> Result:
         built_in = self.kernel_features(request)
-        query, scale, sinks = request.query, request.scale, request.sinks
-        if scale <= 0:  # Kernels take the top score before they scale.
-            query, scale = (-query, -scale) if scale < 0 else (query * 0, 1.0)
+        (query, scale), sinks = with_positive_scale(request.query, request.scale), request.sinks
         folds_sinks = sinks is not None and "sinks" not in built_in
         head_dim, value_dim = self.head_sizes(request)
         call = LibraryCall(

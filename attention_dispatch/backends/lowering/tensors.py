@@ -58,3 +58,10 @@ def nothing_seen(call: LibraryCall) -> Answer:
     out = call.query.new_zeros(batch, q_len, heads, call.value.shape[3]) + zero
     lse = torch.full((batch, heads, q_len), -math.inf, device=out.device) + zero
     return out, lse if call.want_lse else None
+
+
+def with_positive_scale(query: Tensor, scale: float) -> tuple[Tensor, float]:
+    """The same scores, for kernels that hide keys or take the top score before they scale."""
+    if scale <= 0:
+        return (-query, -scale) if scale < 0 else (query * 0, 1.0)
+    return query, scale
