@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attention_dispatch.backends import native_math
 from attention_dispatch.backends.lowering import fp8_options, own_kernels
+from attention_dispatch.backends.lowering.sequences import without_unused_tokens
 from attention_dispatch.compat.tracing import is_jit_tracing
 from attention_dispatch.kernels.fp8 import constants, emulated
 from attention_dispatch.kernels.fp8.emulated_chunk import Chunk, Keys, attend, kept_in
@@ -42,7 +43,7 @@ def decline(request: Request, options: Options) -> str | None:
 
 
 def run(request: Request, options: Options) -> Result:
-    spans = _row_spans(request)
+    request, spans = without_unused_tokens(request), _row_spans(request)
     lengths = [rows.stop - rows.start for rows in spans]
     query, key, value = (_first_order(x).float() for x in request.qkv)
     bias, sinks = (None if x is None else _first_order(x) for x in (request.bias, request.sinks))

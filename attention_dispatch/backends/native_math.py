@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from attention_dispatch.backends import native
+from attention_dispatch.backends.lowering.sequences import without_unused_tokens
 from attention_dispatch.compat.tracing import constant, is_exporting
 from attention_dispatch.masks.dense import visible
 from attention_dispatch.masks.trace import as_of_now
 from attention_dispatch.masks.varlen import Alibi
-from attention_dispatch.request import Request, Result, is_transformed, without_unused_keys
+from attention_dispatch.request import Request, Result, is_transformed
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
 DTYPES = native.DTYPES
@@ -34,7 +35,7 @@ def decline(request: Request, options: None) -> None:
 
 
 def run(request: Request, options: None) -> Result:
-    request = without_unused_keys(request)
+    request = without_unused_tokens(request)
     precise = lse_dtype = torch.promote_types(request.dtype, torch.float32)
     if request.dtype == torch.float32 and _rounds_float32(request.device.type):
         precise = torch.float64

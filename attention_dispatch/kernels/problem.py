@@ -34,7 +34,10 @@ class TileMask(NamedTuple):
 
 
 class SequenceTiles(NamedTuple):
-    """What the kernels read of a `Sequences` mask: a `TileMask`'s tensors, and a `Problem`'s own two."""
+    """What the kernels read of a `Sequences` mask: a `TileMask`'s tensors, and a `Problem`'s own two.
+
+    No tile has the first slot of `bits`. It holds `ends`, which so cost the host no allocation.
+    """
 
     states: torch.Tensor | None
     bits: torch.Tensor | None
@@ -44,6 +47,10 @@ class SequenceTiles(NamedTuple):
     @property
     def tiles(self) -> TileMask | None:
         return None if self.states is None or self.bits is None else TileMask(self.states, self.bits)
+
+    @property
+    def ends(self) -> torch.Tensor | None:
+        return None if self.bits is None else self.bits.select(0, 0).select(0, 0).narrow(0, 0, 2)
 
 
 Structure = TileMask | SequenceTiles
@@ -82,6 +89,9 @@ class Problem(NamedTuple):
     `spans` is contiguous int32 (batch or 1, 3, q_len): each query's first key, the one after its last, and
     the one on its diagonal. Without `tiles` they are the mask, and the call decodes. `slopes` is float32
     (batch or 1, heads, q_len), for ALiBi about those diagonals. Only the exact portable kernels take either.
+
+    `ends` is two int32: where the last sequence's queries end, and its keys. `tiles` hide all later tokens,
+    which may hold NaN. The exact portable kernels load none of them.
     """
 
     query: torch.Tensor
@@ -99,6 +109,7 @@ class Problem(NamedTuple):
     spans: torch.Tensor | None = None
     slopes: torch.Tensor | None = None
     sm_margin: int = 0  # Multiprocessors that a persistent kernel leaves free.
+    ends: torch.Tensor | None = None
 
     @property
     def widest(self) -> int:

@@ -155,6 +155,12 @@ def varlen(draw, sizes, features=(), grad=True):
     return Call("flash_attn_varlen_func", [x.requires_grad_(grad) for x in qkv], options, meaning)
 
 
+def with_nan_tail(call, tokens):
+    """A `varlen` call in longer buffers, as from `torch.empty`."""
+    qkv = [torch.cat([x.detach(), x.new_full((tokens, *x.shape[1:]), math.nan)]) for x in call.qkv]
+    return call._replace(qkv=[x.requires_grad_(call.qkv[0].requires_grad) for x in qkv])
+
+
 def _rotated(x, positions, angles, interleaved):
     """As a product of complex numbers."""
     half, x = angles.shape[1], x.clone()

@@ -18,7 +18,15 @@ from attention_dispatch.drop_in import flash_attn as fa2
 from attention_dispatch.drop_in import flash_attn_interface as fa3
 from attention_dispatch.drop_in.flash_attn import bert_padding
 from attention_dispatch.drop_in.flash_attn import flash_attn_interface as private
-from tests.drop_in.flash_calls import Sizes, assert_agree, assert_right, batched, cached, varlen
+from tests.drop_in.flash_calls import (
+    Sizes,
+    assert_agree,
+    assert_right,
+    batched,
+    cached,
+    varlen,
+    with_nan_tail,
+)
 from tests.paths import ROOT
 from tests.reference import relative_error
 
@@ -166,6 +174,27 @@ def test_only_the_new_tokens_of_a_cache_change():
         cache[2, 1:3], cache[0, 6:8] = new
     fa2.flash_attn_with_kvcache(k, keys, values, k, v, None, None, lengths, SMALL.integers([2, 0]))
     assert torch.equal(keys, wanted[0]) and torch.equal(values, wanted[1]) and lengths.tolist() == [1, 6]
+
+
+@pytest.mark.parametrize("provider", ["native", "native_flash", "native_math"])
+@pytest.mark.parametrize("features", ["window", "alibi"])
+def test_tokens_past_the_last_offset_may_hold_nan(provider, features):
+    with attention_provider(provider, fallback="error"), record() as calls:
+        for seed in range(3):
+            call = with_nan_tail(varlen(random.Random(seed), SMALL, features), 5)
+            if provider != "native":
+                assert_right(call, fa2)
+            else:  # It has no log-sum-exp.
+                out = fa2.flash_attn_varlen_func(*call.qkv, **call.options)
+                assert relative_error(out, call.expected()["out"]) < 1e-5
+    assert {call.provider for call in calls} == {provider}
+
+
+def test_compiled_tokens_past_the_last_offset_may_hold_nan():
+    torch.compiler.reset()
+    compiled = torch.compile(fa2.flash_attn_varlen_func, fullgraph=True, backend="aot_eager")
+    call = with_nan_tail(varlen(random.Random(1), SMALL), 5)
+    assert_right(call, mock.Mock(flash_attn_varlen_func=compiled))
 
 
 def test_packed_queries_on_pages():

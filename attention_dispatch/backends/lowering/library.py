@@ -12,6 +12,7 @@ from attention_dispatch.backends.lowering import additive, bands, lse, opaque, p
 from attention_dispatch.backends.lowering.call import Answer, Attend, LibraryCall
 from attention_dispatch.backends.lowering.features import in_words, wrong_dtype
 from attention_dispatch.backends.lowering.packing import Labels
+from attention_dispatch.backends.lowering.sequences import without_unused_tokens
 from attention_dispatch.backends.lowering.tensors import (
     HALF,
     MAX_GRID,
@@ -116,8 +117,8 @@ class Library:
         return f"{cause}, which a CUDA graph can't capture; {_FIX}" if capturing else None
 
     def run(self, request: Request, options: Any) -> Result:
-        request = without_unused_keys(request)
         route, _ = _route(request, self.kernel_features(request))
+        request = without_unused_tokens(request) if route == "additive" else without_unused_keys(request)
         labels = None
         if route == "packed":
             labels = packing.labels(request)

@@ -13,7 +13,7 @@ from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.ops import derivatives, plain, programs
 from attention_dispatch.kernels.ops.passes import Forward, Operands, Settings, Tensors
-from attention_dispatch.kernels.problem import SequenceTiles, Structure
+from attention_dispatch.kernels.problem import SequenceTiles, Structure, TileMask
 from attention_dispatch.kernels.regimes import compact
 from attention_dispatch.kernels.tiles import plain as plain_tiles
 from attention_dispatch.kernels.tiles.analyse import from_dense
@@ -39,7 +39,7 @@ _RESULTS = "Tensor out, Tensor lse, Tensor? grad_out, Tensor? grad_lse, bool bia
 class Call(NamedTuple):
     """The arguments in `_CALL`. The op analyses the rule: a trace can't tell how many bits it needs.
 
-    A rule with tensors but no terms holds `SequenceTiles`, in which a vector stands for None. So do blocks'.
+    A rule with tensors but no terms holds a `TileMask`, or `SequenceTiles` with a vector for each None.
     """
 
     operands: Operands
@@ -62,6 +62,8 @@ class Call(NamedTuple):
 
     def structure(self) -> Structure | None:
         (query, key, *_), rule, _ = self
+        if not rule.term_sizes and len(rule.tensors) == len(TileMask._fields):
+            return TileMask(*[x.contiguous() for x in rule.tensors])
         if not rule.term_sizes:
             return _with_none(rule.tensors) if rule.tensors else None
         try:
@@ -93,8 +95,7 @@ def attend(
         inputs = query.detach(), slopes if has_alibi else None, *vectors
         rule: Rule | None = Rule([], torch.ops.attention_dispatch.sequence_tiles(*inputs, *geometry))
     elif structure is not None and (cells := cells_of(structure, keep is None and bias is None)) is not None:
-        states, bits = from_blocks(structure, cells, q_len, k_len, query.device)
-        rule = Rule([], _without_none(SequenceTiles(states, bits, None, None), states))
+        rule = Rule([], [*from_blocks(structure, cells, q_len, k_len, query.device)])
     else:
         rule = None if structure is None else rule_of(structure, q_len, k_len, query.device)
     if structure is not None and rule is None:  # An op can't take a Python function, such as a mask_mod.

@@ -123,9 +123,9 @@ def _problem(operands: Operands, structure: Structure | None, settings: Settings
     """With the flat tiles, if it made those that the settings name."""
     query, key, value, bias, sinks, seed, flat, keep = operands
     shape, band, scale, softcap, dropout_p, qk, *_ = settings
-    spans = slopes = None
+    spans = slopes = ends = None
     if isinstance(structure, SequenceTiles):
-        spans, slopes = structure.spans, structure.slopes
+        spans, slopes, ends = structure.spans, structure.slopes, structure.ends
         structure = structure.tiles
     tiles, made, q_len, k_len = structure, None, query.shape[2], key.shape[2]
     if not shape:
@@ -147,7 +147,7 @@ def _problem(operands: Operands, structure: Structure | None, settings: Settings
     qkv, keep = (conform(query), conform(key), conform(value)), None if shape else keep
     margin = fixed(settings.sm_margin)
     problem = Problem(
-        *qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, seed, keep, spans, slopes, margin
+        *qkv, scale, band, tiles, bias, softcap, sinks, dropout_p, seed, keep, spans, slopes, margin, ends
     )
     return problem, made if settings.tile_shape else None
 

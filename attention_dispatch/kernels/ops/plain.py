@@ -87,6 +87,9 @@ def _attend(operands: Operands, structure: Structure | None, settings: Settings,
                 alibi = structure.slopes[:, :, strip, None] * (keys - diagonal).abs()
             if structure.tiles is None:  # As in the decoding kernel, keys that no row sees may hold NaN.
                 key, value = (torch.where(keep.any(2)[..., None], x, 0) for x in (key, value))
+        if (ends := structure.ends) is not None:
+            query = torch.where(rows < ends[0], query, 0)
+            key, value = (torch.where(keys[:, None] < ends[1], x, 0) for x in (key, value))
         structure = structure.tiles
     for tiles in (structure, None if flat is None else unflattened(flat, settings.tile_shape)):
         keep = keep if tiles is None else keep & keep_of_tiles(tiles, rows, keys)

@@ -94,6 +94,7 @@ class Scoring(NamedTuple):
     grad_gain: float | None
     spans: View | None
     slopes: View | None
+    ends: torch.Tensor | None
 
 
 def scoring_of(problem: Problem, aligned: bool = True) -> Scoring:
@@ -111,6 +112,7 @@ def scoring_of(problem: Problem, aligned: bool = True) -> Scoring:
         grad_scores_gain(problem.query.dtype, problem.scale),
         None if problem.spans is None else view(problem.spans),
         None if problem.slopes is None else view(problem.slopes),
+        problem.ends,
     )
 
 

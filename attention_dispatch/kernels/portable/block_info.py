@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels import problem as contract
-from attention_dispatch.kernels.portable.arguments import Sizes
+from attention_dispatch.kernels.portable.arguments import Scoring, Sizes
 from attention_dispatch.kernels.portable.tiling import Tiling, blocks_in
 from attention_dispatch.kernels.problem import Problem
 from attention_dispatch.kernels.tiles.lists import by_key, by_query, partial_then_whole
@@ -67,6 +67,15 @@ def own_block(
     if LAST_FIRST:  # Under a causal mask the last rows have the most work, which should not start last.
         block = blocks - 1 - block
     return batch_head // heads, batch_head % heads, block * SIZE
+
+
+@triton.jit
+def lengths_in_use(scoring: Scoring) -> tuple[tl.tensor, tl.tensor]:
+    """Of queries and keys. Later ones are loaded as zeros, since a weight of zero would not hide a NaN."""
+    q_used, k_used = scoring.sizes.q_len, scoring.sizes.k_len
+    if scoring.ends is not None:
+        q_used, k_used = tl.load(scoring.ends), tl.load(scoring.ends + 1)
+    return q_used, k_used
 
 
 class Walk(NamedTuple):

@@ -12,6 +12,7 @@ from attention_dispatch.kernels.portable.block_info import (
     Lists,
     key_lists,
     key_stop,
+    lengths_in_use,
     own_block,
     place_of,
     walk_keys,
@@ -84,9 +85,10 @@ def _forward(
     if only is not None:  # noqa: SIM102
         if tl.load(only + (batch * sizes.heads + head) // sizes.group) == 0:
             return
+    k_used = lengths_in_use(scoring)[1]
     queries = matrix(query, batch, head, sizes.q_len)
-    keys = matrix(key, batch, head // sizes.group, sizes.k_len)
-    values = matrix(value, batch, head // sizes.group, sizes.k_len)
+    keys = matrix(key, batch, head // sizes.group, k_used)
+    values = matrix(value, batch, head // sizes.group, k_used)
     q = load_head_rows(queries, first_row, CONFIG.rows, CONFIG)
 
     salts = salts_of(scoring.dropout, batch, head)

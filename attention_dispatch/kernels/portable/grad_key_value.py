@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.portable.arguments import Scoring
-from attention_dispatch.kernels.portable.block_info import Lists, own_block, place_of, row_stop, walk_rows
+from attention_dispatch.kernels.portable.block_info import (
+    Lists,
+    lengths_in_use,
+    own_block,
+    place_of,
+    row_stop,
+    walk_rows,
+)
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import Saved, differentiate, load_by_row, remaining_scale
 from attention_dispatch.kernels.portable.products import (
@@ -38,8 +45,9 @@ def grad_key_value_kernel(
     batch, kv_head, first_key = own_block(
         sizes.heads // sizes.group, sizes.k_len, CONFIG.keys, LAST_FIRST=False
     )
-    keys = matrix(saved.key, batch, kv_head, sizes.k_len)
-    values = matrix(saved.value, batch, kv_head, sizes.k_len)
+    q_used, k_used = lengths_in_use(scoring)
+    keys = matrix(saved.key, batch, kv_head, k_used)
+    values = matrix(saved.value, batch, kv_head, k_used)
     k = load_head_rows(keys, first_key, CONFIG.keys, CONFIG)
     v = load_value_rows(values, first_key, CONFIG.keys, CONFIG)
 
@@ -47,8 +55,8 @@ def grad_key_value_kernel(
     grad_k, grad_v = head_zeros(CONFIG.keys, CONFIG), value_zeros(CONFIG.keys, CONFIG)
     for member in range(sizes.group):
         head = kv_head * sizes.group + member
-        queries = matrix(saved.query, batch, head, sizes.q_len)
-        grad_outs = matrix(saved.grad_out, batch, head, sizes.q_len)
+        queries = matrix(saved.query, batch, head, q_used)
+        grad_outs = matrix(saved.grad_out, batch, head, q_used)
         salts = salts_of(scoring.dropout, batch, head)
         summed = tl.zeros_like(columns).to(tl.float32)
         walk = walk_rows(lists, sizes, batch, head, first_key, CONFIG)

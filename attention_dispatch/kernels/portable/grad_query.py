@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 
 from attention_dispatch.kernels.portable.arguments import Scoring
-from attention_dispatch.kernels.portable.block_info import Lists, key_stop, own_block, place_of, walk_keys
+from attention_dispatch.kernels.portable.block_info import (
+    Lists,
+    key_stop,
+    lengths_in_use,
+    own_block,
+    place_of,
+    walk_keys,
+)
 from attention_dispatch.kernels.portable.dropout import salts_of
 from attention_dispatch.kernels.portable.grad_scores import (
     ROW_PADDING,
@@ -41,10 +48,11 @@ def grad_query_kernel(
     """`grad_bias` is that of a bias as large as the scores. Blocks that are not visited stay as they are."""
     sizes = scoring.sizes
     batch, head, first_row = own_block(sizes.heads, sizes.q_len, CONFIG.rows, LAST_FIRST=True)
-    queries = matrix(saved.query, batch, head, sizes.q_len)
-    grad_outs = matrix(saved.grad_out, batch, head, sizes.q_len)
-    keys = matrix(saved.key, batch, head // sizes.group, sizes.k_len)
-    values = matrix(saved.value, batch, head // sizes.group, sizes.k_len)
+    q_used, k_used = lengths_in_use(scoring)
+    queries = matrix(saved.query, batch, head, q_used)
+    grad_outs = matrix(saved.grad_out, batch, head, q_used)
+    keys = matrix(saved.key, batch, head // sizes.group, k_used)
+    values = matrix(saved.value, batch, head // sizes.group, k_used)
     q = load_head_rows(queries, first_row, CONFIG.rows, CONFIG)
     grad_o = load_value_rows(grad_outs, first_row, CONFIG.rows, CONFIG)
 

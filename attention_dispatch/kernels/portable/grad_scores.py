@@ -7,7 +7,7 @@ import triton.language as tl
 
 from attention_dispatch.kernels.online_softmax import replay, replay_start
 from attention_dispatch.kernels.portable.arguments import Scoring, Sizes
-from attention_dispatch.kernels.portable.block_info import Place
+from attention_dispatch.kernels.portable.block_info import Place, lengths_in_use
 from attention_dispatch.kernels.portable.dropout import kept
 from attention_dispatch.kernels.portable.products import row_products
 from attention_dispatch.kernels.portable.scores import scores_of
@@ -53,7 +53,7 @@ def row_terms(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each row's `replay_start` and delta."""
     rows = first_row + tl.arange(0, CONFIG.rows)
-    inside = rows < sizes.q_len
+    inside = rows < lengths_in_use(scoring)[0]
     row_lse = tl.load(locate(results.lse, batch, head, rows), inside, other=0.0)
     delta = row_products(matrix(results.out, batch, head, sizes.q_len), first_row, grad_o, CONFIG)
     if grad_lse is not None:

@@ -50,20 +50,20 @@ def fill_sequences(
         found.spans.copy_(torch.stack([first, end, diagonal], 1))
     if found.slopes is not None and mask.slopes is not None:
         found.slopes.copy_(mask.slopes[:, None] if mask.slopes.dim() == 1 else mask.slopes[index].mT)
-    if found.states is None or found.bits is None:
+    if found.states is None or found.bits is None or found.ends is None:
         return
+    for side, (offsets, length) in enumerate(zip(mask.vectors, (q_len, k_len), strict=False)):
+        found.ends[side] = length if offsets is None else offsets.max().clamp(0, length)
     _, _, q_tiles, k_tiles = found.states.shape
     rows = torch.arange(q_tiles * TILE_ROWS, device=device).clamp(max=q_len - 1).view(-1, 1, TILE_ROWS, 1)
     keys = torch.arange(k_tiles * TILE_KEYS, device=device).clamp(max=k_len - 1).view(-1, 1, TILE_KEYS)
     keep = ((keys >= first[:, rows]) & (keys < end[:, rows])).reshape(-1, TILE_ROWS * TILE_KEYS)
     whole = keep.all(1)
     partial = keep.any(1) & ~whole
-    states = torch.where(
-        partial, (partial.cumsum(0) - 1) << SLOT_SHIFT | MASKED, torch.where(whole, FULL, EMPTY)
-    )
+    states = torch.where(partial, partial.cumsum(0) << SLOT_SHIFT | MASKED, torch.where(whole, FULL, EMPTY))
     found.states.copy_(states.view(found.states.shape))
     keep = keep[partial].view(-1, TILE_ROWS, TILE_KEYS // 32, 32)
-    found.bits[: keep.shape[0]] = sum(keep[..., bit].int() << bit for bit in range(32))
+    found.bits[1 : 1 + keep.shape[0]] = sum(keep[..., bit].int() << bit for bit in range(32))
 
 
 def keep_of_tiles(tiles: TileMask, rows: Tensor, keys: Tensor) -> Tensor:

@@ -99,6 +99,19 @@ def _sequences_of(offsets: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.t
 
 
 @triton.jit
+def _end_of(offsets: tl.tensor | None, count: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Of the last sequence. Zeros may pad the offsets."""
+    STEP: tl.constexpr = 256
+    if offsets is not None:
+        ends = tl.zeros((STEP,), tl.int32)
+        for start in range(0, count, STEP):
+            candidates = start + tl.arange(0, STEP)
+            ends = tl.maximum(ends, tl.load(offsets + 1 + candidates, candidates < count, 0))
+        length = tl.minimum(tl.max(ends), length)
+    return length
+
+
+@triton.jit
 def _sort_tiles(
     states: tl.tensor,
     bits: tl.tensor,
@@ -194,5 +207,8 @@ def _locate(
                 row_slopes + (batch * heads + head).to(tl.int64) * q_len + own_rows, slope, own_rows < q_len
             )
     if states is not None:
-        first_slot = 2 * (batch * (q_tiles + k_tiles) + row_tile)
+        if tl.program_id(0) == 0:  # See `SequenceTiles`.
+            tl.store(bits, _end_of(offsets, count, q_len))
+            tl.store(bits + 1, _end_of(key_offsets, count, k_len))
+        first_slot = 1 + 2 * (batch * (q_tiles + k_tiles) + row_tile)
         _sort_tiles(states + tl.program_id(0).to(tl.int64) * k_tiles, bits, first_slot, first, end, k_len)

@@ -13,12 +13,20 @@ from attention_dispatch.drop_in import calls
 from attention_dispatch.drop_in import flash_attn as fa2
 from attention_dispatch.drop_in import flash_attn_interface as fa3
 from attention_dispatch.errors import KernelFailure
-from attention_dispatch.kernels.ops import library, programs
+from attention_dispatch.kernels.ops import families, library, programs
 from attention_dispatch.kernels.tiles import plain
 from attention_dispatch.kernels.tiles.sequences import Geometry, allocate, from_sequences
 from attention_dispatch.masks.varlen import Sequences, Vectors
 from tests import mask_examples
-from tests.drop_in.flash_calls import Sizes, assert_agree, assert_right, batched, cached, varlen
+from tests.drop_in.flash_calls import (
+    Sizes,
+    assert_agree,
+    assert_right,
+    batched,
+    cached,
+    varlen,
+    with_nan_tail,
+)
 from tests.kernels.interpreted.tile_reference import assert_describes
 from tests.provider_checks import FP8_GRADIENT_ERROR, check, inputs
 
@@ -91,6 +99,54 @@ def test_few_packed_queries_decode(sizes):
             [call.qkv[padded], torch.full_like(sizes.normal(300, call.qkv[1].shape[1]), torch.nan)]
         )
     assert_right(call, fa2)
+
+
+@pytest.fixture
+def portable_kernels():
+    """Hopper's load whole tiles of keys and values."""
+    with (
+        mock.patch.object(families, "best_for", lambda index: families.named("portable")),
+        mock.patch.dict(programs._formulas, clear=True),
+        mock.patch.dict(programs._programs, clear=True),
+    ):
+        yield
+
+
+@pytest.mark.parametrize(("features", "tail"), [("", 3), ("window softcap", 200), ("alibi", 70)])
+def test_tokens_past_the_last_offset_may_hold_nan(sizes, portable_kernels, features, tail):
+    for seed in (1, 3):
+        call = with_nan_tail(varlen(random.Random(seed), sizes._replace(longest=70), features), tail)
+        if seed == 3 and features != "alibi":
+            for name in ("cu_seqlens_q", "cu_seqlens_k"):
+                call.options[name] = torch.nn.functional.pad(call.options[name], (0, 2))
+        with record() as noted:
+            assert_right(call, fa2)
+        assert [x.provider for x in noted] == ["triton"]
+
+
+@pytest.mark.parametrize("provider", ["fp8", "fp8_emulated"])
+def test_8bit_tokens_past_the_last_offset_may_hold_nan(sizes, portable_kernels, provider):
+    call = with_nan_tail(varlen(random.Random(1), sizes), 9)
+    with attention_provider(provider, min_seq=0, fallback="error"), record() as noted:
+        found, wanted = call.on(fa2), call.expected()
+    for each in (found, wanted):  # In 8 bits, a query that holds NaN has it for its own log-sum-exp.
+        each["lse"] = each["lse"][:, :-9]
+    assert_agree(found, wanted, FP8_GRADIENT_ERROR)
+    assert [x.provider for x in noted] == [provider]
+
+
+@pytest.mark.filterwarnings("ignore:.*plain PyTorch")
+@pytest.mark.parametrize("fails", [False, True])
+def test_compiled_tokens_past_the_last_offset_may_hold_nan(sizes, portable_kernels, fails):
+    call = with_nan_tail(varlen(random.Random(4), sizes._replace(longest=50)), 9)
+    compiled = torch.compile(fa2.flash_attn_varlen_func, fullgraph=True, backend="aot_eager")
+    failure = KernelFailure("no kernel") if fails else None
+    with (
+        mock.patch.object(library, "from_sequences", wraps=from_sequences, side_effect=failure),
+        mock.patch.object(programs, "run", wraps=programs.run, side_effect=failure) as run,
+    ):
+        assert_right(call, mock.Mock(flash_attn_varlen_func=compiled))
+    assert run.call_count == 2
 
 
 def test_a_cache_reaches_the_split_key_kernel(sizes):
