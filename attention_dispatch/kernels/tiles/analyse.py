@@ -56,8 +56,8 @@ def from_dense(
     """`keep` (bool) and `bias` (float) are 4-D, with any strides; one at least is given. Fills `tiles`.
 
     A bias at its dtype's minimum hides its key, as in SDPA's kernels. But float16's is an ordinary number to
-    them, so it hides a key only from a row that has a higher bias elsewhere. That can be told only if these
-    masks are `alone`, with no band or structure to hide the higher one.
+    them, so it hides a key only from a row whose first other key has a bias over half of it. That can be
+    told only if these masks are `alone`, with no band or structure to hide the higher one.
     """
     if tiles is None:
         source = bias if keep is None else keep
@@ -136,16 +136,23 @@ def _load_bools_as_words(
 
 
 @triton.jit
-def _rows_with_a_key(states: tl.tensor, bits: tl.tensor, k_tiles: tl.tensor) -> tl.tensor:
-    """Of the row tile whose states these are."""
+def _first_keys(states: tl.tensor, bits: tl.tensor, k_tiles: tl.tensor) -> tl.tensor:
+    """Each row's first key, or -1, in the row tile whose states these are."""
     STEP: tl.constexpr = 16
-    found = tl.zeros((STEP, ROWS, WORDS), tl.int1)
+    none = k_tiles * WORDS
+    places = tl.zeros((STEP, ROWS, WORDS), tl.int32) + none
     for start in range(0, k_tiles, STEP):
         tiles = start + tl.arange(0, STEP)[:, None, None]
         state = tl.load(states + tiles, tiles < k_tiles, EMPTY)
         words = tl.load(bits + slot_start(state) + word_offsets()[None], is_masked(state), -1)
-        found |= (state != EMPTY) & (words != 0)
-    return tl.max(tl.max(found.to(tl.int32), 2), 0) != 0
+        own = tiles * WORDS + tl.arange(0, WORDS)[None, None, :]
+        places = tl.minimum(places, tl.where((state != EMPTY) & (words != 0), own, none))
+    place = tl.min(tl.min(places, 2), 0)
+    own_state = tl.load(states + place // WORDS, place < none, EMPTY)
+    within = tl.arange(0, ROWS) * WORDS + place % WORDS
+    word = tl.load(bits + slot_start(own_state) + within, is_masked(own_state), -1)
+    lowest_bit = ((word & -word).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
+    return tl.where(place < none, 32 * place + lowest_bit, -1)
 
 
 @triton.jit
@@ -200,7 +207,7 @@ def _analyse(
     BIAS_ALIGNED: tl.constexpr,
     REVIVE: tl.constexpr,
 ) -> None:
-    """A program for each tile. To `REVIVE` the rows that this left with no key, one for each row tile."""
+    """A program for each tile. To `REVIVE` the rows left with no high bias, one for each row tile."""
     q_tiles, k_tiles = tl.cdiv(q_len, ROWS), tl.cdiv(k_len, KEYS)
     strip = tl.program_id(0) if REVIVE else tl.program_id(0) // k_tiles
     plane, row = strip // q_tiles, strip % q_tiles * ROWS
@@ -211,7 +218,10 @@ def _analyse(
         bias += b * bias_steps.batch + h * bias_steps.head + row * bias_steps.row
     keeps, biases = (keep, keep_steps.row, keep_steps.key), (bias, bias_steps.row, bias_steps.key)
     if REVIVE:
-        alive = _rows_with_a_key(states + strip * k_tiles, bits, k_tiles) | (tl.arange(0, ROWS) >= rows_left)
+        rows, firsts = tl.arange(0, ROWS), _first_keys(states + strip * k_tiles, bits, k_tiles)
+        addresses = bias + rows * bias_steps.row + firsts * bias_steps.key
+        first_bias = tl.load(addresses, (firsts >= 0) & (rows < rows_left), _HIDDEN).to(tl.float32)
+        alive = (first_bias > hiding / 2) | (rows >= rows_left)
         if tl.min(alive.to(tl.int32)) == 0:
             by_row = tl.where(alive, hiding, _HIDDEN)[:, None, None]
             for index in range(strip * k_tiles, (strip + 1) * k_tiles):

@@ -35,6 +35,18 @@ def test_a_row_wholly_at_float16s_minimum_is_an_ordinary_row(device, provider, r
     assert max(found.values()) < (2**-8 if provider == "triton" else 0.08), found
 
 
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("higher", [slice(31, 32), slice(128, 256), slice(299, 300)])
+def test_float16s_minimum_counts_beside_a_bias_that_is_nearly_as_low(device, rows, higher):
+    """As where a position bias was added to a row of padding."""
+    q, k, v = inputs(1, 1, 300, 300, 64, HALF, device, grad=False)
+    q[..., 0], k[..., 0] = 16, 0
+    k[:, :, 5, 0] = 16  # Its scores are 32 higher.
+    bias = torch.full((1, 1, rows, 300), -65504, dtype=HALF, device=device)
+    bias[..., higher] += 32
+    assert relative_error(run("triton", q, k, v, bias), reference.attention(q, k, v, bias=bias)[0]) < 2**-8
+
+
 @both_providers
 @pytest.mark.parametrize("structure", [masks.causal(), masks.prefix_lm(3)], ids=["band", "rule"])
 def test_float16s_minimum_counts_where_another_mask_hides_the_rest(device, provider, structure):

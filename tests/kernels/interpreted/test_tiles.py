@@ -139,3 +139,13 @@ def test_visible_keys(device, shape, band):
     expected = (keep & in_band(band, 130, 260)).expand(2, 4, -1, -1).reshape(2, 2, -1, 260).any(2)
     actual = visible_keys(Problem(query, key, key, 1.0, band, tiles))
     assert torch.equal(actual.cpu().expand(2, 2, 260), expected)
+
+
+def test_float16s_minimum_is_skipped_only_beside_a_far_higher_bias(device):
+    first = torch.arange(300)[:, None]
+    shown = (torch.arange(300) >= first) & (torch.arange(300) < first + 140)
+    is_low = first % 7 == 3
+    bias = torch.where(shown, torch.where(is_low, -65472.0, -1e4), -65504.0).to(device, torch.float16)
+    assert_describes(
+        from_dense(None, bias[None, None], 300, 300, alone=True), (shown | is_low)[None, None], tight=False
+    )
