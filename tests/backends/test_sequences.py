@@ -8,7 +8,11 @@ import torch
 
 from attention_dispatch import UnsupportedCall, attention_provider, record
 from attention_dispatch.drop_in import flash_attn, flash_attn_interface
-from tests.drop_in.flash_calls import Sizes, assert_agree, cached, varlen
+from tests.drop_in.flash_calls import Sizes, assert_agree, cached, varlen, with_nan_tail
+
+
+def padded(*arguments):
+    return with_nan_tail(varlen(*arguments), 5)
 
 
 @pytest.mark.parametrize(
@@ -16,8 +20,13 @@ from tests.drop_in.flash_calls import Sizes, assert_agree, cached, varlen
 )
 @pytest.mark.parametrize(
     ("library", "kind", "features"),
-    [(flash_attn, varlen, ""), (flash_attn_interface, varlen, "used"), (flash_attn, cached, "")],
-    ids=["varlen", "used", "cached"],
+    [
+        (flash_attn, varlen, ""),
+        (flash_attn_interface, varlen, "used"),
+        (flash_attn, cached, ""),
+        (flash_attn, padded, "window"),
+    ],
+    ids=["varlen", "used", "cached", "padded"],
 )
 def test_drawn_calls(stand_in, provider, name, library, kind, features):
     stand_in(name)

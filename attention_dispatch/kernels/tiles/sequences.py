@@ -206,7 +206,7 @@ def _locate(
             tl.store(
                 row_slopes + (batch * heads + head).to(tl.int64) * q_len + own_rows, slope, own_rows < q_len
             )
-    if states is not None:
+    if states is not None and bits is not None:
         if tl.program_id(0) == 0:  # See `SequenceTiles`.
             tl.store(bits, _end_of(offsets, count, q_len))
             tl.store(bits + 1, _end_of(key_offsets, count, k_len))
