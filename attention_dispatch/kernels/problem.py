@@ -75,6 +75,19 @@ class TileLists(NamedTuple):
     partial_counts: torch.Tensor | None = None
 
 
+class StandIns(NamedTuple):
+    """What counts for the blocks that sparse attention skips. A block is TILE_KEYS queries or keys.
+
+    `key` and `value` are each block's means, contiguous (batch, heads or kv_heads, blocks, padded head size).
+    `log_counts` is contiguous float32 (batch, heads, row blocks, key blocks padded to a multiple of
+    TILE_KEYS): the logarithm of a skipped block's number of keys, and else -inf.
+    """
+
+    key: torch.Tensor
+    value: torch.Tensor
+    log_counts: torch.Tensor
+
+
 class Problem(NamedTuple):
     """Attention as the kernels see it; shapes are those of `Request`.
 
@@ -110,6 +123,7 @@ class Problem(NamedTuple):
     slopes: torch.Tensor | None = None
     sm_margin: int = 0  # Multiprocessors that a persistent kernel leaves free.
     ends: torch.Tensor | None = None
+    stand_ins: StandIns | None = None  # Only Hopper's 8-bit forward takes them.
 
     @property
     def widest(self) -> int:

@@ -33,6 +33,15 @@ def test_hidden_keys_reach_no_row(precision):
     sparse_checks.check_hidden_keys(precision, torch.float32, "cpu")
 
 
+@pytest.mark.parametrize("spoilt", [1, 2])
+def test_a_later_nan_reaches_no_earlier_row(spoilt):
+    qkv = list(inputs())
+    before = run(*qkv, is_causal=True)[0]
+    qkv[spoilt][:, :, 200] = math.nan
+    after = run(*qkv, is_causal=True)[0]
+    assert torch.equal(after[:, :, :200], before[:, :, :200]) and after[:, :, 200:].isnan().all()
+
+
 @pytest.mark.parametrize("options", [{"top_p": 1}, {"density": 1}, {"density": 0.1, "dense_prefix": 900}])
 def test_with_every_block_kept_it_is_exact(options):
     q, k, v = inputs()

@@ -77,6 +77,22 @@ def waits_after_every_product(binary):
     return binary.sass.count("WARPGROUP.DEPBAR") >= binary.sass.count("GMMA.")
 
 
+def overwritten_queries(binary):
+    """The registers that an inner loop multiplies by keys, as the next round will, and yet writes."""
+    lines = [line.split(maxsplit=1) for line in binary.sass.splitlines()]
+    lines = [(int(address, 16), re.sub(r"^@\S+\s+", "", text)) for address, text in lines]
+    jumps = [(re.match(r"BRA .*?0x(\w+)", text), address) for address, text in lines]
+    loops = [(int(jump[1], 16), end) for jump, end in jumps if jump and int(jump[1], 16) < end]
+    found = set()
+    for start, end in loops:
+        body = "\n".join(text for address, text in lines if start <= address <= end)
+        if not re.search("UTMASTG|EXIT", body):  # Or it holds a whole block's work, and new queries.
+            queries = re.findall(r"^[HI]GMMA\S* R\d+, R(\d+), gdesc\[\w+\],", body, re.M)
+            written = set(map(int, re.findall(r"^\S+ R(\d+)[.,]", body, re.M)))
+            found |= written & {int(first) + part for first in queries for part in range(4)}
+    return found
+
+
 def assert_no_recompile(binaries):
     names = [binary.name for binary in {id(binary): binary for binary in binaries}.values()]
     assert len(names) == len(set(names)) < len(binaries), names
@@ -84,6 +100,7 @@ def assert_no_recompile(binaries):
 
 HOPPER_CALLS = [
     ("forward", 128, {}, {}, ["HGMMA"]),
+    ("forward", 64, {"sizes": (2, 1024, 1024)}, {}, ["HGMMA"]),
     ("forward", 64, {"masked": True, "band": CAUSAL, "dtype": torch.half}, {}, ["HGMMA"]),
     ("forward", 256, {"biased": True, "softcap": 30.0}, {}, ["HGMMA"]),
     ("forward_8bit", 128, {}, {}, ["IGMMA", "QGMMA"]),
@@ -95,6 +112,8 @@ HOPPER_CALLS = [
         ["QGMMA"],
     ),
     ("forward_8bit", 128, {"band": CAUSAL}, {}, ["HGMMA", "IGMMA", "QGMMA"]),
+    ("forward_8bit", 64, {}, {}, ["IGMMA", "QGMMA"]),
+    ("forward_8bit", 64, {"band": CAUSAL}, {}, ["HGMMA", "IGMMA", "QGMMA"]),
     ("forward", 512, {}, {}, ["HGMMA"]),
     ("forward", 192, {"band": CAUSAL, "value_dim": 128}, {}, ["HGMMA"]),
     ("backward", 128, {}, {}, ["HGMMA"]),
@@ -111,6 +130,7 @@ def test_hopper_kernels(part, dim, features, options, products):
     for instruction in (*products, "UTMALDG", "USETMAXREG"):  # Then TMA, and warps with their own registers.
         assert instruction in kernel.sass
     assert not waits_after_every_product(kernel)
+    assert part == "backward" or not overwritten_queries(kernel)
 
 
 @pytest.mark.parametrize(("part", "dim", "features", "options", "products"), HOPPER_CALLS, ids=str)

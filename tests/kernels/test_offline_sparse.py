@@ -55,5 +55,5 @@ def test_a_call_is_one_program_that_serves_new_lengths():
             request = Request(q, q, q, 0.1)
             out, lse = plan(request, Sparsity(None, 0.3), "int8").attend(*request.tensors)
             assert (out.stride(), lse.shape) == (q.stride(), q.shape[:3])
-    names = ["_pool", "_score", "_select", "_quantise", "_list", "attention_forward", "_add_stand_ins"]
+    names = ["_quantise", "_pool", "_score", "_select", "_list", "attention_forward"]
     assert [binary.name for binary in driver.binaries] == names * 2 and len(driver.functions) == len(names)

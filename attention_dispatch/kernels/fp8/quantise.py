@@ -176,6 +176,9 @@ def _quantise(
     stats: tl.tensor,
     tile_means: tl.tensor,
     spoilt: tl.tensor,
+    key_means: tl.tensor,
+    value_means: tl.tensor,
+    log_counts: tl.tensor,
     sources: Sources,
     seen: View | None,
     K_DIM: tl.constexpr,
@@ -201,11 +204,13 @@ def _quantise(
         if tile_means is None:
             picked, count = sample(source, samples, K_DIM, WIDTH)
         k, live = load_keys(source, tile * _KEYS + within, K_DIM, WIDTH)
+        own_mean = tl.sum(k, 0) / tl.minimum(k_len - tile * _KEYS, _KEYS)
+        if key_means is not None:
+            tl.store(key_means + flat_tile * WIDTH + dims, own_mean)
         if tile_means is None:
             mean = tl.sum(picked, 0) / count
         else:
-            mean = tl.sum(k, 0) / tl.minimum(k_len - tile * _KEYS, _KEYS)
-            mean = tl.where(samples > 0, mean, 0.0).to(tile_means.dtype.element_ty)
+            mean = tl.where(samples > 0, own_mean, 0.0).to(tile_means.dtype.element_ty)
             tl.store(tile_means + flat_tile * WIDTH + dims, mean)
         k8, scale = round_keys(tl.where(live, k - mean[None, :], 0.0), k_out.dtype.element_ty == tl.int8)
         tl.store(k_out + flat_tile * (_KEYS * WIDTH) + within[:, None] * WIDTH + dims[None, :], k8)
@@ -218,6 +223,12 @@ def _quantise(
         if INTERLEAVE:
             keys = (keys & ~15) | ((keys & 2) << 2) | ((keys & 12) >> 1) | (keys & 1)
         v = load_keys(source, tile * _KEYS + keys, V_DIM, WIDTH)[0]
+        if value_means is not None:
+            count = tl.minimum(k_len - tile * _KEYS, _KEYS).to(tl.float32)
+            value_mean = tl.sum(v, 0) / count
+            unsound = tl.sum(value_mean - value_mean)
+            tl.store(value_means + flat_tile * WIDTH + dims, tl.where(unsound == 0, value_mean, 0.0))
+            tl.store(log_counts + flat_tile, tl.log(count) + unsound)
         v8, scale = round_values(v)
         at = v_out + flat_tile * (_KEYS * WIDTH) + dims[None, :] * _KEYS + within[:, None]
         if spoilt is None or scale == scale:
@@ -230,7 +241,10 @@ def _quantise(
         tl.store(stats + WIDTH + 2 * tile + 1, scale)
 
 
-def quantise(problem: Problem, qk: str, *, interleave: bool) -> Quantised:
+def quantise(
+    problem: Problem, qk: str, *, interleave: bool, pooled: tuple[torch.Tensor, ...] | None = None
+) -> Quantised:
+    """`pooled` receives the `key`, `value` and `log_counts` of sparse attention's `Means`."""
     key, by_tile = problem.key, rows_differ(problem)
     batch, kv_heads, k_len, k_dim = key.shape
     tiles, width = -(-k_len // TILE_KEYS), padded_width(problem)
@@ -245,6 +259,7 @@ def quantise(problem: Problem, qk: str, *, interleave: bool) -> Quantised:
         _quantise,
         (2 * batch * kv_heads * tiles,),
         *quantised,
+        *(pooled or (None, None, None)),
         sources_of(problem),
         None if by_tile else seen_of(problem),
         K_DIM=k_dim,
@@ -252,5 +267,6 @@ def quantise(problem: Problem, qk: str, *, interleave: bool) -> Quantised:
         WIDTH=width,
         INTERLEAVE=interleave,
         num_warps=4 if width == 64 else 8,
+        maxnreg=128 if pooled else None,  # Or only one program fits a multiprocessor.
     )
     return quantised

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -12,9 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from attention_dispatch.compat.gluon_names import sync_warps
 from attention_dispatch.kernels.hopper.epilogue import Results, store_block
-from attention_dispatch.kernels.hopper.partial_tiles import attend_partial, mean_products, tile_offset
 from attention_dispatch.kernels.hopper.pipeline import Pipeline, matrix, release, tile_of, wait_ready
-from attention_dispatch.kernels.hopper.producer import MEANS, Tiles
+from attention_dispatch.kernels.hopper.producer import Tiles, ends_run
 from attention_dispatch.kernels.hopper.rounding import Rounding, round_query
 from attention_dispatch.kernels.hopper.scores import (
     Rules,
@@ -29,11 +30,13 @@ from attention_dispatch.kernels.hopper.softmax_8bit import (
     add_in,
     by_row,
     pack_codes,
+    prefetch_scales,
     row_sums,
     softmax_step,
     start_output,
     tile_scales,
 )
+from attention_dispatch.kernels.hopper.tile_means import begin_run, tile_offset
 from attention_dispatch.kernels.hopper.tile_scheduler import (
     EMPTY,
     KEYS,
@@ -44,6 +47,7 @@ from attention_dispatch.kernels.hopper.tile_scheduler import (
     list_entry,
     read_work,
 )
+from attention_dispatch.kernels.hopper.tiles_16bit import attend_in_16_bits
 from attention_dispatch.kernels.online_softmax import FLOAT32_MIN
 
 
@@ -90,6 +94,24 @@ class Block(NamedTuple):
     q: gl.tensor
     row_scale: gl.tensor
     scales: gl.tensor
+    queries: Queries
+    staging: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _past_means(
+    block: Block,
+    entry: gl.tuple,
+    next_entry: gl.tuple,
+    step: gl.tensor,
+    means: Pipeline,
+    rules: Rules,
+    GROUP: gl.constexpr,
+) -> gl.tensor:
+    """The step of the next tile's keys. If they begin a run, its means come first."""
+    if ends_run(entry[0], next_entry[0], means.buffers.shape[3]):
+        step = begin_run(next_entry[0], step, means, block.queries, block.staging, block.work, rules, GROUP)
+    return step
 
 
 @gluon.jit
@@ -104,31 +126,39 @@ def _attend_overlapped(
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
-    """Each round starts this tile's scores and the last tile's output. All else waits until they run.
+    """Each round starts the last tile's output, then this tile's scores, and adds the output in under those.
 
     The first round has weights of zero for that. Code of its own would cost more, in instruction fetches.
     """
+    DIFFER: gl.constexpr = pipelines.means is not None
+    WHOLE: gl.constexpr = pipelines.key_16bit is not None  # No partial tile is left.
     acc, row_sum, running = sums
     work, keys = block.work, pipelines.key
     p = gl.zeros([ROWS, KEYS], gl.int32, gl.DotOperandLayout(0, acc.type.layout, 4))
-    acc_scale = gl.zeros_like(running.row_max)
-    wait_ready(keys, step)
-    sync_warps()
+    acc_scale = gl.full_like(running.row_max, 1.0)
     for position in range(work.begin, gl.maximum(work.end, work.begin + 1)):
-        products = _start_scores(block.q, keys, step)
         part, part_sums = start_output(p, pipelines.value, step, rounding.ones)
-        scale, v_scale = tile_scales(block.scales, entry, block.row_scale, running, keys.buffers.dtype, False)
+        products = _start_scores(block.q, keys, step)
+        scale, v_scale = tile_scales(
+            block.scales, entry, block.row_scale, running, keys.buffers.dtype, DIFFER
+        )
+        part, part_sums = warpgroup_mma_wait(1, deps=[part, part_sums])
         next_entry = list_entry(rules.lists, work, position + 1, GROUP, CONFIG.groups)
+        if not WHOLE or position > work.begin:  # In those kernels, only a branch keeps it ahead of the wait.
+            acc = add_in(acc, acc_scale, part)
         wait_ready(keys, step + 1)
-        sync_warps()  # Triton wants one in each round; here it costs nothing.
-        products, part, part_sums = warpgroup_mma_wait(0, deps=[products, part, part_sums])
+        sync_warps()
+        products = warpgroup_mma_wait(0, deps=[products])
         release(keys, step)
-        scored = finish_scores(products, scale, work, entry, rules, GROUP, False)
-        acc = add_in(acc, acc_scale, part)
-        codes, row_scales, running = softmax_step(scored, None, v_scale, running, rules)
-        row_sum = (row_sum + row_sums(part_sums)) * by_row(row_scales[0], row_sum)
-        p, acc_scale, entry = pack_codes(codes, CONFIG.width), row_scales[1], next_entry
         step += 1
+        scored = finish_scores(products, scale, work, entry, rules, GROUP, False, WHOLE)
+        offset = tile_offset(block.staging, entry, rules, GROUP) if DIFFER else None
+        codes, row_scales, running = softmax_step(scored, offset, v_scale, running, rules)
+        row_sum = (row_sum + row_sums(part_sums)) * by_row(row_scales[0], row_sum)
+        p, acc_scale = pack_codes(codes, CONFIG.width), row_scales[1]
+        if DIFFER:
+            step = _past_means(block, entry, next_entry, step, pipelines.means, rules, GROUP)
+        entry = next_entry
     part, part_sums = start_output(p, pipelines.value, step, rounding.ones)
     part, part_sums = warpgroup_mma_wait(0, deps=[part, part_sums])
     acc = add_in(acc, acc_scale, part)
@@ -139,7 +169,6 @@ def _attend_overlapped(
 @gluon.jit
 def _attend_in_turn(
     block: Block,
-    q_16bit: gl.tensor,
     entry: gl.tuple,
     sums: Sums,
     step: gl.tensor,
@@ -149,45 +178,36 @@ def _attend_in_turn(
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
-    """Where rows differ, the inner loop takes one run of tiles, whose means come from one product."""
     DIFFER: gl.constexpr = pipelines.means is not None
     acc, row_sum, running = sums
     work, keys, sum_with_repairs = block.work, pipelines.key, row_sum
-    position, end = work.begin, gl.maximum(work.end, work.begin + 1)
-    wait_ready(keys, step)
-    sync_warps()
-    while position < end:
-        offsets = mean_products(q_16bit, pipelines.means, step) if DIFFER else None
-        run_end, more = entry[0] | MEANS - 1, True
-        while more:
-            products = _start_scores(block.q, keys, step)
-            scale, v_scale = tile_scales(
-                block.scales, entry, block.row_scale, running, keys.buffers.dtype, DIFFER
-            )
-            next_entry = list_entry(rules.lists, work, position + 1, GROUP, CONFIG.groups)
-            wait_ready(keys, step + 1)
-            offset = tile_offset(offsets, entry, rules) if DIFFER else None
-            sync_warps()
-            products = warpgroup_mma_wait(0, deps=[products])
-            release(keys, step)
-            step += 1
-            scored = finish_scores(products, scale, work, entry, rules, GROUP, False, DIFFER)
-            codes, row_scales, running = softmax_step(scored, offset, v_scale, running, rules)
-            part, part_sums = start_output(
-                pack_codes(codes, CONFIG.width), pipelines.value, step, rounding.ones
-            )
-            part, part_sums = warpgroup_mma_wait(0, deps=[part, part_sums])
-            tile_sums = row_sums(part_sums)
-            if rounding.tau is not None:
-                sum_with_repairs = sum_with_repairs * by_row(row_scales[0], row_sum) + tile_sums
-                if _needs_repair(tile_sums, sum_with_repairs, work, entry, rules, rounding, GROUP):
-                    part, tile_sums = gl.zeros_like(part), gl.zeros_like(tile_sums)
-            acc = add_in(acc, row_scales[1], part)
-            row_sum = row_sum * by_row(row_scales[0], row_sum) + tile_sums
-            entry, position = next_entry, position + 1
-            more = (position < end) & (entry[0] <= run_end) if DIFFER else position < end
-        if not DIFFER:
-            position = end
+    for position in range(work.begin, gl.maximum(work.end, work.begin + 1)):
+        offset = tile_offset(block.staging, entry, rules, GROUP) if DIFFER else None
+        products = _start_scores(block.q, keys, step)
+        scale, v_scale = tile_scales(
+            block.scales, entry, block.row_scale, running, keys.buffers.dtype, DIFFER
+        )
+        next_entry = list_entry(rules.lists, work, position + 1, GROUP, CONFIG.groups)
+        wait_ready(keys, step + 1)
+        sync_warps()
+        products = warpgroup_mma_wait(0, deps=[products])
+        release(keys, step)
+        step += 1
+        scored = finish_scores(products, scale, work, entry, rules, GROUP, False, DIFFER)
+        codes, row_scales, running = softmax_step(scored, offset, v_scale, running, rules)
+        p = pack_codes(codes, CONFIG.width)
+        if DIFFER:
+            step = _past_means(block, entry, next_entry, step, pipelines.means, rules, GROUP)
+        part, part_sums = start_output(p, pipelines.value, step, rounding.ones)
+        part, part_sums = warpgroup_mma_wait(0, deps=[part, part_sums])
+        tile_sums = row_sums(part_sums)
+        if rounding.tau is not None:
+            sum_with_repairs = sum_with_repairs * by_row(row_scales[0], row_sum) + tile_sums
+            if _needs_repair(tile_sums, sum_with_repairs, work, entry, rules, rounding, GROUP):
+                part, tile_sums = gl.zeros_like(part), gl.zeros_like(tile_sums)
+        acc = add_in(acc, row_scales[1], part)
+        row_sum = row_sum * by_row(row_scales[0], row_sum) + tile_sums
+        entry = next_entry
     release(keys, step)
     return Sums(acc, row_sum, running), step + 1
 
@@ -202,23 +222,24 @@ def consume_8bit(
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    """Partial tiles come first, if rows differ. Then a step holds keys and the values before them."""
+    """Any stand-ins and partial tiles come first, in 16 bits. Then a step holds keys and the last values."""
     WIDTH: gl.constexpr = CONFIG.width
     DIFFER: gl.constexpr = pipelines.means is not None
     ROW: gl.constexpr = gl.SliceLayout(1, accumulator_layout(KEYS, 8))
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(KEYS, 16), 2)
-    gl.static_assert(not (DIFFER and CONFIG.overlap), "that loop would wait for tiles that never come")
 
     shape, want_offset = rules.shape, results.lse | results.sinks != 0
     turn, step = 0, 0
-    while await_work(queries, turn):
+    # Where rows differ, what LLVM would hoist out of this loop is spilled.
+    while tl.condition(await_work(queries, turn), disable_licm=DIFFER):
         work = read_work(queries, turn)
         entry = list_entry(rules.lists, work, work.begin, GROUP, CONFIG.groups)
         stats = rounding.stats + work.flat_kv_head.to(gl.int64) * (WIDTH + 2 * gl.cdiv(shape.k_len, KEYS))
-        q_16bit = matrix(queries.buffers, GROUP).load(OPERAND) if DIFFER else None
+        prefetch_scales(stats + WIDTH, shape.k_len)
         if pipelines.key_16bit is not None:
-            sums, step = attend_partial(
-                q_16bit, pipelines.key_16bit, work, step, rules, stats + WIDTH, rounding.spoilt, GROUP, CONFIG
+            q_16bit = matrix(queries.buffers, GROUP).load(OPERAND)
+            sums, step = attend_in_16_bits(
+                q_16bit, pipelines.key_16bit, work, step, rules, stats + WIDTH, rounding, GROUP, CONFIG
             )
         else:
             lowest = gl.full([ROWS], FLOAT32_MIN, gl.float32, ROW)
@@ -230,17 +251,36 @@ def consume_8bit(
                     partial = list_entry(rules.lists, work, position, GROUP, CONFIG.groups)
                     _leave_for_repair(work, partial, rules, rounding, GROUP)
         q, row_scale, offset = round_query(
-            queries, rounding, stats, False if DIFFER else want_offset, GROUP, CONFIG.query_in_registers
+            queries,
+            rounding,
+            stats,
+            False if DIFFER else True if rounding.log_counts is not None else want_offset,
+            GROUP,
+            CONFIG.query_in_registers,
+            not DIFFER,
         )
-        block = Block(work, q, row_scale * rules.scale, stats + WIDTH)
-        if CONFIG.overlap:
-            sums, step = _attend_overlapped(
-                block, entry, sums, step, pipelines, rules, rounding, GROUP, CONFIG
-            )
-        elif not DIFFER or work.begin < work.end:
-            sums, step = _attend_in_turn(
-                block, q_16bit, entry, sums, step, pipelines, rules, rounding, GROUP, CONFIG
-            )
+        if rounding.log_counts is not None and not DIFFER:  # Unlike the tiles, stand-ins kept the key mean.
+            acc, row_sum, running = sums
+            anchor = running.anchor - offset * rules.scale
+            sums = Sums(acc, row_sum, Running(anchor, anchor, running.v_scale))
+        block = Block(work, q, row_scale * rules.scale, stats + WIDTH, queries, results.staging)
+        if not DIFFER or work.begin < work.end:
+            wait_ready(pipelines.key, step)
+            sync_warps()
+            if DIFFER:
+                step = begin_run(
+                    entry[0], step, pipelines.means, queries, results.staging, work, rules, GROUP
+                )
+            if CONFIG.overlap:
+                sums, step = _attend_overlapped(
+                    block, entry, sums, step, pipelines, rules, rounding, GROUP, CONFIG
+                )
+            else:
+                sums, step = _attend_in_turn(
+                    block, entry, sums, step, pipelines, rules, rounding, GROUP, CONFIG
+                )
+        else:
+            mbarrier.arrive(queries.free.index(0))
 
         acc, row_sum, running = sums
         whole_sum = gl.convert_layout(gl.max(row_sum, 1), ROW, assert_trivial=True)

@@ -22,7 +22,7 @@ from attention_dispatch.kernels.hopper.pipeline import (
     recast,
     within,
 )
-from attention_dispatch.kernels.hopper.producer import MEANS, Tiles, produce
+from attention_dispatch.kernels.hopper.producer import Tiles, produce
 from attention_dispatch.kernels.hopper.rounding import Rounding, rounding_buffers
 from attention_dispatch.kernels.hopper.scores import Bias, Rules
 from attention_dispatch.kernels.hopper.tile_scheduler import (
@@ -99,6 +99,8 @@ def attention_forward(
     means_desc: tma.tensor_descriptor,
     k16_desc: tma.tensor_descriptor,
     v16_desc: tma.tensor_descriptor,
+    k_stand_ins: tma.tensor_descriptor,
+    v_stand_ins: tma.tensor_descriptor,
     out_desc: tma.tensor_descriptor,
     split_desc: tma.tensor_descriptor,
     lse: gl.int64,
@@ -117,6 +119,7 @@ def attention_forward(
     spoilt: gl.tensor,
     tau: gl.tensor,
     repairs: gl.tensor,
+    log_counts: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
     GROUPS: gl.constexpr = CONFIG.groups
@@ -125,8 +128,8 @@ def attention_forward(
     rules = Rules(shape, lists, bias, scale, softcap)
 
     queries = Queries(buffers_for(q_desc, GROUPS), barriers(1, 1), barriers(1, GROUPS), make_notes())
-    descs = Tiles(k_desc, v_desc, means_desc, k16_desc, v16_desc)
-    if k16_desc is None:
+    descs = Tiles(k_desc, v_desc, means_desc, k16_desc, v16_desc, k_stand_ins, v_stand_ins)
+    if k16_desc is None and k_stand_ins is None:
         wide: gl.constexpr = None
         if CONFIG.value_stages == 0:
             keys = make_pipeline(k_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
@@ -139,14 +142,18 @@ def attention_forward(
                 else beside(keys, v_desc)
             )
     else:
-        wide = make_pipeline(k16_desc, CONFIG.key_stages, GROUPS, KEYS_FREE)
+        wide = make_pipeline(
+            k_stand_ins if k16_desc is None else k16_desc, CONFIG.key_stages, GROUPS, KEYS_FREE
+        )
         keys, values = within(wide, k_desc, 0), within(wide, v_desc, 1)
-    pipelines = Tiles(keys, values, None if means_desc is None else beside(keys, means_desc), wide, wide)
+    pipelines = Tiles(
+        keys, values, None if means_desc is None else within(keys, means_desc, 0), wide, wide, None, None
+    )
     if stats is None:
         rounding: gl.constexpr = None
     else:
         rounded_queries, ones = rounding_buffers(k_desc, GROUPS)
-        rounding = Rounding(stats, spoilt, rounded_queries, ones, tau, repairs)
+        rounding = Rounding(stats, spoilt, rounded_queries, ones, tau, repairs, log_counts)
     staging = recast(queries.buffers, out_desc) if CONFIG.stages_in_query else buffers_for(out_desc, GROUPS)
     results = Results(out_desc, split_desc, staging, lse, split_lse, sinks)
     fence_async_shared()
@@ -208,6 +215,7 @@ def run(
     repairs: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     key, value, stats, means, spoilt = quantised or (problem.key, problem.value, None, None, None)
+    *stand_ins, log_counts = problem.stand_ins or (None, None, None)
     reads_16bit = means is not None and repairs is None
     query, tiles, width = problem.query, problem.tiles, config.width
     batch, heads, q_len, _ = query.shape
@@ -223,7 +231,7 @@ def run(
     columns = range(0, fixed(value_dim), width)
     counter, section = None, 1
     one_list = problem.band.is_open and (tiles is None or tiles.states.numel() == k_tiles)
-    if one_list and repairs is None and means is None:
+    if one_list and repairs is None and means is None and log_counts is None:
         # Splits may take under half the memory of keys and values, as their 8-bit forms take the other half.
         max_slots = 7 * batch * kv_heads * k_len // (8 * block_rows)
         if width * len(columns) > 256:  # Often one head, with too few blocks for the GPU.
@@ -254,8 +262,9 @@ def run(
             TmaDescriptor(value.narrow(3, first, count), value_block)
             if stats is None
             else TmaDescriptor(value, (1, 1, width, TILE_KEYS)),
-            None if means is None else TmaDescriptor(means, (1, 1, MEANS.value, width)),
+            None if means is None else TmaDescriptor(means, (1, 1, width // 2, width)),
             *(TmaDescriptor(x, key_block) if reads_16bit else None for x in (problem.key, problem.value)),
+            *(None if x is None else TmaDescriptor(x, key_block) for x in stand_ins),
             TmaDescriptor(own_out, row_block),
             TmaDescriptor(split_out, row_block),
             *(lse_at, split_lse_at, sinks_at, k_len, *problem.band.bounds(q_len, k_len)),
@@ -264,7 +273,7 @@ def run(
             None if problem.softcap is None else float(problem.softcap),
             *lists,
             _bias_argument(problem.bias),
-            *(stats, spoilt, tau, repairs),
+            *(stats, spoilt, tau, repairs, log_counts),
             CONFIG=config,
             num_warps=4,
             maxnreg=168 if config.groups == 2 else 128,

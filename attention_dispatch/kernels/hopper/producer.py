@@ -20,13 +20,11 @@ from attention_dispatch.kernels.hopper.tile_scheduler import (
     write_note,
 )
 
-MEANS = gl.constexpr(16)  # Each tile of keys comes with the means of its run of this many tiles.
-
 
 class Tiles(NamedTuple):
-    """A descriptor or a pipeline for each thing loaded. The last three are for 8 bits where rows differ.
+    """A descriptor or a pipeline for each thing loaded. From `means` on, for 8 bits where rows differ.
 
-    Without the 16-bit keys and values, partial tiles are passed over.
+    Without the 16-bit keys and values, partial tiles are passed over. Stand-ins go through their pipeline.
     """
 
     key: Any
@@ -34,6 +32,8 @@ class Tiles(NamedTuple):
     means: Any
     key_16bit: Any
     value_16bit: Any
+    key_stand_ins: Any
+    value_stand_ins: Any
 
 
 @gluon.jit
@@ -134,20 +134,18 @@ def _load_16bit(
 
 
 @gluon.jit
-def _fill_8bit(
-    work: Work,
-    kv_head: gl.tensor,
-    tile: gl.tensor,
-    step: gl.tensor,
-    descs: Tiles,
-    pipelines: Tiles,
-    values: Copy | None,
-) -> None:
-    keys = Copy(pipelines.key, descs.key, (work.batch, kv_head, tile * KEYS, 0))
-    if descs.means is None:
-        fill(step, keys, values)
-    else:
-        fill(step, keys, values, Copy(pipelines.means, descs.means, (work.batch, kv_head, tile & -MEANS, 0)))
+def ends_run(tile: gl.tensor, next_tile: gl.tensor, RUN: gl.constexpr) -> gl.tensor:
+    """Whether the next tile has its mean in a later run. Not past the end of a list, where it is tile 0."""
+    return next_tile > tile | RUN - 1
+
+
+@gluon.jit
+def _fill_means(
+    work: Work, kv_head: gl.tensor, tile: gl.tensor, step: gl.tensor, descs: Tiles, pipelines: Tiles
+) -> gl.tensor:
+    RUN: gl.constexpr = descs.means.block_shape[2]
+    fill(step, Copy(pipelines.means, descs.means, (work.batch, kv_head, tile & -RUN, 0)))
+    return step + 1
 
 
 @gluon.jit
@@ -159,18 +157,24 @@ def _load_8bit(
     descs: Tiles,
     pipelines: Tiles,
     lists: Lists,
-    GROUPS: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> gl.tensor:
     """In 8 bits a barrier costs a twentieth of a tile. So a step holds keys and the values before them."""
     WIDTH: gl.constexpr = descs.value.block_shape[2]
-    values = Copy(pipelines.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0))
+    if descs.means is not None:
+        step = _fill_means(work, kv_head, tile, step, descs, pipelines)
+    keys = Copy(pipelines.key, descs.key, (work.batch, kv_head, tile * KEYS, 0))
     # The overlapped loop's first round multiplies zeros by that step's values, which must be numbers.
-    _fill_8bit(work, kv_head, tile, step, descs, pipelines, values if descs.means is None else None)
+    values = Copy(pipelines.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0))
+    fill(step, keys, values if CONFIG.overlap else None)
     for position in range(work.begin + 1, work.end):
-        last_values = Copy(pipelines.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0))
-        tile = list_entry(lists, work, position, 0, GROUPS)[0]
+        last_tile, tile = tile, list_entry(lists, work, position, 0, CONFIG.groups)[0]
         step += 1
-        _fill_8bit(work, kv_head, tile, step, descs, pipelines, last_values)
+        if descs.means is not None:  # noqa: SIM102  Triton must settle this one as it compiles.
+            if ends_run(last_tile, tile, descs.means.block_shape[2]):
+                step = _fill_means(work, kv_head, tile, step, descs, pipelines)
+        next_keys = Copy(pipelines.key, descs.key, (work.batch, kv_head, tile * KEYS, 0))
+        fill(step, next_keys, Copy(pipelines.value, descs.value, (work.batch, kv_head, last_tile * WIDTH, 0)))
     fill(step + 1, Copy(pipelines.value, descs.value, (work.batch, kv_head, tile * WIDTH, 0)))
     return step + 2
 
@@ -197,6 +201,14 @@ def _load_work(
     for group in gl.static_range(GROUPS):
         at = (work.batch, work.head, work.row + group * ROWS, 0)
         tma_load(q_desc, at, ready, queries.buffers.index(group))
+    if descs.key_stand_ins is not None:
+        own_head = kv_head if descs.key_stand_ins.shape[1] == descs.key.shape[1] else work.head
+        for first in range(0, descs.key_stand_ins.shape[2], KEYS):
+            fill(step, Copy(pipelines.key_16bit, descs.key_stand_ins, (work.batch, own_head, first, 0)))
+            fill(
+                step + 1, Copy(pipelines.value_16bit, descs.value_stand_ins, (work.batch, own_head, first, 0))
+            )
+            step += 2
     if descs.key_16bit is not None:
         for position in range(work.begin):
             tile_at = (work.batch, kv_head, tile * KEYS, 0)
@@ -209,7 +221,7 @@ def _load_work(
     elif descs.key.dtype == q_desc.dtype:
         step = _load_16bit(work, kv_head, tile, step, descs, pipelines, lists, GROUPS)
     elif descs.means is None or work.begin < work.end:
-        step = _load_8bit(work, kv_head, tile, step, descs, pipelines, lists, GROUPS)
+        step = _load_8bit(work, kv_head, tile, step, descs, pipelines, lists, CONFIG)
     return step
 
 

@@ -26,7 +26,7 @@ ROUNDER = gl.constexpr(constants.ROUNDER)
 class Rounding(NamedTuple):
     """What the 8-bit forward needs beyond the exact one. `tau` and `repairs` are None without repair.
 
-    `spoilt` is that of `Quantised`.
+    `spoilt` is that of `Quantised`, and `log_counts` that of any `StandIns`.
     """
 
     stats: gl.tensor
@@ -35,6 +35,7 @@ class Rounding(NamedTuple):
     ones: gl.shared_memory_descriptor
     tau: gl.tensor
     repairs: gl.tensor
+    log_counts: gl.tensor
 
 
 @gluon.jit
@@ -65,6 +66,7 @@ def round_query(
     want_offset: gl.tensor,
     GROUP: gl.constexpr,
     IN_REGISTERS: gl.constexpr,
+    RELEASE: gl.constexpr,
 ) -> gl.tuple:
     """This group's rows in 8 bits, their scales, and their products with the key mean."""
     WIDTH: gl.constexpr = rounding.queries.shape[2]
@@ -72,7 +74,8 @@ def round_query(
     LAYOUT: gl.constexpr = _query_layout(WIDTH, 4 if IN_REGISTERS else 8)
     SCORES: gl.constexpr = accumulator_layout(KEYS, 8)
     q = matrix(queries.buffers, GROUP).load(LAYOUT).to(gl.float32)
-    mbarrier.arrive(queries.free.index(0))
+    if RELEASE:
+        mbarrier.arrive(queries.free.index(0))
     # As integers, NaN is above every number.
     amax = row_max(q.to(gl.int32, bitcast=True) & 0x7FFFFFFF).to(gl.float32, bitcast=True)
     scale = scale_for(amax, INT8_MAX if INT8 else FP8_MAX)

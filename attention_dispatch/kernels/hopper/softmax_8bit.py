@@ -54,6 +54,14 @@ class Sums(NamedTuple):
 
 
 @gluon.jit
+def prefetch_scales(scales: gl.tensor, k_len: gl.tensor) -> None:
+    """Those of a head's first 512 tiles. The loop has too little to do between reading one and using it."""
+    sectors = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    at = scales + gl.minimum(8 * sectors, 2 * gl.cdiv(k_len, KEYS) - 1)
+    gl.inline_asm_elementwise("prefetch.global.L1 [$1]; // $0", "=r,l", [at], gl.int32, False, 1)
+
+
+@gluon.jit
 def tile_scales(
     scales: gl.tensor,
     entry: gl.tuple,

@@ -8,14 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.compat.guards import must_see_an_op
+from attention_dispatch.kernels.fp8.quantise import quantise
 from attention_dispatch.kernels.layout import conform, empty_like_rows
 from attention_dispatch.kernels.ops import programs
 from attention_dispatch.kernels.ops.families import Family
 from attention_dispatch.kernels.ops.passes import Forward, Settings, Tensors
-from attention_dispatch.kernels.problem import Problem
+from attention_dispatch.kernels.problem import Problem, StandIns
 from attention_dispatch.kernels.runtime.program import Program, layouts_of
 from attention_dispatch.kernels.sparse.plain import Call
-from attention_dispatch.kernels.sparse.pool import pool
+from attention_dispatch.kernels.sparse.pool import pool, pool_and_quantise
 from attention_dispatch.kernels.sparse.select import select
 from attention_dispatch.kernels.sparse.sparsity import Sparsity, has_stand_ins
 from attention_dispatch.kernels.sparse.stand_ins import add_stand_ins
@@ -34,6 +35,8 @@ class SparseForward(NamedTuple):
         """The output and the log-sum-exp, from query, key, value and a key mask."""
         query, key, value, keep = *map(conform, tensors[:3]), tensors[3]
         problem = Problem(query, key, value, self.settings.scale, self.settings.band)
+        if self.settings.qk and family is not family.otherwise and not family.forward_8bit.decline(problem):
+            return self._on_hopper(family, problem, keep, self.settings.qk)
         means = pool(problem, keep)
         choice = select(problem, keep, means, self.sparsity)
         results: Any = Forward(self.settings, True).on(family, choice.tiles, query, key, value, *[None] * 4)
@@ -41,6 +44,17 @@ class SparseForward(NamedTuple):
         if has_stand_ins(problem.band):
             add_stand_ins(problem, means, choice, out, lse)
         return out, lse
+
+    def _on_hopper(self, family: Family, problem: Problem, keep: Tensor | None, qk: str) -> Tensors:
+        """The 8-bit kernel adds the stand-ins itself, which saves a pass over queries and output.
+
+        Skipping hides nothing. So an unmasked call's keys share one mean, whose loop is the faster.
+        """
+        means, quantised = pool_and_quantise(problem, qk) if keep is None else (pool(problem, keep), None)
+        choice = select(problem, keep, means, self.sparsity)
+        stand_ins = StandIns(means.key, means.value, choice.skipped) if has_stand_ins(problem.band) else None
+        problem = problem._replace(tiles=choice.tiles, stand_ins=stand_ins)
+        return family.forward_8bit.attend(problem, True, quantised or quantise(problem, qk, interleave=True))
 
 
 def plan(request: Request, sparsity: Sparsity, qk: str | None) -> Prepared | None:

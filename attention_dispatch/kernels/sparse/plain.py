@@ -119,6 +119,8 @@ def _attend(call: Call, pooled: Pooled, blocks: Blocks, qk: str | None) -> tuple
     whole_query, whole_key, whole_value = query, key, value
     if qk is not None:
         means = emulated.tile_means(key, call.query.dtype)
+        if call.keep is None and call.band.is_open:
+            means = emulated.sampled_mean(key, shown[..., None], (0, k_len), False).expand_as(means)
         whole_query, whole_key, whole_value = emulated.round_inputs(
             (query, key, value), qk, shown[..., None], means
         )
@@ -131,7 +133,9 @@ def _attend(call: Call, pooled: Pooled, blocks: Blocks, qk: str | None) -> tuple
         q = query[b, h, rows] * call.scale
         full, partial, skipped = (x.nonzero()[:, 0] for x in (whole[at], kept[at] & ~whole[at], averaged[at]))
 
-        on_edge = q @ key[b, h, partial].flatten(0, 1).T
+        # A weight of zero would not hide a value that is NaN, so rows get that through their scores.
+        edge_values = value[b, h, partial].flatten(0, 1)
+        on_edge = q @ key[b, h, partial].flatten(0, 1).T + (edge_values * 0).sum(1)
         in_band = call.band.keeps(torch.arange(q_len, device=device)[rows, None], indices[partial].flatten())
         on_edge.masked_fill_(~in_band | hidden[b, h, partial].flatten(), -math.inf)
 
@@ -144,7 +148,7 @@ def _attend(call: Call, pooled: Pooled, blocks: Blocks, qk: str | None) -> tuple
 
         # A skipped block counts as its mean key and value, once for each of its keys.
         stand_ins = q @ pooled.key[b, h, skipped].T + pooled.log_counts[b, h, skipped]
-        values = value[b, h, partial].flatten(0, 1), whole_value[b, h, full].flatten(0, 1)
+        values = edge_values.nan_to_num(0, 0, 0), whole_value[b, h, full].flatten(0, 1)
         out[b, h, rows], lse[b, h, rows] = _mix(
             torch.cat([on_edge, inside, stand_ins], 1), torch.cat([*values, pooled.value[b, h, skipped]])
         )

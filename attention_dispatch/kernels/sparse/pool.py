@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attention_dispatch.kernels.fp8.quantise import Quantised, quantise
 from attention_dispatch.kernels.layout import padded_width
 from attention_dispatch.kernels.online_softmax import INFINITY
 from attention_dispatch.kernels.problem import Problem
@@ -31,24 +32,45 @@ class Means(NamedTuple):
 
 
 def pool(problem: Problem, keep: torch.Tensor | None) -> Means:
-    query, key, value, width = *problem[:3], padded_width(problem)
-    (batch, heads, q_len, head_dim), (_, kv_heads, k_len, value_dim) = query.shape, value.shape
-    pooled_heads = heads if keep is not None and keep.shape[1] > 1 else kv_heads
-    q_blocks, k_blocks = count_blocks(q_len), count_blocks(k_len)
-    means = Means(
-        query.new_empty((batch, heads, q_blocks, width)),
+    heads = problem.query.shape[1] if keep is not None and keep.shape[1] > 1 else problem.key.shape[1]
+    means = _empty_means(problem, heads)
+    _launch(problem, keep, means, means.key.shape[0] * heads * means.key.shape[2])
+    return means
+
+
+def pool_and_quantise(problem: Problem, qk: str) -> tuple[Means, Quantised]:
+    """With no key mask, the quantiser takes the means of keys and values, and so they are read once.
+
+    A mean key that is not finite stays so, which keeps its block just as a count of NaN does.
+    """
+    means = _empty_means(problem, problem.key.shape[1])
+    quantised = quantise(problem, qk, interleave=True, pooled=means[1:])
+    _launch(problem, None, means, 0)
+    return means, quantised
+
+
+def _empty_means(problem: Problem, pooled_heads: int) -> Means:
+    query, width = problem.query, padded_width(problem)
+    (batch, heads, q_len, _), k_blocks = query.shape, count_blocks(problem.key.shape[2])
+    return Means(
+        query.new_empty((batch, heads, count_blocks(q_len), width)),
         query.new_empty((batch, pooled_heads, k_blocks, width)),
         query.new_empty((batch, pooled_heads, k_blocks, width)),
         query.new_empty((batch, pooled_heads, k_blocks), dtype=torch.float32),
     )
-    query_programs = batch * heads * q_blocks
+
+
+def _launch(problem: Problem, keep: torch.Tensor | None, means: Means, key_programs: int) -> None:
+    query, key, value, width = *problem[:3], padded_width(problem)
+    (batch, heads, q_len, head_dim), (_, kv_heads, k_len, value_dim) = query.shape, value.shape
+    query_programs, pooled_heads = batch * heads * count_blocks(q_len), means.key.shape[1]
     by_key = None
     if keep is not None:
         batch_stride, head_stride, _, key_stride = broadcast_strides(keep)
         by_key = View(keep, batch_stride, head_stride, key_stride)
     launch(
         _pool,
-        (query_programs + batch * pooled_heads * k_blocks,),
+        (query_programs + key_programs,),
         *(view(query), view(key), view(value), by_key, *means),
         *(query_programs, heads, pooled_heads, pooled_heads // kv_heads, q_len, k_len),
         HEAD_DIM=head_dim,
@@ -56,7 +78,6 @@ def pool(problem: Problem, keep: torch.Tensor | None) -> Means:
         WIDTH=width,
         num_warps=WARPS[width],
     )
-    return means
 
 
 @triton.jit

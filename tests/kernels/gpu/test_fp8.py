@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_dispatch import attention_dispatch, record
+from attention_dispatch import attention_dispatch, masks, record
 from tests import reference
 from tests.provider_checks import check, inputs, run
 from tests.reference import relative_error
@@ -60,6 +60,20 @@ def test_the_kernel_computes_what_the_emulation_does(family, qk, masked):
     )
     assert relative_error(out, twin[0]) < relative_error(out, reference.attention(q, k, v, keep=keep)[0]) / 3
     assert (lse - twin[1]).abs().max() < 0.01
+
+
+@pytest.mark.parametrize(
+    "dim, options", [(128, {}), (64, {}), (128, {"qk": "fp8", "repair_tau": 0.05})], ids=str
+)
+def test_each_tile_gets_its_own_mean_back(family, dim, options):
+    """Means come in runs of tiles. Some rows here skip whole runs, and neighbouring rows differ."""
+    q, k, v = plain(640, 30_000, heads=2, dim=dim)
+    k, v = (x + 2 * torch.randn_like(x[:, :, ::128]).repeat_interleave(128, 2)[:, :, :30_000] for x in (k, v))
+    blocks = torch.rand(1, 2, 10, 235, device="cuda") < 0.2
+    blocks[:, :, :2, :130], blocks[:, :, 2:4, 40:200], blocks[:, :, 4:7, 20:] = False, False, False
+    keep = blocks.repeat_interleave(64, 2).repeat_interleave(128, 3)[..., :30_000]
+    out = run("fp8", q, k, v, masks.block_sparse(blocks, (64, 128)), options=options)
+    assert relative_error(out, reference.attention(q, k, v, keep=keep)[0]) <= 0.05
 
 
 def test_repair_buys_accuracy(family):

@@ -49,10 +49,33 @@ def test_a_videos_length_matches_the_twin(precision):
     assert reference.relative_error(twin[:, :, :999], reference.attention(q[:, :, :999], k, v)[0]) > 4 * EPS
 
 
+@pytest.mark.parametrize("name", sparse_checks.CASES)
+def test_8bit_blocks_match_float64(name):
+    sparse_checks.check(sparse_checks.CASES[name], "fp8", torch.bfloat16, "cuda")
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_stand_ins_carry_most_of_a_flat_row(family, dim):
+    q, k, v = clustered(2, 2, 1, 300, 20_000, dim, torch.bfloat16, "cuda")
+    q, everything = q / 2, torch.ones(300, 20_000, dtype=torch.bool)
+    wanted = sparse_checks.expected(q, k, v, everything, everything[0], density=0.05)
+    out, lse = run(q, k, v, density=0.05)
+    sparse_checks.assert_close((out, lse), wanted, "fp8")
+    assert (lse.cpu() - wanted[1]).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("spoilt", ["key", "value"])
+def test_a_block_that_is_not_finite_is_never_skipped(family, spoilt):
+    q, k, v = inputs(2000)
+    (k if spoilt == "key" else v)[0, 0, 700, 3] = torch.nan
+    out = run(q, k, v, density=0.2)[0]
+    assert out[0, 0, :, 3].isnan().all() and out[0, 1].isfinite().all()
+
+
 def test_fp8_chooses_anew_in_each_replay_and_never_waits():
     qkv, keep = inputs(2000), torch.arange(2000, device="cuda") < 1900
     kernels = explain(*qkv, keep, provider="sparse", attention_kwargs={"min_seq": 0}).kernels
-    assert {"_pool", "_select", "_add_stand_ins"} < set(kernels)
+    assert {"_pool", "_select"} < set(kernels)
     with never_waiting():
         run(*qkv, keep, top_p=0.8)
     graph, found = captured(*[lambda: run(*qkv, keep, top_p=0.8)] * 2)

@@ -1,7 +1,7 @@
-"""What the 8-bit forward adds where rows differ, so that a key has no part in a row that can't see it.
+"""The tiles that the 8-bit forward computes in 16 bits, before all others.
 
-Tiles that a group sees in part are computed in 16 bits. The others were each centred on their own mean, whose
-product with the query is added back.
+Those are sparse attention's stand-ins and, where rows differ, the tiles that a group sees only in part, so
+that a key has no part in a row that can't see it.
 """
 
 from triton.experimental import gluon
@@ -20,11 +20,13 @@ from attention_dispatch.kernels.hopper.consumer_exact import (
     start_scores,
 )
 from attention_dispatch.kernels.hopper.pipeline import Pipeline, release, tile_of, wait_ready
-from attention_dispatch.kernels.hopper.producer import MEANS
+from attention_dispatch.kernels.hopper.rounding import Rounding
 from attention_dispatch.kernels.hopper.scores import (
+    HIDDEN,
     Rules,
     accumulator_layout,
     finish_scores,
+    row_max,
     unit_of,
     visible_bits,
 )
@@ -49,7 +51,45 @@ def _clear_spoilt(values: gl.shared_memory_descriptor, spoilt: gl.tensor) -> Non
 
 
 @gluon.jit
-def attend_partial(
+def _attend_stand_ins(
+    q: gl.tensor,
+    pipeline: Pipeline,
+    work: Work,
+    step: gl.tensor,
+    rules: Rules,
+    log_counts: gl.tensor,
+    running: gl.tuple,
+    acc: gl.tensor,
+    GROUP: gl.constexpr,
+) -> gl.tuple:
+    """Each skipped block counts as its means, once for each of its keys. See `StandIns`."""
+    SCORES: gl.constexpr = accumulator_layout(KEYS, 16)
+    shape = rules.shape
+    blocks, tiles = gl.cdiv(shape.q_len, KEYS), gl.cdiv(gl.cdiv(shape.k_len, KEYS), KEYS)
+    block = gl.minimum((work.row + GROUP * ROWS) // KEYS, blocks - 1)
+    log_counts += ((work.batch * shape.heads + work.head).to(gl.int64) * blocks + block) * tiles * KEYS
+    for tile in range(tiles):
+        counts = gl.load(log_counts + tile * KEYS + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES)))[None, :]
+        wait_ready(pipeline, step)
+        products = start_scores(q, pipeline, step)
+        wait_ready(pipeline, step + 1)
+        sync_warps()
+        products = warpgroup_mma_wait(0, deps=[products])
+        release(pipeline, step)
+        # Adding -inf would not hide a product that is NaN.
+        scores = gl.where(counts == HIDDEN, HIDDEN, products + counts * (1 / rules.scale))
+        weights, row_scale, running = softmax_step((scores, rules.scale, row_max(scores)), running, rules)
+        p = gl.convert_layout(
+            weights.to(q.dtype), gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True
+        )
+        acc = warpgroup_mma(p, tile_of(pipeline, step + 1), rescale(acc, row_scale))
+        release(pipeline, step + 1)
+        step += 2
+    return running, acc, step
+
+
+@gluon.jit
+def _attend_partial(
     q: gl.tensor,
     pipeline: Pipeline,
     work: Work,
@@ -57,15 +97,14 @@ def attend_partial(
     rules: Rules,
     scales: gl.tensor,
     spoilt: gl.tensor,
+    running: gl.tuple,
+    acc: gl.tensor,
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
-    """Returns the sums that the 8-bit tiles go on from, and the next step. A tile takes two steps."""
     SCORES: gl.constexpr = accumulator_layout(KEYS, 16)
-    WIDTH: gl.constexpr = CONFIG.width
-    OUT: gl.constexpr = accumulator_layout(WIDTH, 16)
+    OUT: gl.constexpr = acc.type.layout
     scale = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES)) + rules.scale
-    running, acc = begin_softmax(rules), gl.zeros([ROWS, WIDTH], gl.float32, OUT)
     for position in range(work.begin):
         entry = list_entry(rules.lists, work, position, GROUP, CONFIG.groups)
         wait_ready(pipeline, step)
@@ -97,31 +136,39 @@ def attend_partial(
             acc = warpgroup_mma(p, tile_of(pipeline, step + 1), acc)
             release(pipeline, step + 1)
         step += 2
+    return running, acc, step
+
+
+@gluon.jit
+def attend_in_16_bits(
+    q: gl.tensor,
+    pipeline: Pipeline,
+    work: Work,
+    step: gl.tensor,
+    rules: Rules,
+    scales: gl.tensor,
+    rounding: Rounding,
+    GROUP: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> gl.tuple:
+    """Returns the sums that the 8-bit tiles go on from, and the next step. A tile takes two steps."""
+    WIDTH: gl.constexpr = CONFIG.width
+    running, acc = begin_softmax(rules), gl.zeros([ROWS, WIDTH], gl.float32, accumulator_layout(WIDTH, 16))
+    if rounding.log_counts is not None:
+        running, acc, step = _attend_stand_ins(
+            q, pipeline, work, step, rules, rounding.log_counts, running, acc, GROUP
+        )
+    if rounding.spoilt is not None:
+        running, acc, step = _attend_partial(
+            q, pipeline, work, step, rules, scales, rounding.spoilt, running, acc, GROUP, CONFIG
+        )
 
     # In the 8-bit sums, a row's top weight is TOP_VALUE. The excess is no more than the top's own rounding.
-    row_max, _, sums = running
+    top, _, sums = running
     row_sum = gl.sum(sums, 1)
     sums = (row_sum * TOP_VALUE)[:, None].broadcast_to([ROWS, 4])
     acc = gl.convert_layout(acc, accumulator_layout(WIDTH, 8), assert_trivial=True)
-    no_key = gl.convert_layout(row_sum, row_max.type.layout, assert_trivial=True) == 0
-    anchor = gl.where(no_key, FLOAT32_MIN, row_max * unit_of(rules))
+    no_key = gl.convert_layout(row_sum, top.type.layout, assert_trivial=True) == 0
+    anchor = gl.where(no_key, FLOAT32_MIN, top * unit_of(rules))
     anchor = gl.convert_layout(anchor, gl.SliceLayout(1, accumulator_layout(KEYS, 8)), assert_trivial=True)
     return Sums(acc, sums, Running(anchor, anchor, gl.to_tensor(TOP_VALUE))), step
-
-
-@gluon.jit
-def mean_products(q: gl.tensor, means: Pipeline, step: gl.tensor) -> gl.tensor:
-    """The rows' products with the means of a run of tiles."""
-    THIN: gl.constexpr = accumulator_layout(MEANS, 16)
-    q = gl.convert_layout(q, gl.DotOperandLayout(0, THIN, 2), assert_trivial=True)
-    zeros = gl.zeros([ROWS, MEANS], gl.float32, THIN)
-    return warpgroup_mma(q, tile_of(means, step).permute([1, 0]), zeros, use_acc=False)
-
-
-@gluon.jit
-def tile_offset(products: gl.tensor, entry: gl.tuple, rules: Rules) -> gl.tensor:
-    """The logits of a tile's mean, which may be NaN in a tile that is here for another group's sake."""
-    column = gl.where(entry[1] == EMPTY, -1, entry[0] & MEANS - 1)
-    own = gl.arange(0, MEANS, gl.SliceLayout(0, products.type.layout))[None, :] == column
-    offset = gl.sum(gl.where(own, products, 0.0), 1) * rules.scale
-    return gl.convert_layout(offset, gl.SliceLayout(1, accumulator_layout(KEYS, 8)), assert_trivial=True)
