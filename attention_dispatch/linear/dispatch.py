@@ -130,7 +130,8 @@ def _decline_unlisted(adapter: object, request: LinearRequest) -> str | None:
 def _choose_for_auto(request: LinearRequest) -> Step:
     # In this order, so that a call which fla would decline never pays for importing it.
     suits_fla = fla.decline(request, None) is None and not _is_transformed(request)
-    return default_step("fla" if suits_fla and default_step("fla").problem is None else "native")
+    suits_fla = suits_fla and default_step("fla").problem is None and not fla.blurs_decay_gradient(request)
+    return default_step("fla" if suits_fla else "native")
 
 
 def _is_transformed(request: LinearRequest) -> bool:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attention_dispatch.compat.torch_names import disable_dynamo
+from attention_dispatch.dispatch.checks import holds_values
 from attention_dispatch.linear.request import LinearRequest, LinearResult
 from attention_dispatch.linear.rewrites import without_beta, without_bonus
 
@@ -21,6 +23,9 @@ _MIN_KEY_DIM, _MIN_VALUE_DIM, _DIM_STEP = 64, 32, 16
 # The chunked kernels subtract running sums of log decays, which gives NaN for -inf and loses the small
 # after the huge. exp(-30) is nothing in 16 bits.
 _MIN_LOG_DECAY = -30.0
+# With `low_rank`, the gradient of a log decay is a difference of 16-bit terms that don't shrink with it. In
+# bfloat16 its relative error is about 0.003 over the decay.
+_MIN_TRAINED_DECAY = 0.25
 
 _Call = tuple[Callable[..., Any], dict[str, Tensor | None]]  # A kernel and its own arguments.
 
@@ -40,6 +45,23 @@ def decline(request: LinearRequest, options: None) -> str | None:
     if (rows := query.shape[0] * query.shape[1]) > _MAX_ROWS and not _is_recurrent(request):
         return f"batch x heads is {rows}; use up to {_MAX_ROWS}, or provider 'native'"
     return None
+
+
+def blurs_decay_gradient(request: LinearRequest) -> bool:
+    """Whether rounding may swamp the gradient of `log_decay`, in some head or channel."""
+    log_decay = request.log_decay
+    if request.low_rank is None or log_decay is None or not (log_decay.requires_grad and request.needs_grad):
+        return False
+    return not _decays_weakly(log_decay.detach())
+
+
+@disable_dynamo  # The kernels break the graph anyway.
+def _decays_weakly(log_decay: Tensor) -> bool:
+    """It waits for the GPU, which costs far less than running all such calls on `native`."""
+    if not holds_values(log_decay):
+        return False
+    decay = log_decay.exp()
+    return bool((decay if decay.dim() == 1 else decay.mean((0, 2))).min() >= _MIN_TRAINED_DECAY)
 
 
 def run(request: LinearRequest, options: None) -> LinearResult:

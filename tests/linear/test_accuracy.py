@@ -95,6 +95,16 @@ def test_strong_decay_is_stable(target, variant, decay):
     target.check(inputs, frozen=frozen)
 
 
+@pytest.mark.parametrize("variant", ["gated_low_rank", "rwkv7", "everything"])
+@pytest.mark.parametrize("shift", [-1.3, -6])
+def test_auto_trains_a_strong_decay_under_low_rank(target, variant, shift):
+    inputs = target.inputs(variant, 200)
+    inputs["log_decay"] += shift
+    with record() as calls:
+        target.check(inputs, lambda **arguments: linear_attention(**arguments, return_state=True))
+    assert [call.provider for call in calls] == [target.provider if shift > -2 else "native"]
+
+
 @every_variant
 def test_small_odd_heads_of_two_sizes(target, variant):
     target.check(make_inputs(variant, (2, 2, 70, 23), 51, target.dtype, target.device))

@@ -9,9 +9,10 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from attention_dispatch.linear import fla
+from attention_dispatch import linear_attention, record
+from attention_dispatch.linear import dispatch, fla
 from attention_dispatch.linear.request import build_request
-from tests.linear.linear_reference import COMBINATIONS, errors, make_inputs, recurrence
+from tests.linear.linear_reference import COMBINATIONS, errors, make_inputs, paired, recurrence
 
 
 def kernel(name, launched, q, k, v, scale, initial_state, output_final_state, cu_seqlens, **others):
@@ -75,6 +76,43 @@ def test_each_combination_is_one_launch(launched, combination, grad):
     assert name.startswith("chunk" if grad else "fused_recurrent")
     assert name.endswith("dplr_delta_rule") == ("low_rank" in extras)
     assert name.endswith("rwkv6") == (combination == (4, ("bonus",)))
+
+
+@pytest.fixture
+def usable(launched, monkeypatch):
+    """`auto` finds fla installed, and able to take CPU tensors."""
+    steps = {"native": dispatch.default_step("native")}
+    steps["fla"] = SimpleNamespace(name="fla", problem=None, linear=fla, options=None)
+    monkeypatch.setattr(dispatch, "default_step", lambda name: steps[name])
+    monkeypatch.setattr(fla, "decline", lambda request, options: None)
+
+
+@pytest.mark.parametrize(
+    ("combination", "shift", "frozen", "provider"),
+    [
+        *(((dims, ("low_rank",)), -6, (), "native") for dims in (1, 3, 4)),
+        ((4, ("beta", "low_rank", "bonus")), -6, (), "native"),
+        ((4, ("low_rank",)), -0.6, (), "fla"),  # RWKV-7's strongest decay.
+        ((4, ("low_rank",)), -6, ("log_decay",), "fla"),
+        ((4, ("beta",)), -6, (), "fla"),
+    ],
+)
+def test_auto_keeps_the_gradient_of_a_strong_decay(usable, combination, shift, frozen, provider):
+    inputs = make_inputs(combination, (1, 2, 7, 5), 3)
+    log_decay = inputs["log_decay"]
+    log_decay[(1,) if log_decay.dim() == 1 else (0, 1, slice(None), 2)[: log_decay.dim()]] += shift
+    with record() as calls:
+        measured = errors(partial(linear_attention, return_state=True), inputs, frozen=frozen)
+    assert [call.provider for call in calls] == [provider]
+    assert all(error < 1e-5 for error in measured.values()), measured
+
+
+def test_a_compiled_call_looks_at_each_decay(usable, launched):
+    inputs = paired(make_inputs("rwkv7", (1, 1, 3, 4), 4))
+    compiled = torch.compile(linear_attention, backend="eager")
+    for log_decay, launches in ((-0.5, 1), (-6.0, 1), (-0.1, 2)):
+        compiled(**inputs | {"log_decay": torch.tensor([log_decay], requires_grad=True)})
+        assert len(launched) == launches
 
 
 @pytest.mark.parametrize(
