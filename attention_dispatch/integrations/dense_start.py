@@ -12,10 +12,8 @@ from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.scope.blocks import attention_provider
 from attention_dispatch.scope.modules import ProviderHandle, apply_provider
 
-_DENOISERS = {
-    "transformer",
-    "unet",
-}  # Or a word of the name, as in transformer_2 or unconditional_transformer.
+# A part's name, or a word of it, as in transformer_2 or unconditional_transformer.
+_DENOISERS = {"transformer", "unet"}
 
 
 class DenseStart:
@@ -64,19 +62,21 @@ class _Steps:
     """One generation's progress bar. It counts for itself, since a disabled one does not."""
 
     def __init__(self, bar: Any, total: int | None, start: DenseStart) -> None:
-        self._bar, self._total, self._start, self._done = bar, total, start, 0
+        self._bar = self._manager = bar
+        self._total, self._start, self._done = total, start, 0
         start._before_step(0, total)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._bar, name)
 
     def __enter__(self) -> "_Steps":
-        self._bar.__enter__()
+        entered = self._manager.__enter__()
+        self._bar = self._manager if entered is None else entered
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, *error: object) -> Any:
         self._start._stop()
-        self._bar.__exit__(*error)
+        return self._manager.__exit__(*error)
 
     def close(self) -> None:
         self._start._stop()
@@ -90,10 +90,10 @@ class _Steps:
         finally:
             self._start._stop()
 
-    def update(self, n: int = 1) -> Any:
-        self._done += n
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        self._done += args[0] if args else kwargs.get("n", 1)
         self._start._before_step(self._done, self._total)
-        return self._bar.update(n)
+        return self._bar.update(*args, **kwargs)
 
 
 def _denoisers(pipe: Any) -> list[torch.nn.Module]:

@@ -1,5 +1,8 @@
 """`dense_start` on real diffusers pipelines with random weights."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import diffusers
 import pytest
 import torch
@@ -104,6 +107,14 @@ def test_a_bar_of_the_users_own():
     pipe.progress_bar = lambda steps: steps
     dense_start(pipe, min_seq=0)
     assert sparse_steps(pipe, *rest, 3) == [False, True, True]
+
+
+def test_a_bar_that_its_context_manager_yields():
+    (pipe, *rest), updates = wan(), []
+    pipe.progress_bar = lambda total: nullcontext(SimpleNamespace(update=lambda: updates.append(total)))
+    dense_start(pipe, min_seq=0)
+    assert sparse_steps(pipe, *rest, 3) == [False, True, True]
+    assert updates == [3] * 3
 
 
 def test_a_second_denoiser_moves_too_until_the_bar_is_closed():
