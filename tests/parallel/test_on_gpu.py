@@ -66,6 +66,11 @@ def test_calls_that_only_seem_repeated(size):
     run(size, agreement.test_a_length_may_change_on_one_rank_alone, strategy=strategies(size)[-1])
 
 
+def test_the_backward_of_different_calls(size):
+    for strategy in strategies(size)[-2:]:
+        run(size, agreement.test_ranks_in_the_backward_of_different_calls_all_raise, strategy=strategy)
+
+
 def test_empty_slices(size):
     call = {"length": 24, "lengths": [0, 24] if size == 2 else [0, 19, 0, 5], "provider": "native_math"}
     for strategy in strategies(size)[::3]:
@@ -88,22 +93,24 @@ def test_a_disagreeing_rank(size):
     run(size, disagree)
 
 
-def run_ahead():
+def run_ahead(masked):
     """Whether a repeated call returns while the GPU is still busy with what came before it."""
     busy = torch.cuda.Event()
+    mask = torch.arange(8 * dist.get_world_size(), device="cuda")[None] > 2 if masked else None
     forget_calls()
     with parallel.context_parallel(mesh()), attention_provider("native_math"):
         for _ in range(8):
-            attend()
+            attend(attn_mask=mask)
         torch.cuda.synchronize()
         torch.cuda._sleep(2_000_000_000)
         busy.record()
-        attend()
+        attend(attn_mask=mask)
     return not busy.query()
 
 
-def test_a_call_does_not_wait_for_the_models_queued_work(size):
-    assert all(run(size, run_ahead))
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_call_does_not_wait_for_the_models_queued_work(size, masked):
+    assert all(run(size, run_ahead, masked=masked))
 
 
 class Layer(torch.nn.Linear):
