@@ -1,6 +1,10 @@
 # Each target first sets up what it needs in .venv. None needs a GPU, and each uses one if it is there.
 PYTHON ?= python3
-INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable
+# The pinned versions exist only for these Pythons. Any other gets the newest that it can run.
+PINNED_PYTHONS = 3.11 3.12 3.13 3.14
+PYTHON_VERSION = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+PINS = $(if $(filter $(PINNED_PYTHONS),$(PYTHON_VERSION)),--constraint constraints.txt)
+INSTALL = .venv/bin/python -m pip install --quiet $(PINS) --editable
 TORCHRUN = .venv/bin/torchrun --standalone --nproc-per-node 2
 # Each process imports torch, and on a GPU they share its memory.
 PYTEST = .venv/bin/python -m pytest --numprocesses logical --maxprocesses 8 --dist worksteal
