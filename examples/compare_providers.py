@@ -63,7 +63,7 @@ def forward(layers: nn.ModuleList, tokens: torch.Tensor, masking: dict[str, Any]
 
 
 def workloads(unit: int, width: int, device: torch.device) -> dict[str, Callable[[], Iterator[Batch]]]:
-    """Each gives an endless stream of batches, the same for every contender. Lengths scale with `unit`."""
+    """Each gives an endless stream of batches. Lengths scale with `unit`."""
     tokens = torch.randn(32 * unit, width, device=device, dtype=torch.bfloat16)
     causal = {"is_causal": True}
 
@@ -109,12 +109,12 @@ def compare(
         with nullcontext() if name == "auto" else attention_provider(name, fallback="error"):
             return forward(layers, *next(batches))
 
-    runs = {"SDPA": partial(on_sdpa, stream())} | {x: partial(on_provider, x, stream()) for x in providers}
+    runs = {"SDPA": on_sdpa} | {name: partial(on_provider, name) for name in providers}
     served, errors, declined = {}, {}, []
     for name, run in runs.items():
         try:
             with record() as calls:
-                out = run()
+                out = run(stream())
         except UnsupportedCall as error:
             print(" ", str(error).splitlines()[-1].strip(), file=sys.stderr)
             declined.append([name, "declined", "-", "-", "-"])
@@ -122,8 +122,14 @@ def compare(
         served[name] = calls[0].provider if calls else "-"
         errors[name] = ((out - expected).norm() / expected.norm()).item()
 
-    # By the wall clock, so that host time counts. Equal counts of calls give each the same lengths.
-    timings = time_alternately({x: runs[x] for x in served}, tokens.device, calls=4, back_to_back=True)
+    # The batches are dealt out. With the same ones, whoever met a length first would pay for planning the
+    # linear layers at it, on behalf of all.
+    dealt = {
+        name: partial(runs[name], itertools.islice(stream(), turn, None, len(served)))
+        for turn, name in enumerate(served, start=1)
+    }
+    # By the wall clock, so that host time counts. Equal counts of calls keep their lengths close.
+    timings = time_alternately(dealt, tokens.device, calls=4, back_to_back=True)
     rows = [
         [name, served[name], f"{ms:.2f}", f"{timings['SDPA'].ms / ms:.2f}x", f"{errors[name]:.1e}"]
         for name, (ms, _, _) in timings.items()

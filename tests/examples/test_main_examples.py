@@ -38,6 +38,17 @@ def test_compare_providers_shows_who_ran_and_the_error(run_example, capsys):
     assert ("no gain to expect" in printed) != torch.cuda.is_available()
 
 
+def test_compare_providers_times_no_contender_on_a_length_that_another_has_met(installed):
+    demo = runpy.run_path(str(EXAMPLES / "compare_providers.py"))
+    layers, lengths = torch.nn.ModuleList([demo["Block"](1, 8)]).bfloat16(), []
+    layers[0].register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    streams = demo["workloads"](32, 8, torch.device("cpu"))
+    demo["compare"](layers, streams["a new length each time, from 33"], ["auto", "native_math"])
+    for_the_errors, timed = lengths[:4], lengths[4:]
+    assert for_the_errors == [33] * 4
+    assert len(timed) > 3 and sorted(timed) == list(range(35, 35 + 2 * len(timed), 2))
+
+
 def test_dinov2_keeps_its_features_in_8_bits(run_example, tmp_path):
     pytest.importorskip("skimage")
     transformers = pytest.importorskip("transformers")
