@@ -27,8 +27,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", packages: "torch==2.11.0 triton==3.6.0" }
-          - { python: "3.12", packages: "torch triton" } # The newest.
+          - { python: "3.10", packages: "torch==2.11.0 triton==3.6.0 pydantic==2.8.0" } # The oldest.
+          - { python: "3.15", packages: "torch triton" } # The newest.
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
