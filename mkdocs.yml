@@ -37,8 +37,12 @@ validation:
 
 theme:
   name: readthedocs
+  highlightjs: false # It would be fetched from another site. Pygments colours the code instead.
 
 markdown_extensions:
+  - codehilite:
+      guess_lang: false
+      noclasses: true
   - toc:
       permalink: true
 
