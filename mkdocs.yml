@@ -3,6 +3,7 @@ site_name: attention-dispatch
 site_dir: build/site
 use_directory_urls: false # So that the pages also open from a folder, with no server.
 hooks: [scripts/site_files.py]
+extra_css: [css/manual.css] # The hook writes it.
 
 nav:
   - Overview: README.md

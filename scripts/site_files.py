@@ -12,6 +12,12 @@ from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).resolve().parents[1]
 LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+")
+# The theme keeps each cell on one line, which pushes most of a table out of sight.
+STYLE = """
+.wy-nav-content { max-width: 1100px; }
+.rst-content table.docutils th, .rst-content table.docutils td { white-space: normal; padding: 6px 8px; }
+.rst-content table.docutils code { white-space: nowrap; }
+"""
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -23,6 +29,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         (page.parent / link).resolve() for page in pages for link in LINK.findall(page.read_text("utf-8"))
     }
     site = Files(file for file in files if file.src_dir != config.docs_dir)  # The theme's.
+    site.append(File.generated(config, "css/manual.css", content=STYLE))
     for folder in filter(Path.is_dir, linked.copy()):
         name, contents = folder.relative_to(ROOT).as_posix(), sorted(filter(Path.is_file, folder.iterdir()))
         text = f"# {name}\n\n" + "".join(f"- [`{path.name}`]({path.name})\n" for path in contents)
