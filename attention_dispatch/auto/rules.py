@@ -17,7 +17,6 @@ from attention_dispatch.kernels.regimes import FEW_QUERIES, MANY_HEADS, SHORT
 from attention_dispatch.request import Request, is_transformed
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
-DTYPES = native.DTYPES
 PLANNED = True
 
 # Past this many scores a head, a structured mask is not made dense.

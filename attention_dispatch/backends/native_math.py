@@ -18,7 +18,6 @@ from attention_dispatch.masks.varlen import Alibi
 from attention_dispatch.request import Request, Result, is_transformed, without_unused_keys
 
 FEATURES = native.FEATURES | {"softcap", "sinks", "score_mod", "lse"}
-DTYPES = native.DTYPES
 PLANNED = True
 TRANSFORMABLE = True
 REFERENCE = True
