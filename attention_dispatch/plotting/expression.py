@@ -12,6 +12,7 @@ import torch
 from attention_dispatch import masks
 from attention_dispatch.errors import InvalidArguments
 from attention_dispatch.masks.base import MAX_DEPTH, MAX_TERMS
+from attention_dispatch.utils.paths import typed_path
 from attention_dispatch.utils.text import suggest
 
 CONSTRUCTORS = [name for name in masks.__all__ if name != "Mask"]
@@ -23,7 +24,7 @@ def read_mask(text: str) -> Any:
     """The tensor in a .pt file, or the mask that calls of the constructors joined by & and | describe."""
     text = text.strip()
     if text.lower().endswith((".pt", ".pth")):
-        return _load(Path(text).expanduser())
+        return _load(typed_path(text))
     # Before parsing, since Python's parser recurses once for each term.
     if text.count("&") + text.count("|") >= MAX_TERMS:
         raise InvalidArguments(

@@ -190,6 +190,7 @@ def test_the_command_draws_a_saved_tensor_and_keeps_its_name_as_text(tmp_path, c
         (["causal" + " + causal" * 3000], "over 32 deep"),
         (["~" * 30000 + "causal"], "over 32 deep"),
         (["absent.pt"], "No such file"),
+        (["~draft.pt"], "No such file"),
         (["text.pt"], "plain tensor"),
         (["causal", "--out", "mask.txt"], ".png"),
     ],
