@@ -49,7 +49,7 @@ def verify(
         for outcome in outcomes:
             if outcome.status == "unavailable":
                 if providers is not None:
-                    raise ProviderUnavailable(f"{outcome.provider!r} can't be loaded: {outcome.reason}")
+                    raise ProviderUnavailable(outcome.reason)
                 pending = {pair for pair in pending if pair[0] != outcome.provider}
             pending.discard((outcome.provider, outcome.case))
             report.add(outcome)

@@ -9,7 +9,7 @@ from attention_dispatch.conformance.cases import CASES as CASES
 from attention_dispatch.conformance.comparison import Comparison
 from attention_dispatch.conformance.outcomes import Skipped
 from attention_dispatch.conformance.route import Route
-from attention_dispatch.errors import ProviderUnavailable
+from attention_dispatch.scope.chains import resolve
 
 # Plain PyTorch would spend minutes on the 5e11 scores of the largest case.
 _MOST_PLAIN_SCORES = 2**33
@@ -19,7 +19,7 @@ def check(label: str, case: Case, device: torch.device) -> dict[str, float]:
     ((_, provider, options),) = candidates.parse([label])
     loaded = registry.load(provider)
     if loaded.problem and not loaded.bundled:
-        raise ProviderUnavailable(loaded.problem + (f"; run: {loaded.install}" if loaded.install else ""))
+        resolve(provider)  # Raises, with the cause and the install command.
     batch, heads, q_len, _ = case.shape
     if loaded.reference and batch * heads * q_len * (case.k_len or q_len) > _MOST_PLAIN_SCORES:
         raise Skipped("too slow in plain PyTorch")

@@ -14,7 +14,13 @@ from unittest import mock
 import pytest
 import torch
 
-from attention_dispatch import InvalidArguments, UnknownProvider, register_provider, registry
+from attention_dispatch import (
+    InvalidArguments,
+    ProviderUnavailable,
+    UnknownProvider,
+    register_provider,
+    registry,
+)
 from attention_dispatch.backends import native
 from attention_dispatch.cli import main
 from attention_dispatch.conformance import Report, reference, softmax, verify
@@ -282,6 +288,15 @@ def test_a_provider_that_downloads_runs_only_when_named(monkeypatch):
     monkeypatch.setattr(registry, "names", lambda: ["native", "remote"])
     assert "remote" in verify(cases="plain").unavailable
     assert statuses(verify("remote", cases="plain")) == {("remote", "plain"): "right"}
+
+
+@pytest.mark.parametrize("name", ["fla", "linear:fla"])
+def test_a_named_provider_that_is_missing_raises_with_its_cause_once(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fla", None)
+    registry.forget()
+    with pytest.raises(ProviderUnavailable, match="^'fla' can't be loaded .*pip install fla-core$") as raised:
+        verify(name)
+    assert str(raised.value).count("can't be loaded") == 1
 
 
 def test_bad_choices_raise_before_anything_runs():
