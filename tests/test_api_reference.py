@@ -24,7 +24,8 @@ def members(module):
         if not name.startswith("_") and getattr(value, "__module__", None) == module.__name__
     ]
     values = [getattr(module, name) for name in getattr(module, "__all__", own)]
-    return {value for value in values if inspect.isfunction(value) or isinstance(value, type)}
+    # By its own type: on Python 3.10, an alias such as `tuple[int]` passes `isinstance` as a class.
+    return {value for value in values if inspect.isfunction(value) or issubclass(type(value), type)}
 
 
 def public():
