@@ -18,10 +18,12 @@ pytest.importorskip("triton")
 
 @pytest.fixture(autouse=True)
 def hopper():
+    """A CPU build of torch can't say which of its kernels a GPU would run."""
     with (
         mock.patch.dict(request._generations, {0: 90}),
         mock.patch("attention_dispatch.backends.native_cudnn._cudnn_version", return_value=91900),
         mock.patch("attention_dispatch.auto.sdpa_layout.order_of", return_value=None),
+        mock.patch("attention_dispatch.compat.torch_names.fused_sdp_choice"),
         mock.patch("attention_dispatch.backends.native_flash.plan", return_value=None),
     ):
         yield
