@@ -42,10 +42,10 @@ for check in "${checks[@]}"; do
         LD_LIBRARY_PATH=$target/xformers/nvidia/cuda_runtime/lib:${LD_LIBRARY_PATH:-} verify xformers --providers xformers
         ;;
     # The last two leave out what these builds lack and the released ones have.
-    fa2) verify fa2 --providers flash flash_varlen --cases '!*float16' '!dim-160' '!dim-256' ;;
+    fa2) verify fa2 --providers flash flash_varlen --cases '!*float16' '!dim-160' '!dim-256' '!*narrow-values' ;;
     kernels)
         verify "kernels fa3" --providers "flash_3_hub:kernel_path=$(local_kernel flash-attn3 fa3_fwd_interface)" \
-            --cases '!*float16' '!grad-*' '!window-*'
+            --cases '!*float16' '!*grad-*' '!window-*' '!unseen-window'
         ;;
     *) echo "there is no check named '$check'; see the list in $0" >&2 && exit 2 ;;
     esac

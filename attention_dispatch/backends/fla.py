@@ -4,6 +4,7 @@ from typing import Any
 
 from attention_dispatch.backends.lowering.call import Answer, LibraryCall
 from attention_dispatch.backends.lowering.library import Library
+from attention_dispatch.request import Request
 
 
 class Fla(Library):
@@ -18,6 +19,12 @@ class Fla(Library):
 
         self.parallel_attn = parallel_attn
         return fla.__version__
+
+    def own_decline(self, request: Request) -> str | None:
+        # There it picks tiles that need 256 KiB of shared memory, and the GPU has 227.
+        if request.capability[0] in (9, 10) and max(request.head_dim, request.value_dim) > 128:
+            return "on this GPU its kernel can't launch with a head size over 128; use provider 'auto'"
+        return super().own_decline(request)
 
     def attend(self, call: LibraryCall, options: Any) -> Answer:
         assert call.window is not None

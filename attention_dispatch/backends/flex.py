@@ -71,8 +71,11 @@ def run(request: Request, options: None) -> Result:
     query, key, value = (_prepared(x, fused) for x in request.qkv)
     want_lse = request.return_lse or request.sinks is not None
     shift = flex_mods.row_shift(request)
-    mods = flex_mods.score_mod(request, shift), flex_blocks.block_mask(request, fused)
-    arguments = query, key, value, *mods, request.scale, want_lse
+    score_mod, scale = flex_mods.score_mod(request, shift), request.scale
+    if request.dtype == torch.float16 and request.needs_grad:
+        score_mod, scale = flex_mods.scaling(score_mod, scale, request.device), 1.0
+    mods = score_mod, flex_blocks.block_mask(request, fused)
+    arguments = query, key, value, *mods, scale, want_lse, _kernel_options(request)
     out, lse = _flex(*arguments) if torch.compiler.is_compiling() else _compiled(request, fused, arguments)
     if out.shape[3] != request.value_dim:
         out = out[..., : request.value_dim].contiguous()
@@ -91,10 +94,20 @@ def _prepared(x: Tensor, fused: bool) -> Tensor:
     return x.detach().clone(memory_format=torch.contiguous_format) if fused else x.detach().float()
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Any, scale: float, lse: bool) -> Any:
+def _kernel_options(request: Request) -> dict[str, Any] | None:
+    if request.query.is_cpu:
+        return None
+    if request.dtype == torch.float32:  # Or it would follow torch's matmul setting to TF32, as SDPA does not.
+        return {"FLOAT32_PRECISION": "'ieee'"}
+    # Hopper's three stages leave too little shared memory for a float32 bias, or a score_mod's tables.
+    reads_more = request.score_mod is not None or (request.bias is not None and request.bias.itemsize > 2)
+    return {"bwd_num_stages": 2} if reads_more and request.capability == (9, 0) else None
+
+
+def _flex(
+    q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Any, scale: float, lse: bool, options: Any
+) -> Any:
     grouped = bool(q.shape[1] != k.shape[1])
-    # Or it would follow torch's matmul setting to TF32, which SDPA does not.
-    options: Any = {"FLOAT32_PRECISION": "'ieee'"} if q.is_cuda and q.dtype == torch.float32 else None
     out, aux = flex_attention(
         q, k, v, score_mod, block_mask, scale, grouped, kernel_options=options, return_aux=AuxRequest(lse=lse)
     )

@@ -58,6 +58,13 @@ def test_declines_with_a_reason(stand_in, provider, name, capability, grad, argu
     assert not core.calls
 
 
+@pytest.mark.parametrize(("capability", "declines"), [((8, 0), False), ((9, 0), True), ((10, 0), True)])
+def test_fla_declines_the_wide_heads_that_it_cannot_launch(stand_in, capability, declines):
+    stand_in("fla", capability)
+    assert reason("fla", inputs(dim=128), is_causal=True) is None
+    assert ("over 128" in str(reason("fla", inputs(dim=144), is_causal=True))) == declines
+
+
 @pytest.mark.parametrize(
     ("provider", "name", "words"),
     [

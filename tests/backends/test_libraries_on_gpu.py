@@ -41,6 +41,13 @@ def test_compiles_whole(provider, padded):
     pytest.skip("it takes no key mask")
 
 
+def test_flex_compiles_float16_gradients_for_any_size():
+    qkv = [x.half().requires_grad_() for x in inputs(333, heads=4, dim=64, device="cuda")]
+    attend = torch.compile(lambda *x: attention_dispatch(*x, is_causal=True), fullgraph=True, dynamic=True)
+    with attention_provider("flex", fallback="error"):
+        check("flex", qkv, is_causal=True, attend=attend, bound=torch.finfo(torch.float16).eps)
+
+
 def test_replays_in_a_cuda_graph(provider):
     q, k, v = inputs(333, heads=4, dim=128, device="cuda")
     attention_dispatch(q, k, v, is_causal=True)

@@ -67,6 +67,16 @@ def score_mod(request: Request, shift: Tensor | None) -> Mod | None:
     return modify
 
 
+def scaling(after: Mod | None, scale: float, device: torch.device) -> Mod:
+    """Scales each score first. flex rounds a score's gradient before its own scale, and float16 overflows."""
+    factor = torch.full((), scale, dtype=torch.float32, device=device)
+
+    def modify(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, k_idx: Tensor) -> Tensor:
+        return score * factor if after is None else after(score * factor, b, h, q_idx, k_idx)
+
+    return modify
+
+
 def holds_parameters(request: Request) -> bool:
     """Whether `score_mod` reads a tensor that needs a gradient. It is tried on one score."""
     if request.score_mod is None or not torch.is_grad_enabled():
