@@ -196,6 +196,8 @@ class Result(NamedTuple):
 
 # Takes a request's `tensors`, and returns the output and the log-sum-exp or None.
 Attend = Callable[..., Any]
+# Takes query, key, value, out, lse, grad_out and grad_lse. Returns three gradients, or None on failure.
+Differentiate = Callable[..., Sequence[torch.Tensor] | None]
 
 
 class Prepared(NamedTuple):

@@ -1,11 +1,9 @@
 """Our exact kernels: any mask, with empty tiles skipped, forward and backward."""
 
-from typing import Any
-
 import torch
 
 from attention_dispatch.backends.lowering import own_kernels
-from attention_dispatch.request import Prepared, Request, Result
+from attention_dispatch.request import Differentiate, Prepared, Request, Result
 
 FEATURES = own_kernels.FEATURES
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -32,8 +30,8 @@ def run(request: Request, options: None) -> Result:
     return ops.attend(request)
 
 
-def gradients(request: Request, options: None, *results: Any) -> tuple[torch.Tensor, ...] | None:
-    """The backward alone, from `(out, lse, grad_out, grad_lse)`, for ring attention."""
+def plan_backward(request: Request, options: None) -> Differentiate | None:
+    """The backward alone, for ring attention."""
     import attention_dispatch.kernels.ops as ops
 
-    return ops.gradients(request, results)
+    return ops.plan_backward(request)

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attention_dispatch.compat.torch_names import current_device
 from attention_dispatch.kernels.problem import Part
 from attention_dispatch.kernels.runtime import compiler
 from attention_dispatch.kernels.runtime.launch import launch
@@ -48,9 +49,14 @@ def merge_fused(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
 
 def merge_planned(parts: Sequence[Part], out: torch.Tensor) -> torch.Tensor:
     """`merge_fused` for real tensors, whose host code runs once for their layouts."""
-    tensors = [out, *[x for part in parts for x in (part.out, part.lse.float())]]
-    with torch.cuda.device(out.get_device()):
-        return _program(layouts_of(tensors), tuple([part.start for part in parts]), out.device)(*tensors)[0]
+    if out.is_cuda and out.get_device() != current_device():
+        with torch.cuda.device_of(out):
+            return merge_planned(parts, out)
+    tensors, starts = [out], []
+    for part_out, lse, start in parts:
+        tensors += part_out, lse if lse.dtype is torch.float32 else lse.float()
+        starts.append(start)
+    return _program(layouts_of(tensors), tuple(starts), out.device)(*tensors)[0]
 
 
 @lru_cache(256)

@@ -224,10 +224,10 @@ def test_dropout_differs_everywhere_and_the_backward_repeats_it(strategy):
 
 @on_ranks(size=3)
 def test_a_ring_that_forgets_to_rotate_fails_these_tests():
-    def keep_own(ring, buffer, to, sender, incoming):
-        return SimpleNamespace(wait=lambda: buffer)
+    def keep_own(ring, buffers, to, sender, incoming):
+        return [SimpleNamespace(wait=buffer.clone) for buffer in buffers]
 
-    with mock.patch.object(Ring, "send", keep_own):
+    with mock.patch.object(Ring, "swap", keep_own):
         errors, _ = errors_of("ring", length=99)
     forget_calls()
     assert min(errors.values()) > 1000 * FLOAT32_ROUNDING, errors

@@ -96,5 +96,6 @@ def test_tensors_of_any_layout_survive_the_wire(shapes, order, dtype, offset):
         values = torch.randint(0, 2 if dtype == torch.bool else 200, (math.prod(shape) + offset,)).to(dtype)
         tensors.append(values[offset:].as_strided(shape, torch.empty_permuted(shape, order).stride()))
     buffer = wire.pack(tensors).clone()
-    assert len(buffer) == wire.room_for(shapes, dtype)
-    assert all(map(torch.equal, wire.unpack(buffer, shapes, dtype), tensors))
+    bundle = wire.bundle_of(tuple(shapes), dtype)
+    assert len(buffer) == bundle.nbytes
+    assert all(map(torch.equal, bundle.unpack(buffer), tensors))

@@ -200,11 +200,21 @@ def test_gloo_also_carries_a_gpus_tensors(size):
     run(size, over_gloo)
 
 
+def after_a_training_step(attend):
+    def again(*slices):
+        for _ in range(2):  # The second finds the agreement, and keeps its kernels.
+            result = attend(*slices)
+            torch.autograd.grad((result[0] if isinstance(result, tuple) else result).sum(), slices)
+        return attend(*slices)
+
+    return again
+
+
 def errors_and_providers(**call):
     """Of a first call, and of one that finds all that can be kept. Nothing is while calls are recorded."""
     first, ran = errors_of(**call)
     torch.manual_seed(0)
-    later, _ = errors_of(**call, recorded=False, wrap=lambda attend: lambda *x: [attend(*x), attend(*x)][1])
+    later, _ = errors_of(**call, recorded=False, wrap=after_a_training_step)
     return [*first.items(), *later.items()], ran
 
 

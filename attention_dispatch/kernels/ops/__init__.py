@@ -8,18 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention_dispatch.compat.guards import must_see_an_op
-from attention_dispatch.compat.torch_names import is_deterministic
+from attention_dispatch.compat.torch_names import current_device, is_deterministic
 from attention_dispatch.compat.tracing import is_dynamic, is_exporting
 from attention_dispatch.errors import KernelFailure
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.ops import eager, flops, library, programs
-from attention_dispatch.kernels.ops.passes import Backward, Operands, Settings
+from attention_dispatch.kernels.ops.passes import Backward, Settings
 from attention_dispatch.kernels.regimes import is_decoding, reads_masks_directly
 from attention_dispatch.kernels.tiles.kept import tiles_of
 from attention_dispatch.kernels.tiles.sequences import Geometry
 from attention_dispatch.kernels.tiles.storage import tile_shape
 from attention_dispatch.masks.varlen import Sequences
-from attention_dispatch.request import Attend, Prepared, Request, Result, without_unused_keys
+from attention_dispatch.request import Attend, Differentiate, Prepared, Request, Result, without_unused_keys
 
 _STACKED_KEY_ELEMENTS = 2**22  # Under this, the views cost the host more than they save the GPU.
 
@@ -60,30 +60,34 @@ def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) ->
     return Result(out, lse if request.return_lse else None)
 
 
-def gradients(request: Request, merged: tuple[Any, ...]) -> tuple[Tensor, ...] | None:
-    """This request's exact share of dQ, dK and dV, from a `merged` result over more keys than its own.
+def plan_backward(request: Request) -> Differentiate | None:
+    """For a request's exact share of dQ, dK and dV, from a result over more keys than its own.
 
-    It has no sinks, dropout or trained bias. Nothing is traced or differentiated. None if the kernels fail.
+    It has no sinks or trained bias. Nothing is traced or differentiated.
     """
-    out, lse, grad_out, grad_lse = merged
-    if request.score_mod is not None:
+    if request.score_mod is not None or request.dropout_p:
         return None
-    query, key, value, mask, keep, bias, _ = request.tensors
-    operands = Operands(_padded(query), _padded(key), _padded(value), bias, None, None, None, keep)
-    out, grad_out = (_padded(x.to(request.dtype)) for x in (out, grad_out))
-    results = out, lse.float(), grad_out, None if grad_lse is None else grad_lse.float()
+    keep, bias = request.keep, request.bias
     settings = _settings(request, tile_shape(keep, bias, request.q_len, request.k_len), None, -1.0)
+    return partial(_share_of_gradients, settings, request.structure, keep, bias)
+
+
+def _share_of_gradients(settings: Settings, mask: Any, keep: Any, bias: Any, *tensors: Any) -> Any:
+    query, key, value, out, lse, grad_out, grad_lse = tensors
+    if query.is_cuda and query.get_device() != current_device():
+        with torch.cuda.device_of(query):
+            return _share_of_gradients(settings, mask, keep, bias, *tensors)
+    head_dim, value_dim = query.shape[3], value.shape[3]
+    if pads := (head_dim | value_dim) & 7:
+        query, key, value, out, grad_out = map(_padded, (query, key, value, out, grad_out))
+    operands = query, key, value, bias, None, None, None, keep, out, lse, grad_out, grad_lse
     try:
-        with torch.cuda.device_of(out):
-            structure = (
-                None if mask is None else tiles_of(mask, query, request.k_len, keep is None and bias is None)
-            )
-            work = Backward(settings, False, False, is_deterministic())
-            grads: Any = programs.run(work, (*operands, *results), structure)
+        tiles = None if mask is None else tiles_of(mask, query, key.shape[2], keep is None and bias is None)
+        grads: Any = programs.run(Backward(settings, False, False, is_deterministic()), operands, tiles)[:3]
     except KernelFailure:
         return None
-    sizes = request.head_dim, request.head_dim, request.value_dim
-    return tuple(grad[..., :size] if size % 8 else grad for grad, size in zip(grads, sizes, strict=False))
+    sizes = head_dim, head_dim, value_dim
+    return [grad[..., :size] for grad, size in zip(grads, sizes, strict=True)] if pads else grads
 
 
 def _settings(request: Request, shape: tuple[int, ...], qk: str | None, repair_tau: float) -> Settings:

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
+_UNSEEDED = nullcontext()
+
 
 def draw_seed(device: torch.device | str = "cpu") -> torch.Tensor:
     """Each rank draws once a call, so ranks that were seeded alike stay in step."""
@@ -16,7 +18,7 @@ def own_seed(drawn: torch.Tensor | None, rank: int) -> int:
 
 
 def seeded(device: torch.device, seed: int | None, block: int = 0) -> AbstractContextManager[None]:
-    return nullcontext() if seed is None else _seeded(device, seed + block)
+    return _UNSEEDED if seed is None else _seeded(device, seed + block)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ keys that a mask hides from a rank never travel to it, and gradients are summed 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,15 +14,17 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from attention_dispatch.compat.torch_names import may_have_tangents
+from attention_dispatch.compat.tracing import in_torch_func
 from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.merge import MOST_PARTS, merge, share
 from attention_dispatch.kernels.problem import Part
 from attention_dispatch.parallel.attention.dropout import seeded
 from attention_dispatch.parallel.attention.masking import Masking
-from attention_dispatch.parallel.attention.ring_gradients import Merged, Sum, block_gradients
+from attention_dispatch.parallel.attention.ring_gradients import Merged, OwnGradients, Sum, block_gradients
 from attention_dispatch.parallel.attention.schedule import Piece
 from attention_dispatch.parallel.comm.group import Group, Transfer
-from attention_dispatch.parallel.comm.wire import pack, room_for, unpack
+from attention_dispatch.parallel.comm.wire import Bundle, bundle_of, pack
 from attention_dispatch.request import Request, Result, make_request
 
 
@@ -38,10 +40,13 @@ class Ring(NamedTuple):
     sm_margin: int
 
     def attend(self, request: Request, masking: Masking) -> Result:
+        tensors = (*request.qkv, masking.keep, masking.bias, request.sinks)
+        trains = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
+        if not (trains or in_torch_func() or may_have_tangents()):  # The function refuses those two.
+            return _forward(self, request, masking, *request.qkv, request.sinks)
         # Tensors reach the backward through autograd alone, so that checkpointing can free them.
         nothing = dict.fromkeys(("query", "key", "value"), request.query.new_empty(0))
         settings = make_request({**vars(request), **nothing, "sinks": None})
-        tensors = (*request.qkv, masking.keep, masking.bias, request.sinks)
         return Result(*_RingAttention.apply(self, settings, _holding(masking, None, None), *tensors))
 
     def source(self, step: int) -> int:
@@ -56,36 +61,60 @@ class Ring(NamedTuple):
         """A key and value travel as one, in half the transfers. Between two ranks that isn't worth a copy."""
         return [pair] if self.group.size > 2 else [pair[:1], pair[1:]]
 
-    def send(self, buffer: Tensor, to: int, sender: int, incoming_bytes: int) -> Transfer:
-        send_bytes, receive_bytes = [0] * self.group.size, [0] * self.group.size
-        send_bytes[to], receive_bytes[sender] = buffer.numel(), incoming_bytes
-        return self.group.start(buffer, send_bytes, receive_bytes)
+    def bundles(self, key: Tensor, value: Tensor, k_len: int) -> list[Bundle]:
+        """How a key and value like these travel, at this length."""
+        (batch, heads, _, head_dim), value_dim = key.shape, value.shape[3]
+        shapes = (batch, heads, k_len, head_dim), (batch, heads, k_len, value_dim)
+        return [bundle_of(tuple(together), key.dtype) for together in self.bundled(shapes)]
 
-    def swap(
-        self, buffers: Sequence[Tensor], to: int, sender: int, like: Sequence[Tensor], k_len: int
-    ) -> Callable[[], list[Tensor]]:
-        """Starts to send packed bundles. The result waits for a key and value of this length."""
-        dtype, (batch, heads, _, head_dim) = like[0].dtype, like[0].shape
-        bundles = self.bundled([(batch, heads, k_len, head_dim), (batch, heads, k_len, like[1].shape[3])])
-        started = [
-            (self.send(buffer, to, sender, room_for(shapes, dtype)), shapes)
-            for buffer, shapes in zip(buffers, bundles, strict=True)
-        ]
-        return lambda: [x for transfer, shapes in started for x in unpack(transfer.wait(), shapes, dtype)]
+    def swap(self, buffers: list[Tensor], to: int, sender: int, incoming: list[Bundle]) -> list[Transfer]:
+        transfers, group = [], self.group
+        for buffer, bundle in zip(buffers, incoming, strict=True):
+            send_bytes, receive_bytes = [0] * group.size, [0] * group.size
+            send_bytes[to], receive_bytes[sender] = buffer.numel(), bundle.nbytes
+            transfers.append(group.start(buffer, send_bytes, receive_bytes))
+        return transfers
 
     def rotate(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, list[Tensor]]]:
         """Each step with its key and value. The next step's are on their way."""
         buffers = [*map(pack, self.bundled([key, value]))] if len(self.steps) > 1 else []
-        held = [key, value]
+        held, rank = [key, value], self.group.rank
+        bundles, bundled_len = [], None
         for step, following in pairwise(self.steps):
             reader, source = self.reader(following), self.source(following)
-            k_len = self.k_lens[source] if self.busy[self.group.rank][following] else 0
+            if (k_len := self.k_lens[source] if self.busy[rank][following] else 0) != bundled_len:
+                bundles, bundled_len = self.bundles(key, value, k_len), k_len
             wanted = buffers if self.busy[reader][following] else [buffer[:0] for buffer in buffers]
-            arrival = self.swap(wanted, reader, source, held, k_len)
+            transfers = self.swap(wanted, reader, source, bundles)
             yield step, held
-            held[:] = arrival()  # In place, which frees the caller's too.
-        buffers = wanted = arrival = None  # type: ignore[assignment]
+            held.clear()  # In place, which frees the caller's too.
+            for bundle in bundles:
+                held += bundle.unpack(transfers.pop(0).wait())
+        buffers = wanted = []
         yield self.steps[-1], held
+
+
+def _forward(
+    ring: Ring, settings: Request, masking: Masking, query: Tensor, key: Tensor, value: Tensor, sinks: Any
+) -> Result:
+    merged: list[Part] = []
+    fresh: list[Part] = []
+    number, device = 0, query.device
+    for step, held in ring.rotate(key, value):
+        sm_margin = 0 if step == ring.steps[-1] else ring.sm_margin
+        for piece in ring.pieces[step]:
+            if len(fresh) == MOST_PARTS - 1:
+                merged, fresh = [_summed(merged, fresh, query)], []
+            with seeded(device, ring.seed, number):
+                out, lse = piece.forward(settings, masking, query, *held, sm_margin=sm_margin)
+            fresh.append(Part(out, lse, piece.task.block.rows.start))
+            number += 1
+    if sinks is not None or not fresh:
+        if len(merged + fresh) == MOST_PARTS:
+            merged, fresh = [_summed(merged, fresh, query)], []
+        fresh.append(_sinks_as_part(sinks, query, value.shape[3]))
+    out = empty_like_rows(query, value.shape[3])
+    return Result(out, merge(merged + fresh, out))
 
 
 def _holding(masking: Masking, keep: Tensor | None, bias: Tensor | None) -> Masking:
@@ -99,25 +128,7 @@ class _RingAttention(torch.autograd.Function):
     def forward(ctx: Any, ring: Ring, settings: Request, masking: Masking, *tensors: Any) -> Any:
         query, key, value, keep, bias, sinks = tensors
         ctx.call = ring, settings, masking
-        masking = _holding(masking, keep, bias)
-        merged: list[Part] = []
-        fresh: list[Part] = []
-        number = 0
-        for step, held in ring.rotate(key, value):
-            sm_margin = 0 if step == ring.steps[-1] else ring.sm_margin
-            for piece in ring.pieces[step]:
-                if len(fresh) == MOST_PARTS - 1:
-                    merged, fresh = [_summed(merged, fresh, query)], []
-                with seeded(query.device, ring.seed, number):
-                    out, lse = piece.forward(settings, masking, query, *held, sm_margin=sm_margin)
-                fresh.append(Part(out, lse, piece.task.block.rows.start))
-                number += 1
-        if sinks is not None or not fresh:
-            if len(merged + fresh) == MOST_PARTS:
-                merged, fresh = [_summed(merged, fresh, query)], []
-            fresh.append(_sinks_as_part(sinks, query, value.shape[3]))
-        out = empty_like_rows(query, value.shape[3])
-        lse = merge(merged + fresh, out)
+        out, lse = _forward(ring, settings, _holding(masking, keep, bias), query, key, value, sinks)
         ctx.save_for_backward(*tensors, out, lse)
         ctx.set_materialize_grads(False)  # A backward is cheaper when it knows that the LSE was not used.
         return out, lse
@@ -131,15 +142,11 @@ class _RingAttention(torch.autograd.Function):
             bias = bias.detach().requires_grad_(ctx.needs_input_grad[7])
         masking = _holding(masking, keep, bias)
         whole = Merged(out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse)
-        grad_query, own = Sum(query), [Sum(key), Sum(value)]
+        grad_query, own = Sum(query), OwnGradients(key, value, ring.bundles(key, value, key.shape[2]))
         grad_bias = torch.zeros_like(bias, dtype=lse.dtype) if ctx.needs_input_grad[7] else None
-        returning: list[Callable[[], list[Tensor]]] = []
+        nothing = ring.bundles(key, value, 0)
+        returning: list[Transfer] = []
         number = 0
-
-        def receive() -> None:
-            for total, grad in zip(own, returning.pop()(), strict=True):
-                if grad.numel():
-                    total.add(grad)
 
         def differentiate(step: int, held: list[Tensor], totals: list[Sum]) -> list[Sum]:
             """Adds this step's gradients to the query's and the bias's, and to `totals` those of `held`."""
@@ -158,24 +165,22 @@ class _RingAttention(torch.autograd.Function):
 
         for step, held in ring.rotate(key, value):
             if step == 0:
-                differentiate(step, held, own)
+                differentiate(step, held, own.sums)
                 continue
             theirs = [total.result() for total in differentiate(step, held, [*map(Sum, held)])]
             buffers = [*map(pack, ring.bundled(theirs))]
             del theirs
-            if returning:
-                receive()
+            own.receive(returning)
             reader = ring.reader(step)
-            k_len = key.shape[2] if ring.busy[reader][step] else 0
-            returning.append(ring.swap(buffers, ring.source(step), reader, held, k_len))
+            incoming = own.bundles if ring.busy[reader][step] else nothing
+            returning = ring.swap(buffers, ring.source(step), reader, incoming)
             del buffers
-        if returning:
-            receive()
+        own.receive(returning)
 
         grad_sinks = None
         if ctx.needs_input_grad[8]:
             grad_sinks = -(share(sinks[:, None], lse) * whole.delta).sum((0, 2))
-        grads = [total.result() for total in (grad_query, *own)]
+        grads = grad_query.result(), *own.results()
         return None, None, None, *grads, None, grad_bias, grad_sinks  # Autograd casts the last two.
 
 

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.dispatch import execution
+from attention_dispatch.kernels.layout import empty_like_rows
 from attention_dispatch.kernels.merge import share
 from attention_dispatch.parallel.attention.masking import Masking
 from attention_dispatch.parallel.attention.schedule import Piece, part
+from attention_dispatch.parallel.comm.group import Transfer
+from attention_dispatch.parallel.comm.wire import Bundle
 from attention_dispatch.request import Request
 
 
@@ -56,23 +59,55 @@ class Sum:
             return self.total.to(self.like.dtype)
         return reduce(torch.add, self.terms) if self.terms else torch.zeros_like(self.like)
 
+    def move_into(self, total: Tensor) -> None:
+        """Adds it to a wide `total`, and lets go of its own memory."""
+        for term in self.terms if self.total is None else [self.total]:
+            total.add_(term)
+        self.terms, self.total = [], None
+
+
+class OwnGradients:
+    """Those of this rank's key and value: the `sums` of its own blocks, and then what other ranks send."""
+
+    def __init__(self, key: Tensor, value: Tensor, bundles: list[Bundle]) -> None:
+        self.sums, self.bundles = [Sum(key), Sum(value)], bundles
+        self.total: Tensor | None = None  # Laid out as their bundle, so that an arrival is one addition.
+
+    def receive(self, transfers: list[Transfer]) -> None:
+        """Waits for each bundle, if any are on their way, and empties the list."""
+        for index, bundle in enumerate(self.bundles if transfers else ()):
+            if not (buffer := transfers.pop(0).wait()).numel():
+                continue
+            term = buffer.view(bundle.dtype)
+            if self.total is not None:
+                self.total.add_(term)
+            elif len(self.bundles) > 1:  # Between two ranks, nothing else arrives.
+                self.sums[index].add(bundle.views(term)[0])
+            else:
+                self.total = term.to(torch.promote_types(term.dtype, torch.float32))
+                for own, place in zip(self.sums, bundle.views(self.total), strict=True):
+                    own.move_into(place)
+
+    def results(self) -> list[Tensor]:
+        if self.total is None:
+            return [own.result() for own in self.sums]
+        totals = zip(self.sums, self.bundles[0].views(self.total), strict=True)
+        return [empty_like_rows(own.like, total.shape[3]).copy_(total) for own, total in totals]
+
 
 def block_gradients(
     piece: Piece, settings: Request, masking: Masking, qkv: Sequence[Tensor], whole: Merged, sm_margin: int
-) -> tuple[Tensor, ...]:
+) -> Sequence[Tensor]:
     """The gradients of the block's query, key and value, then of the whole bias if it needs one."""
     task, provider, rows = piece.task, piece.provider, piece.task.block.rows
     trained = [masking.bias] if masking.bias is not None and masking.bias.requires_grad else []
-    adapter, options = provider.adapter, provider.options
-    if hasattr(adapter, "gradients") and not trained and settings.dropout_p == 0:
+    if not trained and (differentiate := piece.backward(settings, masking, *qkv, sm_margin=sm_margin)):
         # Given the whole row's LSE, a flash backward yields just the block's share, with no second forward.
-        request = task.request(settings, masking, *qkv, sm_margin=sm_margin)
         merged = [whole.out, whole.lse, whole.grad_out, whole.grad_lse]
-        if request.q_len < whole.out.shape[2]:
+        if rows.stop - rows.start < whole.out.shape[2]:
             merged = [x if x is None else x[:, :, rows] for x in merged]
-        grads = adapter.gradients(request, options, *merged)
-        if grads is not None:
-            return tuple(grads)
+        if (grads := differentiate(*task.tensors(*qkv), *merged)) is not None:
+            return grads
 
     with torch.enable_grad():
         leaves = [x.detach().requires_grad_() for x in qkv]

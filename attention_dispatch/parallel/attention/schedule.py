@@ -22,7 +22,7 @@ from attention_dispatch.parallel.attention.blocks import Block, visible_blocks
 from attention_dispatch.parallel.attention.masking import Masking, shows_anything
 from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import Spans, length, narrowed
-from attention_dispatch.request import Arguments, Attend, Request
+from attention_dispatch.request import Arguments, Attend, Differentiate, Request
 from attention_dispatch.scope import recording
 from attention_dispatch.scope.chains import Step
 from attention_dispatch.scope.state import Choice
@@ -37,7 +37,9 @@ class Task(NamedTuple):
 
     def tensors(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rows, keys, _ = self.block
-        return part(query, rows), part(key, keys), part(value, keys)
+        if keys.stop - keys.start < key.shape[2]:
+            key, value = key[:, :, keys], value[:, :, keys]
+        return part(query, rows), key, value
 
     def request(self, whole: Request, masking: Masking, *qkv: Tensor, sm_margin: int = 0) -> Request:
         query, key, value = self.tensors(*qkv)
@@ -53,6 +55,7 @@ class Piece:
     provider: Step
     lasts: bool = False
     attend: Attend | None = None
+    differentiate: Differentiate | None = None
 
     def forward(self, whole: Request, masking: Masking, *qkv: Tensor, sm_margin: int) -> Any:
         if self.attend is not None:
@@ -63,6 +66,19 @@ class Piece:
             return execution.run_step(self.provider, request)
         self.attend = prepared.attend
         return prepared.attend(*request.tensors)
+
+    def backward(
+        self, whole: Request, masking: Masking, *qkv: Tensor, sm_margin: int
+    ) -> Differentiate | None:
+        """The provider's backward alone, if it has one."""
+        if self.differentiate is not None:
+            return self.differentiate
+        prepare = getattr(self.provider.adapter, "plan_backward", None)
+        if prepare is None:
+            return None
+        found = prepare(self.task.request(whole, masking, *qkv, sm_margin=sm_margin), self.provider.options)
+        self.differentiate = found if self.lasts else None
+        return found
 
 
 class Schedule(NamedTuple):

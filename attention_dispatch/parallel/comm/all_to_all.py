@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import Spans, length
-from attention_dispatch.parallel.comm.wire import pack, unpack, widened
+from attention_dispatch.parallel.comm.wire import bundle_of, pack, widened
 
 
 class _Run(NamedTuple):
@@ -55,7 +55,8 @@ class Route:
             sent.copy_(part)
         transfer = group.start(buffer.view(torch.uint8), *self._bytes(tensor))
         shape = batch, self.counts[self.rank], sum(self.lengths), dim
-        return lambda: _reordered(unpack(transfer.wait(), [shape], dtype)[0], self.arriving, self.rising)
+        bundle = bundle_of((shape,), dtype)
+        return lambda: _reordered(bundle.unpack(transfer.wait())[0], self.arriving, self.rising)
 
     def to_slice(self, group: Group, share: Tensor, tokens_first: bool) -> Callable[[], Tensor]:
         """The transpose. With `tokens_first`, the slice is (batch, length, heads, dim) in memory."""

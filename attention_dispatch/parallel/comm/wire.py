@@ -5,46 +5,63 @@ Slices that arrive end to end are then a longer sequence, and kernels read them 
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Shape = Sequence[int]
+Shape = tuple[int, ...]
 
 _ALIGNMENT = 16  # Bytes.
 _WIDEST = torch.complex128
 
 
+class Bundle(NamedTuple):
+    """Tensors that share a buffer. Each has its shape, strides and offset in `places`."""
+
+    places: tuple[tuple[Shape, Shape, int], ...]
+    dtype: torch.dtype
+    nbytes: int
+
+    def unpack(self, buffer: Tensor) -> list[Tensor]:
+        return self.views(buffer.view(self.dtype))
+
+    def views(self, elements: Tensor) -> list[Tensor]:
+        start = elements.storage_offset()
+        return [elements.as_strided(shape, strides, start + offset) for shape, strides, offset in self.places]
+
+
+@lru_cache(1024)
+def bundle_of(shapes: tuple[Shape, ...], dtype: torch.dtype) -> Bundle:
+    places, used = [], 0
+    for shape in shapes:
+        batch, heads, _, dim = shape
+        used += -used % (_ALIGNMENT // dtype.itemsize)
+        places.append((tuple(shape), (heads * dim, dim, batch * heads * dim, 1), used))
+        used += math.prod(shape)
+    return Bundle(tuple(places), dtype, used * dtype.itemsize)
+
+
 def pack(tensors: Sequence[Tensor]) -> Tensor:
     """Their bytes. One tensor that is already in order is not copied."""
-    first = tensors[0]
-    if len(tensors) == 1 and first.permute(2, 0, 1, 3).is_contiguous() and not first.is_neg():
-        return first.as_strided((first.numel(),), (1,)).view(torch.uint8)
+    in_order = all([_is_in_order(x.shape, x.stride()) and not x.is_neg() for x in tensors])
+    if in_order and not any([x.nbytes % _ALIGNMENT for x in tensors[:-1]]):
+        flat = [x.as_strided((x.numel(),), (1,)) for x in tensors]
+        return (flat[0] if len(flat) == 1 else torch.cat(flat)).view(torch.uint8)
     wide = [*map(widened, tensors)]
     sources = wide if all([x.dtype == _WIDEST for x in wide]) else tensors
-    shapes, dtype = [x.shape for x in sources], sources[0].dtype
-    buffer = first.new_empty(room_for(shapes, dtype), dtype=torch.uint8)
-    for place, source in zip(unpack(buffer, shapes, dtype), sources, strict=True):
+    bundle = bundle_of(tuple([x.shape for x in sources]), sources[0].dtype)
+    buffer = tensors[0].new_empty(bundle.nbytes, dtype=torch.uint8)
+    for place, source in zip(bundle.unpack(buffer), sources, strict=True):
         place.copy_(source)
     return buffer
 
 
-def room_for(shapes: Sequence[Shape], dtype: torch.dtype) -> int:
-    size = 0
-    for shape in shapes:
-        size += -size % _ALIGNMENT + math.prod(shape) * dtype.itemsize
-    return size
-
-
-def unpack(buffer: Tensor, shapes: Sequence[Shape], dtype: torch.dtype) -> list[Tensor]:
-    typed, tensors, used = buffer.view(dtype), [], 0
-    start, step = typed.storage_offset(), _ALIGNMENT // dtype.itemsize
-    for shape in shapes:
-        batch, heads, length, dim = shape
-        used += -used % step
-        tensors.append(typed.as_strided(shape, (heads * dim, dim, batch * heads * dim, 1), start + used))
-        used += batch * heads * length * dim
-    return tensors
+@lru_cache(1024)
+def _is_in_order(shape: Shape, strides: Shape) -> bool:
+    ((_, wanted, _),) = bundle_of((shape,), torch.uint8).places
+    return 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, strides, wanted, strict=True))
 
 
 def widened(tensor: Tensor) -> Tensor:

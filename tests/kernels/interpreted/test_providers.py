@@ -241,7 +241,8 @@ def test_blocks_of_keys_share_the_gradients_of_a_merged_result(make):
     wanted = dict(zip(["dq", "dk", "dv"], torch.autograd.grad(out.sum(), (q, k, v)), strict=True))
     with torch.no_grad():
         blocks = [Request(q, k[:, :, s], v[:, :, s], 61**-0.5) for s in (slice(40), slice(40, None))]
-        shares = [step.adapter.gradients(block, step.options, out, lse, grad_out, None) for block in blocks]
+        merged = out.to(q), lse.float(), grad_out, None
+        shares = [step.adapter.plan_backward(block, step.options)(*block.qkv, *merged) for block in blocks]
     dq, dk, dv = zip(*shares, strict=True)
     actual = {"out": out.to(q), "dq": sum(dq), "dk": torch.cat(dk, 2), "dv": torch.cat(dv, 2)}
     assert_close("triton", actual, {"out": out, **wanted})
