@@ -22,7 +22,7 @@ from attention_dispatch import (
 )
 from attention_dispatch.backends import native_math
 from attention_dispatch.bench.measure import with_peak_bytes
-from attention_dispatch.parallel.attention.ring import Ring
+from attention_dispatch.parallel.attention.traffic import Hop
 from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.request import Result
 from tests import reference
@@ -224,10 +224,10 @@ def test_dropout_differs_everywhere_and_the_backward_repeats_it(strategy):
 
 @on_ranks(size=3)
 def test_a_ring_that_forgets_to_rotate_fails_these_tests():
-    def keep_own(ring, buffers, to, sender, incoming):
+    def keep_own(hop, group, buffers):
         return [SimpleNamespace(wait=buffer.clone) for buffer in buffers]
 
-    with mock.patch.object(Ring, "swap", keep_own):
+    with mock.patch.object(Hop, "start", keep_own):
         errors, _ = errors_of("ring", length=99)
     forget_calls()
     assert min(errors.values()) > 1000 * FLOAT32_ROUNDING, errors

@@ -7,7 +7,6 @@ keys that a mask hides from a rank never travel to it, and gradients are summed 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -23,19 +22,18 @@ from attention_dispatch.parallel.attention.dropout import seeded
 from attention_dispatch.parallel.attention.masking import Masking
 from attention_dispatch.parallel.attention.ring_gradients import Merged, OwnGradients, Sum, block_gradients
 from attention_dispatch.parallel.attention.schedule import Piece
+from attention_dispatch.parallel.attention.traffic import Traffic, bundled
 from attention_dispatch.parallel.comm.group import Group, Transfer
-from attention_dispatch.parallel.comm.wire import Bundle, bundle_of, pack
+from attention_dispatch.parallel.comm.wire import pack
 from attention_dispatch.request import Request, Result, make_request
 
 
 class Ring(NamedTuple):
-    """One call. `busy[rank][step]` says whether that rank has work at that step, and all take the `steps`."""
+    """One call, with this rank's `pieces` by step."""
 
     group: Group
     pieces: Sequence[Sequence[Piece]]
-    busy: Sequence[Sequence[bool]]
-    steps: Sequence[int]
-    k_lens: Sequence[int]
+    traffic: Traffic
     seed: int | None
     sm_margin: int
 
@@ -49,49 +47,19 @@ class Ring(NamedTuple):
         settings = make_request({**vars(request), **nothing, "sinks": None})
         return Result(*_RingAttention.apply(self, settings, _holding(masking, None, None), *tensors))
 
-    def source(self, step: int) -> int:
-        """The rank whose keys this one has at a step."""
-        return (self.group.rank - step) % self.group.size
-
-    def reader(self, step: int) -> int:
-        """The rank that has this one's keys at a step."""
-        return (self.group.rank + step) % self.group.size
-
-    def bundled(self, pair: Sequence[Any]) -> list[Sequence[Any]]:
-        """A key and value travel as one, in half the transfers. Between two ranks that isn't worth a copy."""
-        return [pair] if self.group.size > 2 else [pair[:1], pair[1:]]
-
-    def bundles(self, key: Tensor, value: Tensor, k_len: int) -> list[Bundle]:
-        """How a key and value like these travel, at this length."""
-        (batch, heads, _, head_dim), value_dim = key.shape, value.shape[3]
-        shapes = (batch, heads, k_len, head_dim), (batch, heads, k_len, value_dim)
-        return [bundle_of(tuple(together), key.dtype) for together in self.bundled(shapes)]
-
-    def swap(self, buffers: list[Tensor], to: int, sender: int, incoming: list[Bundle]) -> list[Transfer]:
-        transfers, group = [], self.group
-        for buffer, bundle in zip(buffers, incoming, strict=True):
-            send_bytes, receive_bytes = [0] * group.size, [0] * group.size
-            send_bytes[to], receive_bytes[sender] = buffer.numel(), bundle.nbytes
-            transfers.append(group.start(buffer, send_bytes, receive_bytes))
-        return transfers
-
     def rotate(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, list[Tensor]]]:
         """Each step with its key and value. The next step's are on their way."""
-        buffers = [*map(pack, self.bundled([key, value]))] if len(self.steps) > 1 else []
-        held, rank = [key, value], self.group.rank
-        bundles, bundled_len = [], None
-        for step, following in pairwise(self.steps):
-            reader, source = self.reader(following), self.source(following)
-            if (k_len := self.k_lens[source] if self.busy[rank][following] else 0) != bundled_len:
-                bundles, bundled_len = self.bundles(key, value, k_len), k_len
-            wanted = buffers if self.busy[reader][following] else [buffer[:0] for buffer in buffers]
-            transfers = self.swap(wanted, reader, source, bundles)
+        group, (steps, hops, _, _) = self.group, self.traffic
+        buffers = [*map(pack, bundled(group, [key, value]))] if hops else []
+        held = [key, value]
+        for step, hop in zip(steps, hops.values(), strict=False):
+            transfers = hop.start(group, buffers)
             yield step, held
             held.clear()  # In place, which frees the caller's too.
-            for bundle in bundles:
+            for bundle in hop.incoming:
                 held += bundle.unpack(transfers.pop(0).wait())
-        buffers = wanted = []
-        yield self.steps[-1], held
+        del buffers
+        yield steps[-1], held
 
 
 def _forward(
@@ -99,9 +67,9 @@ def _forward(
 ) -> Result:
     merged: list[Part] = []
     fresh: list[Part] = []
-    number, device = 0, query.device
+    number, device, last = 0, query.device, ring.traffic.steps[-1]
     for step, held in ring.rotate(key, value):
-        sm_margin = 0 if step == ring.steps[-1] else ring.sm_margin
+        sm_margin = 0 if step == last else ring.sm_margin
         for piece in ring.pieces[step]:
             if len(fresh) == MOST_PARTS - 1:
                 merged, fresh = [_summed(merged, fresh, query)], []
@@ -142,16 +110,15 @@ class _RingAttention(torch.autograd.Function):
             bias = bias.detach().requires_grad_(ctx.needs_input_grad[7])
         masking = _holding(masking, keep, bias)
         whole = Merged(out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse)
-        grad_query, own = Sum(query), OwnGradients(key, value, ring.bundles(key, value, key.shape[2]))
+        grad_query, own = Sum(query), OwnGradients(key, value, ring.traffic.own)
         grad_bias = torch.zeros_like(bias, dtype=lse.dtype) if ctx.needs_input_grad[7] else None
-        nothing = ring.bundles(key, value, 0)
         returning: list[Transfer] = []
         number = 0
 
         def differentiate(step: int, held: list[Tensor], totals: list[Sum]) -> list[Sum]:
             """Adds this step's gradients to the query's and the bias's, and to `totals` those of `held`."""
             nonlocal number
-            sm_margin = 0 if step == ring.steps[-1] and not returning else ring.sm_margin
+            sm_margin = 0 if step == ring.traffic.steps[-1] and not returning else ring.sm_margin
             for piece in ring.pieces[step]:
                 with seeded(query.device, ring.seed, number):
                     grads = block_gradients(piece, settings, masking, (query, *held), whole, sm_margin)
@@ -168,12 +135,10 @@ class _RingAttention(torch.autograd.Function):
                 differentiate(step, held, own.sums)
                 continue
             theirs = [total.result() for total in differentiate(step, held, [*map(Sum, held)])]
-            buffers = [*map(pack, ring.bundled(theirs))]
+            buffers = [*map(pack, bundled(ring.group, theirs))]
             del theirs
             own.receive(returning)
-            reader = ring.reader(step)
-            incoming = own.bundles if ring.busy[reader][step] else nothing
-            returning = ring.swap(buffers, ring.source(step), reader, incoming)
+            returning = ring.traffic.gradients[step].start(ring.group, buffers)
             del buffers
         own.receive(returning)
 

@@ -56,15 +56,16 @@ class Piece:
     lasts: bool = False
     attend: Attend | None = None
     differentiate: Differentiate | None = None
+    takes_all: bool = False  # Of the queries and keys, so that `attend` needs no slices.
 
     def forward(self, whole: Request, masking: Masking, *qkv: Tensor, sm_margin: int) -> Any:
         if self.attend is not None:
-            return self.attend(*self.task.tensors(*qkv), None, None, None, None)
+            return self.attend(*(qkv if self.takes_all else self.task.tensors(*qkv)), None, None, None, None)
         request = self.task.request(whole, masking, *qkv, sm_margin=sm_margin)
         prepare = getattr(self.provider.adapter, "plan", None) if self.lasts else None
         if prepare is None or (prepared := prepare(request, self.provider.options)) is None:
             return execution.run_step(self.provider, request)
-        self.attend = prepared.attend
+        self.attend, self.takes_all = prepared.attend, request.query is qkv[0] and request.key is qkv[1]
         return prepared.attend(*request.tensors)
 
     def backward(

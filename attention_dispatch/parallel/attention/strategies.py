@@ -16,6 +16,7 @@ from attention_dispatch.parallel.attention.call import SplitCall
 from attention_dispatch.parallel.attention.dropout import seeded
 from attention_dispatch.parallel.attention.masking import Masking
 from attention_dispatch.parallel.attention.ring import Ring
+from attention_dispatch.parallel.attention.traffic import plan_traffic
 from attention_dispatch.parallel.attention.ulysses import Ulysses
 from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import Spans, length, located
@@ -91,17 +92,15 @@ def _ring_for(
 
     if agreement.is_new or agreement.varies:
         kept["schedule"], notes = ranks.together(plan, request.device)
-        # All rings take the same steps, since they may share a communicator.
-        steps = [step for step in range(1, group.size) if any(note[step] for note in notes)]
-        kept["traffic"] = (
-            [notes[peer] for peer in ranks.along(group)],
-            [0, *steps],
-            [*map(length, kept["keys"])],
-        )
+        if notes != kept.get("busy"):
+            # All rings take the same steps, since they may share a communicator.
+            steps = [step for step in range(1, group.size) if any(note[step] for note in notes)]
+            busy, k_lens = [notes[peer] for peer in ranks.along(group)], [*map(length, kept["keys"])]
+            kept["traffic"] = plan_traffic(group, [0, *steps], busy, k_lens, request.key, request.value)
+            kept["busy"] = notes
     else:
         kept["schedule"], _ = plan()
-    busy, steps, k_lens = kept["traffic"]
-    return Ring(group, kept["schedule"].steps, busy, steps, k_lens, settings.seed, settings.sm_margin)
+    return Ring(group, kept["schedule"].steps, kept["traffic"], settings.seed, settings.sm_margin)
 
 
 def _on_all_keys(request: Request, masking: Masking, rows: Spans, settings: Settings) -> Result:
