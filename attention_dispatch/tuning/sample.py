@@ -8,7 +8,7 @@ import torch
 
 from attention_dispatch.dispatch.execution import run_unmetered
 from attention_dispatch.dispatch.selection import by_rules, decline_for_auto
-from attention_dispatch.request import Request
+from attention_dispatch.request import Prepared, Request
 from attention_dispatch.scope.chains import Step
 
 _INPUTS = ("query", "key", "value", "bias", "sinks")
@@ -27,6 +27,7 @@ class Sample:
         inputs = {name: x.detach().requires_grad_(trains and x.requires_grad) for name, x in given.items()}
         self.request = replace(request, **inputs)  # type: ignore[arg-type]
         self._leaves = [x for x in inputs.values() if x.requires_grad]
+        self._prepared: list[tuple[Step, Prepared | None]] = []
 
     def decline(self, step: Step) -> str | None:
         with torch.set_grad_enabled(self.trains):
@@ -39,9 +40,20 @@ class Sample:
     def run(self, step: Step) -> list[torch.Tensor]:
         """The output, and then any gradients."""
         with torch.set_grad_enabled(self.trains):
-            out, _ = run_unmetered(step, self.request)
+            request, prepared = self.request, self._plan(step)
+            out, _ = run_unmetered(step, request) if prepared is None else prepared.attend(*request.tensors)
         gradients = torch.autograd.grad(out, self._leaves, self._grad_out) if self.trains else ()
         return [out.detach(), *gradients]
+
+    def _plan(self, step: Step) -> Prepared | None:
+        """Made once, as for a model's repeated calls. Planning can take longer than a small call does."""
+        for known, prepared in self._prepared:
+            if known is step:
+                return prepared
+        plan = getattr(step.adapter, "plan", None) if step.planned else None
+        prepared = None if plan is None else plan(self.request, step.options)
+        self._prepared.append((step, prepared))
+        return prepared
 
     def without_dropout(self, trains: bool) -> "Sample":
         """A sample that can be judged: providers draw different dropout masks."""

@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ from attention_dispatch.auto.tuning_file import Machine
 from attention_dispatch.backends import native_math
 from attention_dispatch.bench.workloads import GROUPS, Workload
 from attention_dispatch.cli import main
-from attention_dispatch.request import Result
+from attention_dispatch.request import Prepared, Result
 from attention_dispatch.scope.state import state
 from attention_dispatch.tuning import race
 from attention_dispatch.utils.timing import Timing
@@ -59,6 +60,18 @@ def only_call(path):
     (machine,) = json.loads(path.read_text())["machines"]
     (call,) = machine["calls"]
     return call
+
+
+def test_a_provider_is_timed_on_its_kept_plan(path):
+    attend = mock.Mock(side_effect=lambda *tensors: (F.scaled_dot_product_attention(*tensors[:3]), None))
+    with (
+        mock.patch("attention_dispatch.backends.native_flash.plan", return_value=Prepared(attend)) as plan,
+        tune(path, providers="native_flash"),
+    ):
+        attention_dispatch(*qkv())
+    assert only_call(path)["outcomes"]["native_flash"]["ms"] > 0
+    assert plan.call_count <= 3  # To time it, to judge it, and to run it if it wins.
+    assert attend.call_count >= 4
 
 
 def test_the_clock_tells_a_slow_provider_from_a_fast_one(path, monkeypatch):
