@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from attention_dispatch import (
@@ -181,6 +182,22 @@ def test_a_trained_score_mod_is_refused_by_the_ring_and_steers_auto_to_ulysses()
     assert reference.relative_error(summed(found) / 2, wanted) < FLOAT32_ROUNDING
 
 
+@on_ranks(size=2)
+def test_the_ring_never_drops_a_tangent():
+    q = torch.randn(1, 2, 8, 8)
+
+    def attend(slopes):
+        return attention_dispatch(q, q, q, score_mod=lambda s, b, h, i, j: s + slopes[h] * j)
+
+    with parallel.context_parallel(mesh(), strategy="ring"), forward_ad.dual_level():
+        dual, slopes = forward_ad.make_dual(q, q), forward_ad.make_dual(*torch.rand(2, 2))
+        for _ in range(2):  # As new calls, and as repeated ones.
+            pytest.raises(NotImplementedError, attention_dispatch, q, dual, q)
+            pytest.raises(UnsupportedCall, attend, slopes).match("forward-mode")
+            attention_dispatch(q, q, q)
+            attend(torch.rand(2))
+
+
 @every_strategy
 @on_ranks(size=4)
 def test_checkpointing_recomputes_after_the_block(strategy):
@@ -198,6 +215,18 @@ def test_autocast(strategy):
         out = cp.gather(attention_dispatch(cp.split(q, 2), cp.split(k, 2), cp.split(v.bfloat16(), 2)), 2)
     assert out.dtype == torch.bfloat16
     assert reference.relative_error(out, reference.attention(q, k, v)[0]) < torch.finfo(out.dtype).eps
+
+
+@every_strategy
+@on_ranks(size=4)
+def test_a_float16_backward_under_bfloat16_autocast(strategy):
+    qkv = [torch.randn(1, 8, 4, 16).half().transpose(1, 2).requires_grad_() for _ in range(3)]
+    for bias in (None, torch.randn(32, 32).half()):
+        with parallel.context_parallel(mesh_for(strategy), strategy=strategy, layout="zigzag"):
+            loss = attention_dispatch(*qkv, attn_mask=bias).sum()
+        expected = torch.autograd.grad(loss, qkv, retain_graph=True)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert all(map(torch.equal, torch.autograd.grad(loss, qkv), expected))
 
 
 @every_strategy

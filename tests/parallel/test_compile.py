@@ -7,9 +7,17 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from attention_dispatch import InvalidArguments, attention_dispatch, attention_provider, install, parallel
+from attention_dispatch import (
+    InvalidArguments,
+    UnsupportedCall,
+    attention_dispatch,
+    attention_provider,
+    install,
+    parallel,
+)
 from attention_dispatch.parallel.attention import compiled
 from tests import reference
 from tests.parallel import models
@@ -32,6 +40,16 @@ def test_every_mask_under_ulysses():
             "ulysses", "zigzag", mask, length=21, kv_heads=2, provider="native_math", wrap=whole_graph
         )
         assert ran == ["native_math"]
+
+
+@on_ranks(size=2)
+def test_a_tangent_is_refused():
+    q = torch.randn(1, 2, 8, 8)
+    for strategy in ("ring", "ulysses"):
+        attend = whole_graph(lambda key: attention_dispatch(q, key, q))
+        with parallel.context_parallel(mesh(), strategy=strategy), forward_ad.dual_level():
+            attend(q)
+            pytest.raises(UnsupportedCall, attend, forward_ad.make_dual(q, q)).match("forward-mode")
 
 
 @on_ranks(size=2)

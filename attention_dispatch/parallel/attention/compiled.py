@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from attention_dispatch.compat.distributed_names import group_named
-from attention_dispatch.compat.torch_names import assert_async, with_autograd
+from attention_dispatch.compat.torch_names import assert_async, may_have_tangents, with_autograd
 from attention_dispatch.compat.tracing import constant, fixed
 from attention_dispatch.dispatch import execution
 from attention_dispatch.dispatch.normalise import autocast_dtype, autocast_to
 from attention_dispatch.dispatch.selection import sdpa_only_kind
-from attention_dispatch.errors import AttentionError
+from attention_dispatch.errors import AttentionError, UnsupportedCall
 from attention_dispatch.parallel.attention import flat_masks, sharded
 from attention_dispatch.parallel.attention.dropout import draw_seed
 from attention_dispatch.parallel.attention.marks import CPAttention
@@ -28,7 +28,7 @@ from attention_dispatch.parallel.attention.sharded import Setup
 from attention_dispatch.parallel.comm.agreement import IgnoresOrder
 from attention_dispatch.parallel.comm.all_to_all import has_tokens_first
 from attention_dispatch.parallel.comm.ranks import Ranks
-from attention_dispatch.request import Arguments
+from attention_dispatch.request import Arguments, has_tangent
 from attention_dispatch.scope.chains import publish, published, resolve
 from attention_dispatch.scope.state import Choice, state
 
@@ -160,6 +160,8 @@ def _forward(
     call, inputs, saver = _parsed(text), [x.detach() for x in tensors], _Saver(tensors)
     ticket = torch.full((1,), number := next(_tickets), device="cpu")
     with with_autograd(), torch.set_grad_enabled(bool(call.trained)), saved_tensors_hooks(saver, lambda x: x):
+        if may_have_tangents() and has_tangent(*tensors):  # torch would drop it without a word.
+            raise UnsupportedCall("context parallelism has no forward-mode derivative; use a backward pass")
         for place in call.trained:
             inputs[place] = _Entry.apply(inputs[place], torch.empty(0, requires_grad=True))
         results = _run(inputs, seed, numbers, (dropout_p, scale, softcap), call)

@@ -23,6 +23,7 @@ from attention_dispatch.parallel.attention.masking import Masking
 from attention_dispatch.parallel.attention.ring_gradients import Merged, OwnGradients, Sum, block_gradients
 from attention_dispatch.parallel.attention.schedule import Piece
 from attention_dispatch.parallel.attention.traffic import Traffic, bundled
+from attention_dispatch.parallel.comm.backward import outside_autocast
 from attention_dispatch.parallel.comm.group import Group, Transfer
 from attention_dispatch.parallel.comm.wire import pack
 from attention_dispatch.request import Request, Result, make_request
@@ -103,6 +104,7 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @outside_autocast
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
         ring, settings, masking = ctx.call
         query, key, value, keep, bias, sinks, out, lse = ctx.saved_tensors

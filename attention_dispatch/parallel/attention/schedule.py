@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from attention_dispatch.backends.lowering.flex_mods import holds_parameters
+from attention_dispatch.compat.torch_names import may_have_tangents
 from attention_dispatch.dispatch import execution
 from attention_dispatch.dispatch.selection import Selection
 from attention_dispatch.dispatch.signature import find_plan
@@ -22,7 +23,7 @@ from attention_dispatch.parallel.attention.blocks import Block, visible_blocks
 from attention_dispatch.parallel.attention.masking import Masking, shows_anything
 from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import Spans, length, narrowed
-from attention_dispatch.request import Arguments, Attend, Differentiate, Request
+from attention_dispatch.request import Arguments, Attend, Differentiate, Request, has_tangent
 from attention_dispatch.scope import recording
 from attention_dispatch.scope.chains import Step
 from attention_dispatch.scope.state import Choice
@@ -124,6 +125,11 @@ def plan(
             "the ring can't give gradients to tensors that score_mod captures; "
             "use strategy='ulysses', or pass them as a float attn_mask"
         )
+    if masking.score_mod and may_have_tangents() and _holds_tangents(masking.score_mod, request.device):
+        raise UnsupportedCall(
+            "the ring has no forward-mode derivative, and score_mod captures a tensor with a tangent; "
+            "detach it, or use a backward pass"
+        )
     selection = None if earlier is None else _selection(request, masking, choice)
     if earlier is not None and selection is not None and selection is earlier.selection:
         return earlier
@@ -147,6 +153,12 @@ def plan(
     for (step, task), provider in zip(tasks, providers, strict=True):
         steps[step].append(Piece(task, provider, lasts=selection is not None))
     return Schedule(tasks, steps, selection)
+
+
+def _holds_tangents(score_mod: Any, device: torch.device) -> bool:
+    """Autograd sees only the ring's arguments, so it would drop these. It is tried on one score."""
+    index = torch.zeros(1, dtype=torch.int64, device=device)
+    return has_tangent(torch.vmap(score_mod)(index.float(), index, index, index, index))
 
 
 def _tasks(group: Group, masking: Masking, rows: Spans, k_spans: Sequence[Spans]) -> list[tuple[int, Task]]:

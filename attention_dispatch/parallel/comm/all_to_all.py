@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from attention_dispatch.parallel.comm.backward import outside_autocast
 from attention_dispatch.parallel.comm.group import Group
 from attention_dispatch.parallel.comm.layout import Spans, length
 from attention_dispatch.parallel.comm.wire import bundle_of, pack, widened
@@ -143,6 +144,7 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @outside_autocast
     def backward(ctx: Any, *grads: Tensor) -> Any:
         _ = ctx.saved_tensors
         return None, None, None, None, *_move(*ctx.transpose, *grads)
