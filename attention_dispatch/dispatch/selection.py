@@ -47,8 +47,7 @@ class _Search:
             reason = failure if name == step.name else reason
         if reason is None and step.planned and not torch.compiler.is_compiling():
             try:
-                plan = getattr(step.adapter, "plan", None)
-                self.prepared = None if plan is None else plan(self.request, step.options)
+                self.prepared = step.prepare(self.request)
             except KernelFailure as failure:
                 self.failed += ((step.name, str(failure)),)
                 return str(failure)

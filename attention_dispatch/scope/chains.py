@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from attention_dispatch import registry
 from attention_dispatch.compat.tracing import constant, fixed
 from attention_dispatch.errors import AttentionError, InvalidArguments, ProviderUnavailable
-from attention_dispatch.request import Adapter, Request, Result
+from attention_dispatch.request import Adapter, Prepared, Request, Result
 from attention_dispatch.utils.text import normalise_name, suggest
 
 OptionPairs = tuple[tuple[str, Any], ...]
@@ -28,6 +28,11 @@ class Step(NamedTuple):
     bundled: bool
     linear: Adapter[Any, Any] | None
     planned: bool
+
+    def prepare(self, request: Request) -> Prepared | None:
+        """The provider's plan for all calls like this one, if it makes any."""
+        plan = getattr(self.adapter, "plan", None) if self.planned else None
+        return None if plan is None else plan(request, self.options)
 
 
 @dataclass(eq=False)

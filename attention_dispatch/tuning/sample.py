@@ -50,8 +50,7 @@ class Sample:
         for known, prepared in self._prepared:
             if known is step:
                 return prepared
-        plan = getattr(step.adapter, "plan", None) if step.planned else None
-        prepared = None if plan is None else plan(self.request, step.options)
+        prepared = step.prepare(self.request)
         self._prepared.append((step, prepared))
         return prepared
 

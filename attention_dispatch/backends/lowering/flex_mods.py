@@ -78,11 +78,16 @@ def scaling(after: Mod | None, scale: float, device: torch.device) -> Mod:
 
 
 def holds_parameters(request: Request) -> bool:
-    """Whether `score_mod` reads a tensor that needs a gradient. It is tried on one score."""
+    """Whether `score_mod` reads a tensor that needs a gradient."""
     if request.score_mod is None or not torch.is_grad_enabled():
         return False
-    index = torch.zeros(1, dtype=torch.int64, device=request.device)
-    return torch.vmap(request.score_mod)(index.float(), index, index, index, index).requires_grad
+    return one_score(request.score_mod, request.device).requires_grad
+
+
+def one_score(score_mod: Mod, device: torch.device) -> Tensor:
+    """Its result on one score, which shows whether the tensors that it captures are differentiated."""
+    index = torch.zeros(1, dtype=torch.int64, device=device)
+    return torch.vmap(score_mod)(index.float(), index, index, index, index)
 
 
 def mask_mod(request: Request) -> Mod:

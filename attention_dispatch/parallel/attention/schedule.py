@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attention_dispatch.backends.lowering.flex_mods import holds_parameters
+from attention_dispatch.backends.lowering.flex_mods import holds_parameters, one_score
 from attention_dispatch.compat.torch_names import may_have_tangents
 from attention_dispatch.dispatch import execution
 from attention_dispatch.dispatch.selection import Selection
@@ -63,8 +63,7 @@ class Piece:
         if self.attend is not None:
             return self.attend(*(qkv if self.takes_all else self.task.tensors(*qkv)), None, None, None, None)
         request = self.task.request(whole, masking, *qkv, sm_margin=sm_margin)
-        prepare = getattr(self.provider.adapter, "plan", None) if self.lasts else None
-        if prepare is None or (prepared := prepare(request, self.provider.options)) is None:
+        if not self.lasts or (prepared := self.provider.prepare(request)) is None:
             return execution.run_step(self.provider, request)
         self.attend, self.takes_all = prepared.attend, request.query is qkv[0] and request.key is qkv[1]
         return prepared.attend(*request.tensors)
@@ -125,7 +124,12 @@ def plan(
             "the ring can't give gradients to tensors that score_mod captures; "
             "use strategy='ulysses', or pass them as a float attn_mask"
         )
-    if masking.score_mod and may_have_tangents() and _holds_tangents(masking.score_mod, request.device):
+    # Autograd sees only the ring's arguments, so it would drop such a tangent.
+    if (
+        masking.score_mod
+        and may_have_tangents()
+        and has_tangent(one_score(masking.score_mod, request.device))
+    ):
         raise UnsupportedCall(
             "the ring has no forward-mode derivative, and score_mod captures a tensor with a tangent; "
             "detach it, or use a backward pass"
@@ -153,12 +157,6 @@ def plan(
     for (step, task), provider in zip(tasks, providers, strict=True):
         steps[step].append(Piece(task, provider, lasts=selection is not None))
     return Schedule(tasks, steps, selection)
-
-
-def _holds_tangents(score_mod: Any, device: torch.device) -> bool:
-    """Autograd sees only the ring's arguments, so it would drop these. It is tried on one score."""
-    index = torch.zeros(1, dtype=torch.int64, device=device)
-    return has_tangent(torch.vmap(score_mod)(index.float(), index, index, index, index))
 
 
 def _tasks(group: Group, masking: Masking, rows: Spans, k_spans: Sequence[Spans]) -> list[tuple[int, Task]]:
