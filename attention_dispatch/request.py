@@ -201,10 +201,14 @@ Differentiate = Callable[..., Sequence[torch.Tensor] | None]
 
 
 class Prepared(NamedTuple):
-    """A built-in provider's plan for all calls of one signature. `launches` have a `name`."""
+    """A built-in provider's plan for all calls of one signature. `launches` have a `name`.
+
+    `strides` are those of every output, if it can promise them.
+    """
 
     attend: Attend
     launches: Sequence[Any] = ()
+    strides: tuple[int, ...] | None = None
 
 
 Asked = TypeVar("Asked", contravariant=True)

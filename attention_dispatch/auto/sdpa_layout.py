@@ -24,18 +24,32 @@ def order_of(request: Request, leading: tuple[int, ...] | None) -> Order:
     """The efficient kernel gives BLHD, and the other fused ones the query's order."""
     if leading is not None:  # They take only four dimensions that need no broadcasting.
         return ()
-    query = request.query
-    (_, heads, q_len, head_dim), (batch_stride, head_stride, row_stride, _) = query.shape, query.stride()
-    order = _BHL if head_stride >= row_stride else _LBH if 0 < batch_stride < row_stride else _BLH
-    if q_len == 1 and not request.needs_grad:
+    if request.q_len == 1 and not request.needs_grad:
         return None
-    # As models lay it out, every fused kernel agrees, and one of them takes the call.
-    if order == _BLH and heads == request.kv_heads and not head_dim % 8 and query.is_cuda:
-        return order
+    if is_unanimous(request):
+        return _BLH
     if not _is_sdpa_call(request) or in_torch_func():  # vmap can't ask for the kernel.
         return None
     kernel = kernel_of(request)
-    return () if kernel == _MATH else _BLH if kernel == _EFFICIENT else order
+    return () if kernel == _MATH else _BLH if kernel == _EFFICIENT else _order_like(request.query)
+
+
+def is_unanimous(request: Request) -> bool:
+    """As models lay it out, every fused kernel gives one order, and one of them takes the call."""
+    query = request.query
+    _, heads, _, head_dim = query.shape
+    return query.is_cuda and _order_like(query) == _BLH and heads == request.kv_heads and not head_dim % 8
+
+
+def _order_like(query: Tensor) -> tuple[int, ...]:
+    batch_stride, head_stride, row_stride, _ = query.stride()
+    return _BHL if head_stride >= row_stride else _LBH if 0 < batch_stride < row_stride else _BLH
+
+
+def has_order(strides: tuple[int, ...], order: Order) -> bool:
+    """A quick answer for the order that models use. False says nothing."""
+    batch_stride, head_stride, row_stride, _ = strides
+    return order == _BLH and head_stride < row_stride <= batch_stride
 
 
 def in_order(out: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -44,10 +58,8 @@ def in_order(out: Tensor, order: tuple[int, ...]) -> Tensor:
         return out.clone(memory_format=torch.contiguous_format)
     if not order or order == _BHL:
         return out.contiguous()
-    if order == _BLH and not torch.compiler.is_compiling():
-        batch_stride, head_stride, row_stride, _ = out.stride()
-        if head_stride < row_stride <= batch_stride:
-            return out
+    if not torch.compiler.is_compiling() and has_order(out.stride(), order):
+        return out
     ordered = out.permute(order)
     return (
         out if ordered.is_contiguous() else ordered.contiguous().permute([order.index(i) for i in range(4)])

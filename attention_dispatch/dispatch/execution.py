@@ -14,7 +14,6 @@ from attention_dispatch.dispatch.plan import Normalised, Plan, make_plan
 from attention_dispatch.dispatch.selection import Selection, sdpa_only_kind, select
 from attention_dispatch.dispatch.signature import find_plan
 from attention_dispatch.errors import AttentionError, KernelFailure
-from attention_dispatch.masks.parts import parts_of_tensor
 from attention_dispatch.request import Arguments, Request, Result
 from attention_dispatch.scope import recording
 from attention_dispatch.scope.chains import Chain, Step
@@ -28,7 +27,7 @@ def run(arguments: tuple[Any, ...], choice: Choice, chain: Chain) -> Any:
     query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, _, sinks, _, return_lse = arguments
     while True:
         selection = plan.selection
-        if selection.fell_back or selection.failed or (not is_dynamo_compiling() and recording.active):
+        if plan.moved_on or (not is_dynamo_compiling() and recording.active):
             _announce(selection, choice, (query, key, value), Arguments(*arguments))
         stop = None
         if recording.meter is not None:
@@ -43,9 +42,7 @@ def run(arguments: tuple[Any, ...], choice: Choice, chain: Chain) -> Any:
                     query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
                 )
             elif plan.direct is not None:
-                _, structure, keep, bias = parts or parts_of_tensor(attn_mask)
-                out, lse = plan.direct(query, key, value, structure, keep, bias, sinks)
-                out = out if plan.order is None else sdpa_layout.in_order(out, plan.order)
+                out, lse = plan.direct(query, key, value, attn_mask, parts, sinks)
             else:
                 out, lse = _run_request(plan, normalised or normalise(arguments))
             break

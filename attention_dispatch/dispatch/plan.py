@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,21 +23,30 @@ from attention_dispatch.scope.state import state
 from attention_dispatch.utils import log
 
 Normalised = tuple[Request, Leading | None]
+# Takes query, key, value, the mask, its parts if they are known, and sinks. Returns output and log-sum-exp.
+Direct = Callable[..., Any]
 
 
-class Plan(NamedTuple):
+class Plan:
     """With `as_given`, SDPA takes the arguments as they are. Under `auto`, the output gets SDPA's `order`.
 
     `direct` takes the caller's own tensors, and no request is built. Only a kept plan has the rest. `fits`
     tells its query, key, value and mask tensor. It holds `chain`, whose id is in its signature.
     """
 
-    selection: Selection
-    as_given: bool = False
-    order: sdpa_layout.Order = None
-    direct: Callable[..., Any] | None = None
-    fits: Any = None
-    chain: Chain | None = None
+    # Not a named tuple, whose fields Python is slow to read.
+    def __init__(
+        self,
+        selection: Selection,
+        as_given: bool = False,
+        order: sdpa_layout.Order = None,
+        direct: Direct | None = None,
+        fits: Any = None,
+        chain: Chain | None = None,
+    ) -> None:
+        self.selection, self.as_given, self.order = selection, as_given, order
+        self.direct, self.fits, self.chain = direct, fits, chain
+        self.moved_on = selection.fell_back or len(selection.failed) > 0
 
 
 def make_plan(

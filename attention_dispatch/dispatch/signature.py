@@ -5,7 +5,6 @@ subclass or misaligned inputs, or under a dispatch mode or transform.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -13,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from attention_dispatch import registry
 from attention_dispatch.compat import torch_names
-from attention_dispatch.compat.guards import are_ordinary, form_of, guard_for
+from attention_dispatch.compat.guards import are_ordinary, form_of
 from attention_dispatch.compat.torch_names import (
     cudnn_enabled,
     efficient_enabled,
@@ -21,7 +20,8 @@ from attention_dispatch.compat.torch_names import (
     is_tracing,
     math_enabled,
 )
-from attention_dispatch.dispatch.normalise import autocast_dtype, is_alibi_of
+from attention_dispatch.dispatch import repeats
+from attention_dispatch.dispatch.normalise import is_alibi_of
 from attention_dispatch.dispatch.plan import Normalised, Plan, make_plan
 from attention_dispatch.masks.parts import Parts, is_causal_bias, split
 from attention_dispatch.masks.varlen import Sequences
@@ -74,8 +74,9 @@ def find_plan(arguments: tuple[Any, ...], chain: Chain) -> tuple[Plan, Normalise
     ):
         if len(_plans) >= _MOST_SIGNATURES:
             _plans.popitem(last=False)
-        direct = None if normalised is None else _direct(plan, arguments, parts, normalised)
-        kept = Plan(plan.selection, plan.as_given, plan.order, direct, _guard(tensors, plan), chain)
+        direct = None if normalised is None else repeats.direct(plan, arguments, parts, normalised)
+        fits = repeats.guard(plan, tensors, normalised)
+        kept = Plan(plan.selection, plan.as_given, plan.order, direct, fits, chain)
         _plans[signature] = kept, *alike[:_MOST_ALIKE]
     return plan, normalised, None
 
@@ -95,35 +96,3 @@ def _mask_signature(attn_mask: Any, is_causal: bool, query: Tensor, key: Tensor)
 
 def _layout(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return None if tensor is None else (form_of(tensor), tensor.data_ptr() & 15)
-
-
-def _direct(plan: Plan, arguments: tuple[Any, ...], parts: Parts | None, normalised: Normalised) -> Any:
-    """The provider's prepared call, if normalising neither cast, moved nor reshaped a tensor."""
-    (request, leading), prepared = normalised, plan.selection.prepared
-    query, key, value, attn_mask, *_ = arguments
-    if prepared is None or leading is not None:
-        return None
-    if request.query is not query or request.key is not key or request.value is not value:
-        return None
-    _, _, keep, bias = parts or (None, None, attn_mask, attn_mask)
-    for given, taken in ((keep, request.keep), (bias, request.bias)):
-        if taken is not None and (
-            given is None or (given.dtype, given.device) != (taken.dtype, taken.device)
-        ):
-            return None
-    return prepared.attend
-
-
-def _guard(tensors: tuple[Tensor, ...], plan: Plan) -> Callable[..., bool]:
-    same_tensors, selection = guard_for(*tensors), plan.selection
-    casts, lays_out = torch_names.is_any_autocast_enabled(), plan.order is not None
-    # Where SDPA was the first choice, it reads the remaining settings for itself.
-    if plan.as_given and not (casts or selection.declined or selection.passed_over):
-        return same_tensors
-
-    def settings(query: Tensor) -> tuple[Any, ...]:
-        cast, priority = casts and autocast_dtype(query), lays_out and torch_names.priority_switch[0]()
-        return cast, priority, torch_names.is_deterministic(), torch_names.may_have_tangents()
-
-    expected = settings(tensors[0])
-    return lambda *others: same_tensors(*others) and settings(others[0]) == expected

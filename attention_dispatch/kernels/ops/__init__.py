@@ -40,8 +40,10 @@ def plan(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> P
         key, value = (empty_like_rows(x, x.shape[3]) for x in (key, value))
     operands = query, key, value, bias, sinks, keep
     planned = eager.Plan(request, operands, _settings(request, shape, qk, repair_tau), geometry)
-    run: Attend = partial(_with_clearing, planned) if clears else planned
-    return Prepared(partial(_with_fitting, run, stacked) if fitted else run, planned.launches)
+    run: Attend = partial(_with_clearing, planned.run) if clears else planned.run
+    if fitted:
+        return Prepared(partial(_with_fitting, run, stacked), planned.launches)
+    return Prepared(run, planned.launches, planned.strides)
 
 
 def attend(request: Request, qk: str | None = None, repair_tau: float = -1.0) -> Result:

@@ -39,7 +39,7 @@ class Plan:
         query, key, value, bias, sinks, keep = layouts_of(operands)
         inputs = query, key, value, bias, sinks, _SEED if settings.dropout_p else None
         self.locate: Program | None = None
-        self.has_alibi, first = request.has_alibi, []
+        self.has_alibi, self.drops, first = request.has_alibi, bool(settings.dropout_p), []
         kind: Any = None if structure is None else TileMask if geometry is None else SequenceTiles
         if geometry is None:
             tiles = () if structure is None else stand_in_layouts(structure, request.q_len, request.k_len)
@@ -70,12 +70,14 @@ class Plan:
             compiler.require(first)
         self.program = programs.ready(program, job)
         self.launches = first + self.program.binaries + self.launches
+        # Kept tiles bring a program of their own.
+        self.strides = None if kind is TileMask else self.program.results[0][1]  # type: ignore[index]
 
     def _inputs_of(self, mask: Any, device: torch.device) -> list[Tensor | None]:
         slopes, *vectors = mask.inputs_on(device)
         return [slopes if self.has_alibi else None, *vectors]
 
-    def __call__(
+    def run(
         self,
         query: Tensor,
         key: Tensor,
@@ -87,8 +89,8 @@ class Plan:
     ) -> Any:
         if self.index is not None and self.index != current_device():
             with torch.cuda.device(self.index):
-                return self(query, key, value, structure, keep, bias, sinks)
-        seed = torch.randint(2**62, (1,), device=query.device) if self.forward.settings.dropout_p else None
+                return self.run(query, key, value, structure, keep, bias, sinks)
+        seed = torch.randint(2**62, (1,), device=query.device) if self.drops else None
         tiles: Structure | None = None
         if structure is not None and self.locate is not None:
             tiles = SequenceTiles(*self.locate(query, *self._inputs_of(structure, query.device)))
