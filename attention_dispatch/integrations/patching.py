@@ -13,7 +13,7 @@ from attention_dispatch.compat.torch_names import sdpa
 from attention_dispatch.dispatch.entry import attention_dispatch
 from attention_dispatch.integrations import diffusers_backend, fast_path, replacement, transformers_attention
 from attention_dispatch.scope import checkpointing
-from attention_dispatch.scope.blocks import bind_choice
+from attention_dispatch.scope.blocks import capture_choice
 from attention_dispatch.scope.state import state
 from attention_dispatch.utils import replacing
 from attention_dispatch.utils.import_hooks import when_imported
@@ -35,7 +35,7 @@ def install(replace: str | Iterable[str] | None = None) -> None:
     """
     global _undo
     libraries = replacement.parse(replace)
-    checkpointing.bind_recomputes(bind_choice)
+    checkpointing.bind_recomputes(capture_choice)
     if _undo is None:
         # Import hooks add to this stack long after we return.
         _undo = ExitStack()

@@ -48,7 +48,7 @@ class attention_provider:
         if torch.compiler.is_dynamo_compiling():
             _keep_through_checkpoints()
         else:
-            checkpointing.enter_block(block, bind_choice)
+            checkpointing.enter_block(block, capture_choice)
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         block = state.block
@@ -106,15 +106,12 @@ def bind(fn: Function) -> Function:
             yield
             switches.after_forward()
 
-    return decorate(bind_choice(fn), one_pass)
+    return decorate(decorate(fn, capture_choice()), one_pass)
 
 
-def bind_choice(fn: Function) -> Function:
-    """`bind`, less the switches."""
-    if torch.compiler.is_dynamo_compiling():
-        return fn
-    binding = _Binding(current(), state.interceptor, recording.observers.get(), threading.get_ident())
-    return decorate(fn, binding.copy)
+def capture_choice() -> Callable[[], "_Binding"]:
+    """A maker of blocks, in each of which the present choice holds again."""
+    return _Binding(current(), state.interceptor, recording.observers.get(), threading.get_ident()).copy
 
 
 class _Binding:
@@ -131,7 +128,7 @@ class _Binding:
         assign(state, "block", self.choice)
         assign(state, "interceptor", self.interceptor)
         if not torch.compiler.is_dynamo_compiling():
-            checkpointing.enter_block(self, bind_choice)
+            checkpointing.enter_block(self, capture_choice)
             self.outer_observers = recording.observers.get()
             waiting = recording.waiting_for_backward(self.thread)
             recording.observers.set((*self.outer_observers, *self.observers, *waiting))
@@ -169,7 +166,7 @@ def _policy(fallback: Any, checks: Any, outer_fallback: str, outer_checks: bool)
 
 @constant
 def _keep_through_checkpoints() -> None:
-    checkpointing.bind_recomputes(bind_choice)
+    checkpointing.bind_recomputes(capture_choice)
 
 
 def note_choice_on(module: torch.nn.Module) -> None:

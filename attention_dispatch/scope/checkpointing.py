@@ -9,31 +9,35 @@ from typing import Any
 from torch.utils import checkpoint
 
 from attention_dispatch.compat.probing import tolerating
+from attention_dispatch.scope.decorating import MakeBlock
 from attention_dispatch.scope.switches import Switches
 from attention_dispatch.utils.replacing import replace
 
-Bind = Callable[[Any], Any]
+# Gives a maker of blocks that put the present choice back.
+Capture = Callable[[], MakeBlock]
 
 _undo: ExitStack | None = None
 _open_blocks: set[int] = set()  # Of every thread.
 _lock = threading.Lock()
 
 
-def bind_recomputes(bind: Bind) -> None:
-    """Until `release`, pass every function that torch will recompute through `bind`, at its first run."""
+def bind_recomputes(capture: Capture) -> None:
+    """Until `release`, each recompute runs under what `capture` found at its first run."""
     global _undo
     with _lock:
         if _undo is None:
             _undo = ExitStack()
-            replace(_undo, checkpoint.CheckpointFunction, "forward", staticmethod(_reentrant_forward(bind)))
+            replace(
+                _undo, checkpoint.CheckpointFunction, "forward", staticmethod(_reentrant_forward(capture))
+            )
             with tolerating("a checkpoint keeps its provider only if its function is wrapped in `bind`"):
-                replace(_undo, checkpoint, "_CheckpointFrame", _non_reentrant_frame(bind))
+                replace(_undo, checkpoint, "_CheckpointFrame", _non_reentrant_frame(capture))
 
 
-def enter_block(block: object, bind: Bind) -> None:
+def enter_block(block: object, capture: Capture) -> None:
     """`bind_recomputes`, with no `release` before this block is left."""
     _open_blocks.add(id(block))
-    bind_recomputes(bind)
+    bind_recomputes(capture)
 
 
 def leave_block(block: object) -> None:
@@ -49,7 +53,17 @@ def release() -> None:
             _undo = None
 
 
-def _reentrant_forward(bind: Bind) -> Any:
+def _as_at_first(function: Callable[..., Any], switches: Switches, choice: MakeBlock) -> Callable[..., Any]:
+    """Each layer pays for this at each step, so it skips the introspection of `decorate`."""
+
+    def recompute(*args: Any, **kwargs: Any) -> Any:
+        with switches.restored(), choice():
+            return function(*args, **kwargs)
+
+    return recompute
+
+
+def _reentrant_forward(capture: Capture) -> Any:
     original = checkpoint.CheckpointFunction.forward
 
     @functools.wraps(original)
@@ -57,21 +71,26 @@ def _reentrant_forward(bind: Bind) -> Any:
         switches = Switches()
         outputs = original(ctx, run_function, *args)
         switches.after_forward()
-        ctx.run_function = switches.restored()(bind(ctx.run_function))
+        ctx.run_function = _as_at_first(ctx.run_function, switches, capture())
         return outputs
 
     return forward
 
 
-def _non_reentrant_frame(bind: Bind) -> type:
+def _non_reentrant_frame(capture: Capture) -> type:
     class Frame(checkpoint._CheckpointFrame):
         def __init__(self, recompute_fn: Any, *args: Any, **kwargs: Any) -> None:
             self.switches = Switches()
-            super().__init__(self.switches.restored()(bind(recompute_fn)), *args, **kwargs)
+            super().__init__(_as_at_first(recompute_fn, self.switches, capture()), *args, **kwargs)
 
-        def __setattr__(self, name: str, value: Any) -> None:
-            super().__setattr__(name, value)
-            if name == "forward_completed" and value:
+        @property
+        def forward_completed(self) -> bool:
+            return self._forward_completed
+
+        @forward_completed.setter
+        def forward_completed(self, value: bool) -> None:
+            self._forward_completed = value
+            if value:
                 self.switches.after_forward()
 
     return Frame

@@ -19,7 +19,7 @@ from attention_dispatch.parallel.comm.layout import LAYOUTS, even_lengths, spans
 from attention_dispatch.parallel.comm.ranks import Ranks, require_same
 from attention_dispatch.request import Arguments
 from attention_dispatch.scope import checkpointing
-from attention_dispatch.scope.blocks import bind_choice, is_routed
+from attention_dispatch.scope.blocks import capture_choice, is_routed
 from attention_dispatch.scope.state import Choice, state
 from attention_dispatch.utils.text import suggest
 
@@ -72,7 +72,7 @@ class ContextParallel:
         if is_dynamo_compiling():
             _keep_through_checkpoints()
         else:
-            checkpointing.enter_block(sharding, bind_choice)
+            checkpointing.enter_block(sharding, capture_choice)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -116,7 +116,7 @@ class ContextParallel:
 
 @constant
 def _keep_through_checkpoints() -> None:
-    checkpointing.bind_recomputes(bind_choice)
+    checkpointing.bind_recomputes(capture_choice)
 
 
 @dataclass
