@@ -237,7 +237,7 @@ def main():
         results.add(name, job.description, compare(job, [job.length] * args.rounds, device))
         if job.varies:
             # `generate` meets the lengths that follow its prompt's, too.
-            unseen = [job.length - (NEW_TOKENS + 1) * number for number in range(1, min(args.rounds, 3) + 1)]
+            unseen = [job.length - (NEW_TOKENS + 1) * number for number in range(1, min(args.rounds, 7) + 1)]
             results.add(f"{name}-new-lengths", job.description, compare(job, unseen, device))
         results.save(args.json)
     print(results)
