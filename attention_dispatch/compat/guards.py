@@ -36,14 +36,15 @@ def is_lazy(x: Tensor) -> bool:
 
 
 def guard_for(*tensors: Tensor) -> Callable[..., bool]:
-    """A test that as many others `are_ordinary` too, with the same forms, and autocast as much on or off."""
+    """A test that as many others `are_ordinary` too, with the same forms. It sees if `modes` are switched."""
     # Dynamo's takes a sixth of Python's time, but refuses one tensor in two roles.
     if TensorGuards is not None and len({*map(id, tensors)}) == len(tensors):
         return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     forms, kind = [*map(form_of, tensors)], tensors[0].device.type
-    casts = kind != "meta" and torch.is_autocast_enabled(kind)
-    return lambda *others: (
-        are_ordinary(*others)
-        and [*map(form_of, others)] == forms
-        and (kind != "meta" and torch.is_autocast_enabled(kind)) == casts
-    )
+
+    def modes() -> tuple[bool, bool]:
+        # In inference mode a cast needs no gradient, even under `enable_grad`.
+        return kind != "meta" and torch.is_autocast_enabled(kind), torch.is_inference_mode_enabled()
+
+    expected = modes()
+    return lambda *others: are_ordinary(*others) and [*map(form_of, others)] == forms and modes() == expected

@@ -60,3 +60,12 @@ def test_a_kept_plan_casts_as_autocast_does_and_builds_no_request(device, wide, 
     ):
         assert error() < 2e-3
     assert not planning.called and not running.called
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["distinct", "the key as value"])
+def test_a_plan_from_inference_mode_does_not_cost_training_its_gradients(device, shared):
+    q, k, v = (torch.randn(1, 2, 24, 16, device=device, requires_grad=True) for _ in range(3))
+    with torch.autocast(device, torch.float16), attention_provider("triton", fallback="error"):
+        with torch.inference_mode(), torch.enable_grad():
+            attention_dispatch(q, k, k if shared else v)
+        assert attention_dispatch(q, k, k if shared else v).requires_grad
