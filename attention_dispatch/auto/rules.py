@@ -24,6 +24,8 @@ DENSE_MASK_SCORES = 2**26
 # From these sizes on, our unmasked kernels beat cuDNN on an H100. Work is query elements times keys.
 LONG_ROWS, LONG_WORK = 2048, 2**34
 HOST_BOUND_WORK = 2**29  # Under this the host sets the pace, and SDPA takes longer there.
+# From this length our kernels are about level with cuDNN on the GPU, so the host's time decides for longer.
+LEVEL_ROWS, LEVEL_HOST_BOUND_WORK = 1024, 3 * 10**9
 TINY = 32
 
 
@@ -78,9 +80,11 @@ def _is_faster_on_cudnn(request: Request) -> bool:
     work = request.query.numel() * k_len
     if trains(request) or not request.band.is_open or k_len <= 64:
         return False
-    if not torch.compiler.is_compiling() and work < HOST_BOUND_WORK:  # It would tie a graph to the batch.
+    shorter = min(request.q_len, k_len)
+    host_bound = LEVEL_HOST_BOUND_WORK if shorter >= LEVEL_ROWS else HOST_BOUND_WORK
+    if not torch.compiler.is_compiling() and work < host_bound:  # It would tie a graph to the batch.
         return False
-    if widest <= 64 and min(request.q_len, k_len) >= 1280:
+    if widest <= 64 and shorter >= 1280:
         return False
     return k_len < 512 if widest > 96 else work < 4 * LONG_WORK
 

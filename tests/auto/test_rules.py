@@ -54,6 +54,7 @@ def test_on_hopper_eager_calls_reach_cudnn_only_where_we_have_no_good_kernel(siz
 def test_on_hopper_a_batch_goes_to_cudnn_where_that_is_faster():
     assert chosen(197, 197, batch=64, dim=64) == chosen(4096, 77, batch=4) == "native"
     assert chosen(197, 197, batch=2, dim=64) == "triton"  # The host sets the pace.
+    assert [chosen(1024, 1024, batch=batch, dim=48) for batch in (2, 3)] == ["triton", "native"]
     assert chosen(512, 512, batch=2, dim=256) == "native"
     for ours in ({"grad": True}, {"is_causal": True}, {"masked": True}):
         assert chosen(197, 197, batch=64, dim=64, **ours) == "triton"
