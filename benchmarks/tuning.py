@@ -40,8 +40,9 @@ def compare(trial, passes, providers, path):
     device = trial.grad_out.device
     rough = time_alternately(steps, device, rounds=1, calls=1)
     fastest = min(timing.ms for timing in rough.values())
+    chosen = "auto", outcomes["auto"]["provider"]  # One slow call must not rule these out.
     close = {
-        name: step for name, step in steps.items() if name == "auto" or rough[name].ms < HOPELESS * fastest
+        name: step for name, step in steps.items() if name in chosen or rough[name].ms < HOPELESS * fastest
     }
     timings = rough | time_alternately(close, device, budget_s=0.12, rounds=9)
     ms = {name: timing.ms for name, timing in timings.items() if name != "auto"}
